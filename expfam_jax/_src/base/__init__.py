@@ -1,0 +1,1 @@
+"""Plumbing with no statistics in it: pytrees, arrays, batching and text."""

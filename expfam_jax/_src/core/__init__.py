@@ -1,0 +1,1 @@
+"""Families: their derived quantities, summaries and fits."""

@@ -1,0 +1,1 @@
+"""Host-side programs built on the library."""

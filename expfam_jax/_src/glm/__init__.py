@@ -1,0 +1,1 @@
+"""Generalised linear models, one or many at a time."""

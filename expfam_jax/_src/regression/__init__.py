@@ -1,0 +1,1 @@
+"""Designs, likelihoods and the one function that minimises over them."""

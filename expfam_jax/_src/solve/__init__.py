@@ -1,0 +1,1 @@
+"""The Newton loop, its statuses, and the rule that differentiates its result."""

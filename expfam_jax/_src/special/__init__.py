@@ -1,0 +1,1 @@
+"""Functions that keep their digits through the third derivative."""
