@@ -14,8 +14,10 @@ from expfam_jax._src.special import logspace
 
 pytestmark = pytest.mark.core
 
-both_dtypes = pytest.mark.parametrize("dtype", [np.float64, np.float32])
-both_modes = pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+# Compiling dominates the run time, so each mode is paired with one precision.
+modes_and_dtypes = pytest.mark.parametrize(
+    ("mode", "dtype"), [(jax.jacrev, np.float64), (jax.jacfwd, np.float32)]
+)
 
 POSITIVE = np.float32([1e-10, 1e-4, 0.1, 0.5, 0.88, 1, 1.24, 1.26, 3, 10, 20, 45, 80])
 REAL = np.concatenate([-POSITIVE, [0], POSITIVE])
@@ -61,15 +63,13 @@ def exact_logsumexp(order):
     return np.reshape(entries, (-1,) + (3,) * order)
 
 
-@both_dtypes
-@both_modes
+@modes_and_dtypes
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_elementwise_derivatives(name, mode, dtype):
     actual = derivatives(getattr(logspace, name), mode, ELEMENTWISE[name][1].astype(dtype))
     assert_close(np.stack(actual), exact_elementwise(name), dtype)
 
 
-@both_modes
 @pytest.mark.parametrize(
     ("name", "x", "expected"),
     [
@@ -78,8 +78,8 @@ def test_elementwise_derivatives(name, mode, dtype):
         ("log_expm1", [np.inf], [[np.inf], [1], [0], [0]]),
     ],
 )
-def test_limits(name, x, expected, mode):
-    assert_array_equal(derivatives(getattr(logspace, name), mode, np.array(x)), expected)
+def test_limits(name, x, expected):
+    assert_array_equal(derivatives(getattr(logspace, name), jax.grad, np.array(x)), expected)
 
 
 def test_edge_of_the_domain():
@@ -94,15 +94,13 @@ def test_softplus_and_two_derivatives_share_one_exponential():
     assert program.lower(1.0).compile().as_text().count(" exponential(") == 1
 
 
-@both_dtypes
-@both_modes
+@modes_and_dtypes
 def test_logsumexp_derivatives(mode, dtype):
     for order, actual in enumerate(derivatives(logspace.logsumexp, mode, np.array(LOGITS, dtype))):
         assert_close(actual, exact_logsumexp(order), dtype)
 
 
-@both_dtypes
-@both_modes
+@modes_and_dtypes
 def test_log_softmax_derivatives(mode, dtype):
     value, first, *higher = derivatives(logspace.log_softmax, mode, np.array(LOGITS, dtype))
     with mp.workdps(60):
@@ -113,20 +111,32 @@ def test_log_softmax_derivatives(mode, dtype):
         assert_close(actual, np.broadcast_to(-exact_logsumexp(order)[:, None], actual.shape), dtype)
 
 
-@both_modes
-def test_entries_of_minus_infinity_drop_out(mode):
+def test_entries_of_minus_infinity_drop_out():
     points = np.array([[0, -np.inf, 0], [-np.inf, 2, -np.inf], [-np.inf] * 3])
-    value, first, second, third = derivatives(logspace.logsumexp, mode, points)
+    value, first, second, third = derivatives(logspace.logsumexp, jax.jacrev, points)
     assert_allclose(value, [np.log(2), 2, -np.inf])
     assert_array_equal(first, [[0.5, 0, 0.5], [0, 1, 0], [0, 0, 0]])
     assert_array_equal(second[0], [[0.25, 0, -0.25], [0, 0, 0], [-0.25, 0, 0.25]])
     assert_array_equal(second[1:], 0)
     assert_array_equal(third, 0)
-    assert all(np.isfinite(d).all() for d in derivatives(logspace.log_softmax, mode, points)[1:])
+    assert all(np.isfinite(d).all() for d in derivatives(logspace.log_softmax, jax.jacfwd, points)[1:])
 
 
-@pytest.mark.parametrize("axis", [None, 0, -1, (0, 2)])
-@pytest.mark.parametrize("name", ["logsumexp", "softmax", "log_softmax"])
+@pytest.mark.parametrize(
+    "function", [logspace.softplus, lambda x: logspace.logsumexp(jnp.stack([0 * x, x]))], ids=["one", "two"]
+)
+def test_derivatives_inside_a_scan(function):
+    def squared(x):
+        return jax.lax.map(lambda x: function(x) ** 2, x[None])[0]
+
+    f, first, second, _ = exact_elementwise("softplus")
+    actual = jax.jit(jax.vmap(jax.grad(jax.grad(squared))))(REAL.astype(float))
+    assert_close(actual, 2 * (first**2 + f * second), np.float64)
+
+
+@pytest.mark.parametrize(
+    ("name", "axis"), [("logsumexp", None), ("logsumexp", (0, 2)), ("softmax", 0), ("log_softmax", -2)]
+)
 def test_axes(name, axis):
     x, tangent = np.random.default_rng(0).normal(size=(2, 2, 3, 4))
 

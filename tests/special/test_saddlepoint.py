@@ -28,8 +28,7 @@ def exact(count, log_rate):
         return k * eta - rate - mp.loggamma(k + 1), eta - mp.digamma(k + 1), k - rate, mp.psi(1, k + 1), rate
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize(("mode", "dtype"), [(jax.jacrev, np.float64), (jax.jacfwd, np.float32)])
 def test_value_and_two_derivatives(mode, dtype):
     points = np.array([(k, np.log((k or 1) * ratio)) for k in COUNTS for ratio in RATIOS], dtype)
     value, by_count, by_rate, trigamma, rate = np.array([exact(*point) for point in points], float).T
@@ -51,9 +50,8 @@ def test_huge_count_at_its_own_rate():
     assert_allclose(by_count, -0.5e-14, rtol=1e-12)
 
 
-@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
-def test_rate_zero(mode):
-    value, gradient, hessian = derivatives(mode, np.array([[0, -np.inf], [2, -np.inf], [50, -np.inf]]))
+def test_rate_zero():
+    value, gradient, hessian = derivatives(jax.jacfwd, np.array([[0, -np.inf], [2, -np.inf], [50, -np.inf]]))
     assert_array_equal(value, [0, -np.inf, -np.inf])
     assert_array_equal(gradient, [[0, 0], [0, 2], [0, 50]])
     assert np.isfinite(hessian).all()

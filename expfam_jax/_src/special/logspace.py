@@ -1,4 +1,8 @@
-"""Sums and differences of exponentials, with derivatives that keep relative accuracy in the tails."""
+"""Sums and differences of exponentials, with derivatives that keep relative accuracy in the tails.
+
+JAX inlines custom_jvp functions when it linearises a scan, and a further derivative then sees the body and
+not the rule. So each body here also differentiates correctly as written, at ties and at 0.
+"""
 
 import math
 from functools import partial
@@ -88,12 +92,12 @@ def log_expm1(x: ArrayLike) -> Array:
 
 def _decay(x: Array) -> Array:
     # Softplus and its first two derivatives all start here, so XLA computes one exponential for the three.
-    return jnp.exp(-jnp.abs(x))
+    return jnp.exp(jnp.where(x < 0, x, -x))
 
 
 @jax.custom_jvp
 def _softplus(x: Array) -> Array:
-    return jnp.maximum(x, 0) + jnp.log1p(_decay(x))
+    return jnp.where(x < 0, 0, x) + jnp.log1p(_decay(x))
 
 
 @jax.custom_jvp
@@ -117,14 +121,15 @@ _logistic_density.defjvps(lambda tangent, density, x: tangent * (-density * jnp.
 @jax.custom_jvp
 def _log1mexp(x: Array) -> Array:
     # The usual switch is at −log 2, but log1p in JAX 0.10 loses two digits near −0.41.
-    return jnp.where(x > -1.25, jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(x)))
+    is_near = x > -1.25
+    return jnp.where(is_near, jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.where(is_near, 0, jnp.exp(x))))
 
 
 @jax.custom_jvp
 def _odds(x: Array) -> Array:
     """Return p / (1 − p) for p = exp(x)."""
     # abs gives both zeros the limit from inside the domain.
-    return 1 / jnp.expm1(jnp.abs(x))
+    return jnp.exp(x) / jnp.abs(jnp.expm1(x))
 
 
 _log1mexp.defjvps(lambda tangent, _, x: tangent * -_odds(x))
@@ -152,8 +157,12 @@ def _split(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
     Leaving out the largest entry's 1 keeps a sum that is far below the rounding error of 1.
     """
     peak, is_peak = _peak(x, axes)
+    is_finite = jnp.isfinite(peak)
+    # The same number, but with the derivative of the one entry that the sum leaves out.
+    peak = jnp.where(is_finite, jnp.sum(jnp.where(is_peak, x, 0), axes, keepdims=True), peak)
     # An infinite peak would give inf − inf.
-    shifted = jnp.where(x == peak, jnp.where(peak == -np.inf, peak, 0), x - peak)
+    is_level = jnp.where(is_finite, is_peak, x == peak)
+    shifted = jnp.where(is_level, jnp.where(peak == -np.inf, peak, 0), x - peak)
     rest = jnp.sum(jnp.where(is_peak, 0, jnp.exp(shifted)), axes, keepdims=True)
     return peak, shifted, rest
 

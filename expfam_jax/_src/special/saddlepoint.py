@@ -67,25 +67,33 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 @jax.custom_jvp
 def _log_poisson(count: Array, log_rate: Array) -> Array:
-    rate, log_count = jnp.exp(log_rate), jnp.log(count)
+    rate = jnp.exp(log_rate)
+    # A negative count goes to the branch whose logarithm makes it NaN.
+    is_small = (count >= 0) & (count < _LARGE_COUNT)
+    # Inside a scan JAX may differentiate this body and not the rule, so the idle branch must stay finite.
+    small = _direct(jnp.where(is_small, count, 0), log_rate, rate)
+    large = _saddle_point(jnp.where(is_small, _LARGE_COUNT, count), log_rate, rate)
+    return jnp.where(log_rate == jnp.inf, -jnp.inf, jnp.where(is_small, small, large))
 
+
+def _direct(count: Array, log_rate: Array, rate: Array) -> Array:
     ratio = _polynomial(_NUMERATOR, count) / _polynomial(_DENOMINATOR, count)
-    small = count * (jnp.where(count == 0, 0, log_rate) - (count - 1) * ratio) - rate
+    log_rate = jnp.where((count == 0) & (log_rate == -jnp.inf), 0, log_rate)
+    return count * (log_rate - (count - 1) * ratio) - rate
 
+
+def _saddle_point(count: Array, log_rate: Array, rate: Array) -> Array:
+    atanh, stirling = (_ATANH, _STIRLING) if count.dtype == jnp.float64 else (_ATANH[:7], _STIRLING[:3])
+    log_count, gap, inverse = jnp.log(count), count - rate, 1 / count
     # With v = (k − μ) / (k + μ), log(k / μ) = 2 atanh v, whose first term cancels against k − μ on paper.
-    gap = count - rate
     v = gap / (count + rate)
     half_deviance = jnp.where(
         jnp.abs(v) < 1 / 3,
-        v * (gap + 2 * v * v * count * _polynomial(_ATANH, v * v)),
+        v * (gap + 2 * v * v * count * _polynomial(atanh, v * v)),
         count * (log_count - log_rate) - gap,
     )
-    stirling_error = _polynomial(_STIRLING, 1 / (count * count)) / count
-    large = -half_deviance - stirling_error - (log_count + math.log(2 * math.pi)) / 2
-
-    # A negative count goes to the branch whose logarithm makes it NaN.
-    value = jnp.where((count >= 0) & (count < _LARGE_COUNT), small, large)
-    return jnp.where(log_rate == jnp.inf, -jnp.inf, value)
+    stirling_error = inverse * _polynomial(stirling, inverse * inverse)
+    return -half_deviance - stirling_error - (log_count + math.log(2 * math.pi)) / 2
 
 
 def _count_slope(count: Array, log_rate: Array) -> Array:
