@@ -1,1 +1,25 @@
+"""Exponential families from T, A and h alone. Derivatives of A give the moments, the fits and the GLMs."""
+
+from expfam_jax import families, glm, special, support
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.fit import Fit
+from expfam_jax._src.core.prior import NormalPrior
+from expfam_jax._src.core.summary import Summary
+from expfam_jax._src.glm.diagnosis import AliasingWarning
+from expfam_jax._src.solve.status import ConvergenceWarning, Status
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "AliasingWarning",
+    "ConvergenceWarning",
+    "Family",
+    "Fit",
+    "NormalPrior",
+    "Status",
+    "Summary",
+    "families",
+    "glm",
+    "special",
+    "support",
+]

@@ -1,0 +1,96 @@
+"""Turn what users pass into floating-point arrays, and settle their precision."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Numbers = jax.Array | np.ndarray | float
+"""A device array, a host array, or a Python float that takes the precision of its neighbours."""
+
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
+_Tree = TypeVar("_Tree")
+
+
+def as_numbers(value: Any, name: str) -> Numbers:
+    """Return `value` as real numbers, without copying where that can be avoided."""
+    if type(value) in (bool, int, float):
+        return float(value)
+    if isinstance(value, list | tuple) and any(isinstance(v, jax.Array) for v in jax.tree.leaves(value)):
+        value = jnp.asarray(value)
+    array = value if isinstance(value, jax.Array) else _on_host(value, name)
+    if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "biu"):
+        raise ValueError(f"{name} must hold real numbers, but its type is {array.dtype}. Convert it first.")
+    if array.dtype.kind in "iu" and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        # Without x64, JAX would wrap 64-bit integers around to 32 bits.
+        return array.astype(np.float32)
+    return array
+
+
+def _on_host(value: Any, name: str) -> np.ndarray:
+    if hasattr(value, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix, but must be dense. Pass {name}.toarray().")
+    try:
+        if isinstance(value, np.ma.MaskedArray):
+            return value.astype(float).filled(np.nan)
+        array = np.asarray(value)
+        if array.dtype != object:
+            return array
+        if hasattr(value, "to_numpy"):
+            return value.to_numpy(dtype=float, na_value=np.nan)
+        return array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be a rectangular array of numbers ({error}). Code any text as numbers first."
+        ) from error
+
+
+def float_type(*trees: Any) -> np.dtype:
+    """Return the precision to work in: that of the floating inputs, and at least float32."""
+    dtype = jnp.result_type(float, *jax.tree.leaves(trees))
+    return np.dtype(jnp.promote_types(dtype, jnp.float32))
+
+
+def cast(tree: _Tree, dtype: Any) -> _Tree:
+    """Give every leaf this exact dtype, so that 1, 1.0 and `np.float32(1)` share one compilation."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf if leaf.dtype == dtype and not jax.typeof(leaf).weak_type else leaf.astype(dtype)
+        with np.errstate(over="ignore"):  # What overflows is inf, and is reported with its row.
+            return np.asarray(leaf, dtype)
+
+    return jax.tree.map(convert, tree)
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """Return `value` on the host, or None under `jit` or `vmap`, where it is not known yet."""
+    if isinstance(value, jax.core.Tracer):
+        value = jax.lax.stop_gradient(value)
+    return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+
+def epsilon(array: Any) -> float:
+    """Return the spacing of floats at 1, in the array's precision."""
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def full_precision(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Trace `function` with exact matrix products; a GPU's default keeps three digits."""
+
+    @functools.wraps(function)
+    def wrapped(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def run_now(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    """Compile `function` so that it returns NumPy arrays, even when called while tracing."""
+    compiled = jax.jit(full_precision(function)).lower(*examples).compile()
+    return lambda *args: jax.tree.map(np.asarray, compiled(*args))

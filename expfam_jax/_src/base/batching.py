@@ -1,0 +1,137 @@
+"""Apply a function of one item to many: by broadcasting, in blocks, or only where needed."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+_Tree = TypeVar("_Tree")
+
+FACTORISATION_BLOCK = 250
+"""On a CPU, JAX 0.10 can hang when several LAPACK calls each run over a much larger batch."""
+
+
+def broadcast_map(function: Callable[..., Any], args: tuple, ranks: tuple, block: int | None = None) -> Any:
+    """Map `function` over the leading axes of `args`, which broadcast against each other.
+
+    `ranks` has the structure of `args`, and counts the trailing axes that belong to one item.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    batches = [a.shape[: a.ndim - rank] for a, rank in zip(leaves, jax.tree.leaves(ranks), strict=True)]
+    try:
+        batch = np.broadcast_shapes(*batches)
+    except ValueError:
+        shapes = " and ".join(str(shape) for shape in dict.fromkeys(batches) if shape)
+        raise ValueError(f"The leading axes {shapes} do not broadcast. Give them equal lengths.") from None
+
+    def one(*items: Array) -> Any:
+        return function(*structure.unflatten(items))
+
+    if block is not None and math.prod(batch) > block:
+        return _map_flattened(one, leaves, batches, batch, block)
+    padded = [(1,) * (len(batch) - len(own)) + own for own in batches]
+    for axis in reversed(range(len(batch))):
+        axes = [0 if own[axis] == batch[axis] else None for own in padded]
+        one = jax.vmap(one, in_axes=axes)
+    mapped = [tuple(n for n, full in zip(own, batch, strict=True) if n == full) for own in padded]
+    return one(
+        *(a.reshape(m + a.shape[len(own) :]) for a, m, own in zip(leaves, mapped, batches, strict=True))
+    )
+
+
+def _map_flattened(
+    function: Callable[..., Any], leaves: list[Array], batches: list[tuple], batch: tuple, block: int
+) -> Any:
+    def flatten(leaf: Array, own: tuple) -> Array | None:
+        item = leaf.shape[len(own) :]
+        return jnp.broadcast_to(leaf, batch + item).reshape(-1, *item) if own else None
+
+    def one(items: list[Array | None]) -> Any:
+        return function(*(leaf if item is None else item for leaf, item in zip(leaves, items, strict=True)))
+
+    flat = [flatten(leaf, own) for leaf, own in zip(leaves, batches, strict=True)]
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), map_blocks(jax.vmap(one), flat, block))
+
+
+def map_lanes(function: Callable[[_Tree], Any], tree: _Tree, axes: int) -> Any:
+    """Map `function` over the first `axes` axes, which every leaf of `tree` has."""
+    for _ in range(axes):
+        function = jax.vmap(function)
+    return function(tree)
+
+
+def _length(rows: Any) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def _even_blocks(length: int, limit: int) -> tuple[int, np.ndarray]:
+    """Return a block size and the first row of each block. The last block overlaps, as padding would copy."""
+    count = -(-length // limit)
+    size = -(-length // count)
+    return size, np.minimum(np.arange(count, dtype=np.int32) * size, length - size)
+
+
+def _block(rows: _Tree, start: Array, size: int) -> _Tree:
+    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows)
+
+
+def map_blocks(function: Callable[[_Tree], Any], rows: _Tree, limit: int) -> Any:
+    """Return `function(rows)`, which has one result a row, working on at most `limit` rows at a time."""
+    length = _length(rows)
+    if length <= limit:
+        return function(rows)
+    size, starts = _even_blocks(length, limit)
+    overlap = len(starts) * size - length
+
+    def join(blocks: Array) -> Array:
+        flat = blocks.reshape(len(starts) * size, *blocks.shape[2:])
+        return jnp.concatenate([flat[:-size], blocks[-1, overlap:]]) if overlap else flat
+
+    return jax.tree.map(join, lax.map(lambda start: function(_block(rows, start, size)), starts))
+
+
+def reduce_blocks(
+    function: Callable[[_Tree, Array | None], Any],
+    rows: _Tree,
+    limit: int,
+    combine: Callable[[Any, Any], Any] = lambda a, b: jax.tree.map(jnp.add, a, b),
+) -> Any:
+    """Combine `function(block, fresh)` over blocks of at most `limit` rows.
+
+    `fresh` marks the rows that no earlier block held; it is None if that is always all of them.
+    """
+    length = _length(rows)
+    if length <= limit:
+        return function(rows, None)
+    size, starts = _even_blocks(length, limit)
+
+    @jax.jit  # Traced once, for both the result's shape and the loop.
+    def part(index: Array) -> Any:
+        start = jnp.asarray(starts)[index]
+        fresh = start + jnp.arange(size) >= index * size if length % size else None
+        return function(_block(rows, start, size), fresh)
+
+    def add(total: Any, index: Array) -> tuple[Any, None]:
+        new = part(index)
+        return choose(index == 0, new, combine(total, new)), None
+
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, np.int32(0)))
+    return lax.scan(add, zero, np.arange(len(starts), dtype=np.int32))[0]
+
+
+def choose(condition: Array, yes: _Tree, no: _Tree) -> _Tree:
+    """Select between two pytrees on a scalar condition."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def only_if(needed: Array, compute: Callable[[], _Tree], otherwise: _Tree) -> _Tree:
+    """Return `compute()` if `needed`. Unlike `cond`, this stays lazy under `vmap`; it has no gradient."""
+
+    def run(state: tuple[Array, _Tree]) -> tuple[Array, _Tree]:
+        return jnp.zeros_like(state[0]), compute()
+
+    return lax.while_loop(lambda state: state[0], run, (needed, otherwise))[1]

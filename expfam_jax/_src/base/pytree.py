@@ -1,0 +1,21 @@
+"""Frozen dataclasses that JAX can carry through its transformations."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """Mark a field as structure: it is hashable, and a new value recompiles."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def pytree(cls: _Class) -> _Class:
+    """Make `cls` a frozen dataclass whose fields are leaves unless marked `static`."""
+    dataclasses.dataclass(frozen=True, eq=False)(cls)
+    jax.tree_util.register_dataclass(cls)
+    return cls

@@ -1,0 +1,112 @@
+"""Check the arguments of `Family`, and split them into structure and numbers."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.core.definition import Definition, Function, Natural, accepts, read_hooks
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.support import Support, check_size
+
+
+def read_hyper(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return hyperparameters as floating arrays. Those on the host keep all their digits until used."""
+
+    def read(value: Any, name: str) -> Any:
+        value = as_numbers(value, name)
+        return cast(value, float_type(value)) if isinstance(value, jax.Array) else np.array(value, float)
+
+    return {name: read(value, name) for name, value in values.items()}
+
+
+def define(
+    T: Function,
+    A: Function | None,
+    h: Function | None,
+    log_h: Function | None,
+    support: Support | None,
+    event_shape: Any,
+    domain: Function | None,
+    init: Natural,
+    hyper: Mapping[str, Any] | None,
+    name: str | None,
+    hooks: Mapping[str, Any],
+) -> Form:
+    """Return the canonical form that these arguments describe."""
+    if A is None:
+        raise TypeError("A is missing. Pass the log-partition function, as in A=jnp.exp.")
+    if h is not None and log_h is not None:
+        raise TypeError("Both h and log_h were given. Pass one; log_h is safer from overflow.")
+    functions = {"T": T, "A": A, "h": h, "log_h": log_h, "domain": domain}
+    for argument, function in functions.items():
+        if not callable(function) and (function is not None or argument == "T"):
+            raise TypeError(
+                f"{argument} is {function!r}, but must be a function, as in {argument}=lambda x: ..."
+            )
+    if support is not None and not isinstance(support, Support):
+        raise TypeError(f"support is {support!r}, but must be an instance such as ef.support.Positive().")
+
+    values = read_hyper(hyper or {})
+    _check_hyper_names(values, [f for f in (*functions.values(), *hooks.values()) if callable(f)], support)
+    definition = Definition(
+        T,
+        A,
+        h,
+        log_h,
+        domain,
+        support,
+        _event_shape(event_shape, support),
+        name or "",
+        read_hooks(hooks),
+        hyper_shapes=tuple(sorted((key, value.shape) for key, value in values.items())),
+        example_hyper={key: _example(value) for key, value in values.items()},
+    )
+    return Form(
+        values, definition if init is None else dataclasses.replace(definition, init=_flat(init, definition))
+    )
+
+
+def _check_hyper_names(values: Mapping[str, Any], functions: list[Function], support: Support | None) -> None:
+    bounds = [] if support is None else support._hyper_names()
+    for name in values:
+        if name not in bounds and not any(accepts(function, name) for function in functions):
+            raise TypeError(
+                f"No function takes the hyperparameter {name!r}. Name it, as in A=lambda theta, {name}: ..."
+            )
+    for name in bounds:
+        if name not in values:
+            raise TypeError(
+                f"The support ends at {name!r}, which is not in hyper. Add hyper={{{name!r}: ...}}."
+            )
+
+
+def _event_shape(given: Any, support: Support | None) -> tuple[int, ...]:
+    shape = tuple(check_size("event_shape", size, 1) for size in (given if np.ndim(given) else [given]))
+    if support is None:
+        return shape
+    if shape and support.event_shape and shape != support.event_shape:
+        raise ValueError(f"event_shape is {shape}, but the support's is {support.event_shape}. Leave it out.")
+    return shape or support.event_shape
+
+
+def _example(value: Any) -> np.ndarray:
+    """Return a hyperparameter's value, or a plain stand-in while it is being traced."""
+    if (known := concrete(value)) is not None:
+        return known
+    return (
+        np.eye(value.shape[0])
+        if value.ndim == 2 and value.shape[0] == value.shape[1]
+        else np.ones(value.shape)
+    )
+
+
+def _flat(init: Natural, definition: Definition) -> tuple[float, ...]:
+    parts = [concrete(part) for part in jax.tree.leaves(definition.layout.read(init, "init"))]
+    known = [part for part in parts if part is not None]
+    if tuple(part.shape for part in known) != definition.layout.shapes:
+        raise ValueError("init must be one θ, with no leading axes, that is not being traced.")
+    return tuple(np.concatenate([part.ravel() for part in known]).astype(float).tolist())

@@ -1,0 +1,203 @@
+"""What a user wrote down for a family: functions and shapes, but no numbers that vary."""
+
+import dataclasses
+import difflib
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import Numbers, as_numbers, float_type, run_now
+from expfam_jax._src.core.support import Support
+
+Natural = Any
+"""θ, or anything else shaped like T(x): an array or a tuple of arrays."""
+
+Function = Callable[..., Any]
+_Result = TypeVar("_Result")
+
+
+@dataclasses.dataclass(frozen=True)
+class Hooks:
+    """Optional extras and overrides. docs/families.md gives each one's signature."""
+
+    to_params: Function | None = None
+    from_params: Function | None = None
+    sample: Function | None = None
+    log_prob: Function | None = None
+    natural: Function | None = None
+    translate: Function | None = None
+    dispersed: Function | None = None
+    default_link: str = "natural"
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """The part of a family that decides what is compiled."""
+
+    T: Function
+    A: Function
+    h: Function | None
+    log_h: Function | None
+    domain: Function | None
+    support: Support | None
+    event_shape: tuple[int, ...]
+    name: str
+    hooks: Hooks
+    hyper_shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    example_hyper: Mapping[str, np.ndarray] = dataclasses.field(compare=False)
+    """Known values of the hyperparameters, at which the family's structure is studied."""
+    init: tuple[float, ...] | None = None
+
+    @property
+    def layout(self) -> "Layout":
+        """The structure of T(x), and so of θ."""
+        return _layout(self)
+
+    @property
+    def label(self) -> str:
+        """What messages call the family."""
+        return self.name or "this family"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Maps between θ as the user sees it and one flat vector."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.shapes == ((),)
+
+    @property
+    def ranks(self) -> Natural:
+        return self.structure.unflatten([len(shape) for shape in self.shapes])
+
+    def ravel(self, theta: Natural) -> Array:
+        """Flatten one θ."""
+        return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(theta)])
+
+    def unravel(self, flat: Any) -> Natural:
+        """Restore the structure of the last axis of `flat`."""
+        ends = np.cumsum(self.sizes)
+        parts = [flat[..., end - size : end] for end, size in zip(ends, self.sizes, strict=True)]
+        shaped = [
+            part.reshape(flat.shape[:-1] + shape) for part, shape in zip(parts, self.shapes, strict=True)
+        ]
+        return self.structure.unflatten(shaped)
+
+    def read(self, value: Any, name: str) -> Natural:
+        """Return a user's θ as arrays in this structure, which may have leading axes."""
+        if isinstance(value, list) and not jax.tree_util.treedef_is_leaf(self.structure):
+            value = tuple(value)
+        shapes = self.structure.unflatten(self.shapes)
+        try:
+            leaves = self.structure.flatten_up_to(value)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{name} must be a tuple like T(x), whose parts have the shapes {shapes}."
+            ) from None
+        numbers = [as_numbers(leaf, name) for leaf in leaves]
+        for leaf, shape in zip(numbers, self.shapes, strict=True):
+            check_trailing_shape(leaf, shape, name, "as T(x) does")
+        return self.structure.unflatten(numbers)
+
+
+def check_trailing_shape(value: Numbers, shape: tuple[int, ...], name: str, reason: str) -> None:
+    """Raise unless `value` is one item of this shape, or a batch of them."""
+    if np.shape(value)[max(np.ndim(value) - len(shape), 0) :] != shape:
+        raise ValueError(f"{name} has shape {np.shape(value)}, but must end in {shape}, {reason}.")
+
+
+def call(function: Function, hyper: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function with those hyperparameters that its signature asks for."""
+    return function(*args, **kwargs, **{name: hyper[name] for name in hyper if accepts(function, name)})
+
+
+def accepts(function: Function, name: str) -> bool:
+    """Return whether `function` takes a keyword argument of this name."""
+    parameters = inspect.signature(function).parameters.values()
+    return any(
+        p.kind is p.VAR_KEYWORD or (p.name == name and p.kind is not p.POSITIONAL_ONLY) for p in parameters
+    )
+
+
+def scalar(value: Any, dtype: Any, name: str) -> Array:
+    """Return what the function `name` gave for one θ or one observation, which must be one number."""
+    if jnp.shape(value) != ():
+        raise ValueError(
+            f"{name} returned shape {jnp.shape(value)}, but must return one number. Sum its terms."
+        )
+    return jnp.asarray(value, dtype)
+
+
+def read_hooks(given: Mapping[str, Any]) -> Hooks:
+    """Check the names and kinds of a family's hooks."""
+    known = [field.name for field in dataclasses.fields(Hooks)]
+    for name, hook in given.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The hooks are {', '.join(known)}."
+            raise TypeError(f"Family has no argument or hook {name!r}. {hint}")
+        if name != "default_link" and hook is not None and not callable(hook):
+            raise TypeError(f"The hook {name} is {hook!r}, but must be a function; see help(ef.Family).")
+    return Hooks(**given)
+
+
+def studied(function: Callable[[Definition], _Result]) -> Callable[[Definition], _Result]:
+    """Remember what `function` learns about a definition, once for each default precision."""
+    cached = functools.lru_cache(maxsize=512)(lambda definition, _: function(definition))
+    return functools.wraps(function)(lambda definition: cached(definition, float_type()))
+
+
+def compile_on_host(definition: Definition, function: Function, shape: tuple[int, ...]) -> Function:
+    """Compile `function(array, hyper)` into a NumPy function of one array, at the example hyperparameters."""
+    dtype = float_type()
+    hyper = {name: np.asarray(value, dtype) for name, value in definition.example_hyper.items()}
+    example = np.zeros(shape, dtype)
+    if any(isinstance(value, jax.core.Tracer) for value in jax.make_jaxpr(function)(example, hyper).consts):
+        raise ValueError(
+            f"A function of {definition.label} closes over a value that is being traced. "
+            "Pass numbers that vary as hyper={'name': value}, and take them as keyword arguments."
+        )
+    compiled = run_now(function, example, hyper)
+    return lambda array: compiled(np.asarray(array, dtype), hyper)
+
+
+@studied
+def _layout(definition: Definition) -> Layout:
+    def spec(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, float_type())
+
+    def statistic(x: Array, hyper: Mapping[str, Array]) -> Natural:
+        value = call(definition.T, hyper, x)
+        return tuple(value) if isinstance(value, list) else value
+
+    hyper = {name: spec(shape) for name, shape in definition.hyper_shapes}
+    try:
+        leaves, structure = jax.tree.flatten(jax.eval_shape(statistic, spec(definition.event_shape), hyper))
+    except Exception as error:
+        error.add_note(
+            f"T was called with one observation, a float array of shape {definition.event_shape}. "
+            "It must use jax.numpy; if observations have another shape, pass event_shape=..."
+        )
+        raise
+    if not sum(leaf.size for leaf in leaves):
+        raise ValueError("T returned no statistic. It must return an array or a tuple of arrays.")
+    return Layout(structure, tuple(leaf.shape for leaf in leaves))

@@ -1,0 +1,112 @@
+"""The quantities that follow from A, each written for one θ, and the mapping of them over many."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.batching import broadcast_map
+from expfam_jax._src.core.definition import Natural
+from expfam_jax._src.core.divergence import divergence
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.geometry import geometry
+from expfam_jax._src.core.matching import Target, match
+from expfam_jax._src.core.observations import obeys_constraints
+from expfam_jax._src.solve.implicit import mark_failure, shield
+from expfam_jax._src.solve.status import is_converged
+
+
+@functools.partial(jax.jit, static_argnames=("function", "ranks", "blocked"))
+@full_precision
+def over_batch(
+    function: Callable[..., Any],
+    form: Form,
+    thetas: tuple,
+    others: tuple,
+    ranks: tuple[int, ...],
+    blocked: bool,
+) -> Any:
+    """Map `function(form, *flat thetas, *others)` over the leading axes of all three."""
+
+    def one(hyper: dict[str, Array], thetas: tuple, others: tuple) -> Any:
+        return function(Form(hyper, form.definition), *map(form.layout.ravel, thetas), *others)
+
+    hyper_ranks = {name: len(shape) for name, shape in form.definition.hyper_shapes}
+    all_ranks = (hyper_ranks, (form.layout.ranks,) * len(thetas), ranks)
+    return broadcast_map(one, (form.hyper, thetas, others), all_ranks, form.block if blocked else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """Wraps a function of θ to give NaN outside the domain, and to say which θ the domain rejects."""
+
+    function: Callable[..., Any]
+    thetas: int
+
+    def __call__(self, form: Form, *args: Array) -> tuple[Any, tuple[Array, ...]]:
+        thetas = jax.lax.stop_gradient(args[: self.thetas])
+        # NaN, as a failed lane of a batch holds, passes through as NaN.
+        rejected = tuple(~form.in_domain(theta) & ~jnp.any(jnp.isnan(theta)) for theta in thetas)
+        invalid = jnp.any(jnp.isnan(jnp.stack([form.cumulant(theta) for theta in thetas])))
+
+        def mask(value: Array) -> Array:
+            return jnp.where(invalid, jnp.nan if jnp.issubdtype(value.dtype, jnp.floating) else -1, value)
+
+        return jax.tree.map(mask, self.function(form, *args)), rejected
+
+
+def log_prob(form: Form, theta: Array, x: Array) -> Array:
+    inside = form.in_support(x)
+    outside = jnp.where(jnp.any(jnp.isnan(x)), jnp.nan, -jnp.inf)
+    return jnp.where(inside, Form.log_density(*shield(inside, (form, theta, x))), outside)
+
+
+def statistic(form: Form, x: Array) -> Natural:
+    return form.layout.unravel(form.statistic(x))
+
+
+def moments(form: Form, theta: Array) -> Natural:
+    return form.layout.unravel(jax.grad(form.cumulant)(theta))
+
+
+@dataclasses.dataclass(frozen=True)
+class Cumulant:
+    """∇ᵏA, over θ flattened."""
+
+    order: int
+
+    def __call__(self, form: Form, theta: Array) -> Array:
+        derivative = form.cumulant if self.order == 0 else jax.grad(form.cumulant)
+        for _ in range(self.order - 1):
+            derivative = jax.jacfwd(derivative)
+        return derivative(theta).reshape(()) if form.layout.is_scalar else derivative(theta)
+
+
+def kl(form: Form, p: Array, q: Array) -> Array:
+    return divergence(form.cumulant, p, q, jax.grad(form.cumulant)(p))
+
+
+def natural(form: Form, mean: Array) -> tuple[Natural, Array]:
+    """Return the θ with these moments, and a status. A closed form may give an infinite θ on the edge."""
+    valid = jnp.all(jnp.isfinite(mean))
+    closed = form.definition.hooks.natural is not None
+    if not closed and geometry(form.definition).null.size:
+        valid &= obeys_constraints(*jax.lax.stop_gradient((form, mean)))
+    theta, status, _ = match(Target(form, mean), valid)
+    found = is_converged(status) | (closed & valid & ~jnp.any(jnp.isnan(theta)) & form.in_domain(theta))
+    theta = mark_failure(is_converged(status), jnp.where(found, theta, jnp.nan), (form, mean))
+    return form.layout.unravel(theta), found
+
+
+def sample(form: Form, theta: Array, key: Array) -> Array:
+    hook = form.definition.hooks.sample
+    if hook is None:
+        raise ValueError(
+            f"{form.definition.label} has no sampler. Give it the hook sample=lambda key, theta: ..."
+        )
+    return jnp.asarray(form.call(hook, key, form.layout.unravel(theta)))

@@ -1,0 +1,274 @@
+"""`Family`: an exponential family as users write and call it."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.text import entry, number
+from expfam_jax._src.core import derived
+from expfam_jax._src.core.construction import define, read_hyper
+from expfam_jax._src.core.definition import Function, Natural, check_trailing_shape
+from expfam_jax._src.core.fit import Fit, fit, params_of
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.params import from_params
+from expfam_jax._src.core.prior import NormalPrior
+from expfam_jax._src.core.summary import Summary, raise_for_sample, read_sample, summarize
+from expfam_jax._src.core.support import Support, check_size
+from expfam_jax._src.solve.status import warn
+
+_HIGHEST_ORDER = 10
+_LARGEST_CUMULANT = 2**27
+
+
+@jax.tree_util.register_pytree_node_class
+class Family:
+    """The distributions p(x; θ) = h(x) exp(⟨θ, T(x)⟩ − A(θ)).
+
+    T, A and h are written with `jax.numpy`, for one observation and one θ. In every method,
+    θ, x and the hyperparameters broadcast over their leading axes.
+
+    >>> from jax.scipy.special import gammaln
+    >>> poisson = ef.Family(T=lambda x: x, A=jnp.exp, log_h=lambda x: -gammaln(x + 1))
+    >>> round(float(poisson.moments(poisson.fit([1, 2, 6]).theta)), 10)
+    3.0
+
+    Args:
+        T: x → the sufficient statistic, an array or a tuple of arrays. θ has the same structure.
+        A: θ → the log-partition function.
+        h: x → the base measure. It is 1 if neither this nor `log_h` is given.
+        log_h: x → log h(x).
+        support: the set from `ef.support` outside which log p is −inf.
+        event_shape: the shape of one observation, if it is not a scalar and no support says it.
+        domain: θ → bool. A θ that fails is an error, or gives NaN under `jit`.
+        init: a valid θ, for when the search finds none.
+        hyper: arrays that are passed by keyword to each function that names them.
+        name: what messages and summaries call the family.
+        **hooks: any of
+
+            - `to_params(theta)` → a dict of the usual parameters, and `from_params(**params)` → θ;
+            - `sample(key, theta)` → one draw;
+            - `log_prob(theta, x)` and `natural(moments)`, which replace the derived versions;
+            - `translate(theta, by)` → the θ of x + by, which lets fits centre the data;
+            - `dispersed(eta, dispersion)` → θ, for a family whose GLMs have a dispersion;
+            - `default_link`, the name of the link that GLMs use.
+    """
+
+    __slots__ = ("_form",)
+
+    def __init__(
+        self,
+        T: Function,
+        A: Function | None = None,
+        h: Function | None = None,
+        *,
+        log_h: Function | None = None,
+        support: Support | None = None,
+        event_shape: tuple[int, ...] = (),
+        domain: Function | None = None,
+        init: Natural = None,
+        hyper: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        **hooks: Any,
+    ) -> None:
+        self._form: Form = define(T, A, h, log_h, support, event_shape, domain, init, hyper, name, hooks)
+
+    def tree_flatten(self) -> tuple[tuple[Form], None]:
+        return (self._form,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[Form]) -> "Family":
+        family = object.__new__(cls)
+        (family._form,) = children
+        return family
+
+    @property
+    def name(self) -> str:
+        """What messages and summaries call the family."""
+        return self._form.definition.name or "Family"
+
+    @property
+    def support(self) -> Support | None:
+        """The declared support."""
+        return self._form.definition.support
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        """The shape of one observation."""
+        return self._form.definition.event_shape
+
+    @property
+    def hyper(self) -> dict[str, Any]:
+        """The hyperparameters."""
+        return dict(self._form.hyper)
+
+    def with_hyper(self, **values: Any) -> "Family":
+        """Return the family with these hyperparameters replaced. Nothing recompiles.
+
+        >>> float(ef.families.Binomial(10).with_hyper(trials=30).moments(0.0))
+        15.0
+        """
+        shapes = dict(self._form.definition.hyper_shapes)
+        for name, value in (values := read_hyper(values)).items():
+            if name not in shapes:
+                raise ValueError(f"{self.name} has no hyperparameter {name!r}. It has {list(shapes)}.")
+            check_trailing_shape(value, shapes[name], name, "as it did when the family was made")
+        return self.tree_unflatten(None, (dataclasses.replace(self._form, hyper=self.hyper | values),))
+
+    def __repr__(self) -> str:
+        def show(value: Any) -> str:
+            known = concrete(value) if isinstance(value, jax.Array | np.ndarray) else None
+            return "..." if known is None else number(known)
+
+        return f"{self.name}({', '.join(f'{name}={show(value)}' for name, value in self.hyper.items())})"
+
+    def log_prob(self, theta: Natural, x: Any) -> Array:
+        """Return log p(x; θ), which is −inf outside a declared support.
+
+        >>> ef.families.Poisson().log_prob(0.0, [0, 2.5]).tolist()
+        [-1.0, -inf]
+        """
+        return self._derive(derived.log_prob, {"theta": theta}, x=self._read_x(x))
+
+    def log_partition(self, theta: Natural) -> Array:
+        """Return A(θ)."""
+        return self.cumulant(theta, 0)
+
+    def statistic(self, x: Any) -> Natural:
+        """Return T(x)."""
+        x = self._read_x(x)
+        form, x = cast((self._form, x), float_type(x))
+        return derived.over_batch(derived.statistic, form, (), (x,), (len(self.event_shape),), False)
+
+    def moments(self, theta: Natural) -> Natural:
+        """Return E[T(x)], which is ∇A(θ).
+
+        >>> float(ef.families.Poisson().moments(0.0))
+        1.0
+        """
+        return self._derive(derived.moments, {"theta": theta})
+
+    def fisher(self, theta: Natural) -> Array:
+        """Return Cov[T(x)], which is ∇²A(θ): (d, d) over θ flattened, or a scalar for a scalar θ.
+
+        >>> float(ef.families.Bernoulli().fisher(0.0))
+        0.25
+        """
+        return self.cumulant(theta, 2)
+
+    def cumulant(self, theta: Natural, order: int) -> Array:
+        """Return ∇ᵏA(θ) for k = `order`, with k axes over θ flattened, or a scalar for a scalar θ.
+
+        >>> float(ef.families.Bernoulli().cumulant(0.0, 4))
+        -0.125
+        """
+        order, size = check_size("order", order, 0), self._form.layout.size
+        if order > _HIGHEST_ORDER or size**order > _LARGEST_CUMULANT:
+            raise ValueError(
+                f"A cumulant of order {order} over {size:,} entries of θ is too large: the limits are order "
+                f"{_HIGHEST_ORDER} and {_LARGEST_CUMULANT:,} numbers. Take jax.jvp of moments along a direction."
+            )
+        return self._derive(derived.Cumulant(order), {"theta": theta})
+
+    def kl(self, theta_p: Natural, theta_q: Natural) -> Array:
+        """Return KL(p ‖ q) = A(θq) − A(θp) − ⟨∇A(θp), θq − θp⟩, accurately even when θp is near θq.
+
+        >>> round(float(ef.families.Poisson().kl(0.0, 1.0)), 6)
+        0.718282
+        """
+        return self._derive(derived.kl, {"theta_p": theta_p, "theta_q": theta_q})
+
+    def natural(self, moments: Natural) -> Natural:
+        """Return the θ at which E[T(x)] is `moments`; where there is none, NaN and a warning.
+
+        >>> float(ef.families.Bernoulli().natural(0.5))
+        0.0
+        """
+        moments = self._form.layout.read(moments, "moments")
+        form, moments = cast((self._form, moments), float_type(moments))
+        theta, found = derived.over_batch(derived.natural, form, (moments,), (), (), True)
+        if (found := concrete(found)) is not None and not found.all():
+            where = entry("moments", np.argwhere(~found)[0])
+            warn(
+                f"Found no θ for {where} ({np.sum(~found):,} of {found.size:,} failed), so the result is NaN. "
+                f"Moments must lie strictly inside the range of T(x), by more than rounding."
+            )
+        return theta
+
+    def sample(self, key: Array, theta: Natural, shape: int | tuple[int, ...] = ()) -> Array:
+        """Draw observations with the `sample` hook: `shape`, then θ's leading axes, then the event's.
+
+        >>> ef.families.Poisson().sample(jax.random.key(0), [0.0, 1.0], (5,)).shape
+        (5, 2)
+        """
+        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        shape = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
+        batch = jax.eval_shape(self.log_partition, self._form.layout.read(theta, "theta")).shape
+        keys = jax.random.split(key if typed else jax.random.wrap_key_data(key), shape + batch)
+        return self._derive(derived.sample, {"theta": theta}, keys=keys)
+
+    def to_params(self, theta: Natural) -> dict[str, Array]:
+        """Return θ in the family's usual parameters, or {'theta': θ} if it names none."""
+        return self._derive(params_of, {"theta": theta})
+
+    def from_params(self, **params: Any) -> Natural:
+        """Return the θ for the family's usual parameters.
+
+        >>> [float(part) for part in ef.families.Gamma().from_params(shape=2.0, rate=3.0)]
+        [-3.0, 1.0]
+        """
+        return from_params(self._form, params)
+
+    def summarize(self, x: Any, weights: Any = None) -> Summary:
+        """Reduce observations, of shape (n, *event_shape), to a `Summary`. Summaries add."""
+        form, x, weights = read_sample(self._form, x, weights)
+        summary = summarize(form, x, weights)
+        if (valid := concrete(summary._tally.valid)) is not None and not valid:
+            raise_for_sample(form, x, weights)
+        return summary
+
+    def fit(self, x: Any, weights: Any = None, prior: NormalPrior | None = None) -> Fit:
+        """Return the θ whose moments match the mean of T(x), or with a prior the posterior mode.
+
+        `x` is (n, *event_shape) or a `Summary`. A weight counts a row that many times.
+
+        >>> fit = ef.families.Normal().fit([1.0, 2.0, 6.0], weights=[2, 1, 1])
+        >>> float(fit.params["mean"]), float(fit.params["variance"])
+        (2.5, 4.25)
+        """
+        return fit(self, x, weights, prior)
+
+    def _read_x(self, x: Any) -> Any:
+        check_trailing_shape(x := as_numbers(x, "x"), self.event_shape, "x", "the shape of one observation")
+        return x
+
+    def _derive(self, function: Function, named: dict[str, Natural], x: Any = None, keys: Any = None) -> Any:
+        """Map a function of one θ over a batch, and reject any θ outside a declared domain."""
+        thetas = tuple(self._form.layout.read(theta, name) for name, theta in named.items())
+        form, thetas, x = cast((self._form, thetas, x), float_type(thetas, x))
+        others = {len(self.event_shape): x} if x is not None else {0: keys} if keys is not None else {}
+        checked = derived.Checked(function, len(thetas))
+        result, rejected = derived.over_batch(
+            checked, form, thetas, (*others.values(),), (*others,), not others
+        )
+        for name, outside in zip(named, rejected, strict=True) if form.definition.domain else ():
+            if (outside := concrete(outside)) is not None and outside.any():
+                raise ValueError(
+                    f"{entry(name, np.argwhere(outside)[0] if not others else ())} is outside the domain of "
+                    f"{form.definition.label}. It must be a natural parameter: from_params makes one."
+                )
+        return result
+
+
+def form_of(family: Any) -> Form:
+    """Return the canonical form of what a user passed as a family."""
+    if not isinstance(family, Family):
+        hint = f"Call it: {family.__name__}(...)." if inspect.isfunction(family) else "See ef.families."
+        raise TypeError(f"family is {family!r}, but must be an ef.Family. {hint}")
+    return family._form

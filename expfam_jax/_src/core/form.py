@@ -1,0 +1,102 @@
+"""A family's canonical form, as functions of one flat θ and one observation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.batching import FACTORISATION_BLOCK
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.core.definition import Definition, Function, Layout, call, scalar
+from expfam_jax._src.core.ties import ties
+from expfam_jax._src.solve.newton import Expansion
+
+
+@pytree
+class Form:
+    """p(x; θ) = h(x) exp(⟨θ, T(x)⟩ − A(θ)), at given hyperparameters."""
+
+    hyper: dict[str, Any]
+    definition: Definition = static()
+
+    @property
+    def layout(self) -> Layout:
+        return self.definition.layout
+
+    @property
+    def block(self) -> int | None:
+        """How many θ to differentiate A at together, if A is large enough to hold a factorisation."""
+        return FACTORISATION_BLOCK if any(len(shape) > 1 for shape in self.layout.shapes) else None
+
+    def call(self, function: Function, *args: Any, **kwargs: Any) -> Any:
+        """Call one of the family's functions or hooks."""
+        return call(function, self.hyper, *args, **kwargs)
+
+    def statistic(self, x: Array) -> Array:
+        """Return T(x)."""
+        return self.layout.ravel(self.call(self.definition.T, x)).astype(x.dtype)
+
+    def log_base(self, x: Array) -> Array:
+        """Return log h(x)."""
+        h, log_h = self.definition.h, self.definition.log_h
+        if h is not None:
+            return jnp.log(scalar(self.call(h, x), x.dtype, "h"))
+        return scalar(0 if log_h is None else self.call(log_h, x), x.dtype, "log_h")
+
+    @full_precision
+    def cumulant(self, theta: Array) -> Array:
+        """Return A(θ), or NaN outside a declared domain."""
+        even = self.layout.unravel(ties(self.definition).even_out(theta))
+        value = scalar(self.call(self.definition.A, even), theta.dtype, "A")
+        return (
+            value if self.definition.domain is None else value + jnp.where(self.in_domain(theta), 0, jnp.nan)
+        )
+
+    def in_domain(self, theta: Array) -> Array:
+        """Return whether θ passes the declared domain, if there is one."""
+        if self.definition.domain is None:
+            return jnp.array(True)
+        even = ties(self.definition).even_out(jax.lax.stop_gradient(theta))
+        return jnp.all(jnp.asarray(self.call(self.definition.domain, self.layout.unravel(even))))
+
+    def in_support(self, x: Array) -> Array:
+        """Return whether x is finite, and in the declared support if there is one."""
+        support, x = self.definition.support, jax.lax.stop_gradient(x)
+        return jnp.all(jnp.isfinite(x)) if support is None else jnp.all(support.contains(x, **self.hyper))
+
+    def log_density(self, theta: Array, x: Array) -> Array:
+        """Return log p(x; θ) for an x in the support and a θ in the domain."""
+        if (hook := self.definition.hooks.log_prob) is not None:
+            return scalar(self.call(hook, self.layout.unravel(theta), x), x.dtype, "log_prob")
+        return inner(theta, self.statistic(x)) - self.cumulant(theta) + self.log_base(x)
+
+    def translate(self, theta: Array, by: Array | None) -> Array:
+        """Return the θ of x + `by`, which is linear in the θ of x."""
+        hook = self.definition.hooks.translate
+        return (
+            theta
+            if hook is None or by is None
+            else self.layout.ravel(self.call(hook, self.layout.unravel(theta), by))
+        )
+
+
+def inner(a: Array, b: Array) -> Array:
+    """Return ⟨a, b⟩, taking 0 × ∞ as 0."""
+    void = ((a == 0) & jnp.isinf(b)) | (jnp.isinf(a) & (b == 0))
+    return jnp.sum(jnp.where(void, 0, a) * jnp.where(void, 0, b))
+
+
+def expand(function: Callable[[Array], Array], point: Array) -> Expansion:
+    """Return a function's value, gradient and Hessian, computing what they share once."""
+
+    def along(direction: Array) -> Expansion:
+        (value, gradient), (_, row) = jax.jvp(jax.value_and_grad(function), (point,), (direction,))
+        return Expansion(value, gradient, row)
+
+    if len(point) == 1:
+        value, gradient, row = along(jnp.ones_like(point))
+        return Expansion(value, gradient, row[None])
+    return jax.vmap(along, out_axes=Expansion(None, None, 0))(jnp.eye(len(point), dtype=point.dtype))

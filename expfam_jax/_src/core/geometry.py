@@ -1,0 +1,120 @@
+"""Minimal coordinates for θ, in which the Fisher matrix is invertible, and a start in them."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.core.definition import Definition, studied
+from expfam_jax._src.core.form import Form, expand
+from expfam_jax._src.core.start import guesses, survey
+from expfam_jax._src.core.ties import ties
+from expfam_jax._src.special.matrices import factorise
+
+LARGEST_THETA = 4096
+"""The most entries that θ may have where a dense Fisher matrix is needed."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Geometry:
+    """Minimal coordinates z: tied entries of θ share one, and redundant entries are held at 0."""
+
+    index: np.ndarray
+    """For each entry of θ, its coordinate in z, or −1 if it is held at 0."""
+    null: np.ndarray
+    """Orthonormal columns that span the directions in which θ changes nothing."""
+    starts: np.ndarray
+    """Guesses at a valid z, the best first."""
+    regressed: int
+    """How many coordinates of z, which come first, belong to T's first statistic."""
+    bounded: bool
+    """Whether some θ are invalid."""
+    folded: bool
+    """Whether A is finite at some invalid θ."""
+
+    @property
+    def rank(self) -> int:
+        """The number of free parameters."""
+        return self.starts.shape[1]
+
+    def embed(self, z: Array) -> Array:
+        """Return the flat θ that z stands for."""
+        if self.rank == len(self.index):
+            return z
+        return jnp.append(z, jnp.zeros(1, z.dtype))[self.index]
+
+    def restrict(self, statistic: Array) -> Array:
+        """Return the t for which ⟨z, t⟩ = ⟨embed(z), statistic⟩."""
+        if self.rank == len(self.index):
+            return statistic
+        values, first, counts = np.unique(self.index, return_index=True, return_counts=True)
+        return statistic[first[values >= 0]] * counts[values >= 0].astype(statistic.dtype)
+
+    def balance(self, theta: Array) -> Array:
+        """Return the shortest θ for the same distribution; K logits then sum to 0."""
+        null = self.null.astype(theta.dtype)
+        return theta - null @ (theta @ null) if null.size else theta
+
+    def cumulant(self, form: Form) -> Callable[[Array], Array]:
+        """Return A as a function of z."""
+        return lambda z: form.cumulant(self.embed(z))
+
+    def start(self, form: Form, dtype: np.dtype) -> Array:
+        """Return a valid z. Hyperparameters can move the domain, so with them the guesses are tried afresh."""
+        if not form.hyper:
+            return jnp.asarray(self.starts[0], dtype)
+        starts, cumulant = jnp.asarray(self.starts, dtype), self.cumulant(lax.stop_gradient(form))
+
+        def invalid(count: Array) -> Array:
+            value, _, fisher = expand(cumulant, starts[count])
+            return ~(jnp.isfinite(value) & jnp.all(factorise(fisher)[1] > 0)) & (count < len(starts) - 1)
+
+        return starts[lax.while_loop(invalid, lambda count: count + 1, 0)]
+
+
+@studied
+def geometry(definition: Definition) -> Geometry:
+    """Study a family's A, once."""
+    layout = definition.layout
+    if layout.size > LARGEST_THETA:
+        raise ValueError(
+            f"θ of {definition.label} has {layout.size:,} entries, but this needs its dense Fisher matrix, "
+            f"which is limited to {LARGEST_THETA:,}. Use fewer dimensions or classes."
+        )
+    tied = ties(definition)
+    starts = guesses(layout) if definition.init is None else np.array([definition.init])
+    found = survey(
+        definition,
+        lambda theta, hyper: Form(hyper, definition).cumulant(theta[tied.group]),
+        starts[:, tied.first],
+    )
+    if found is None:
+        tried = "at any of the simple θ tried" if definition.init is None else "at init"
+        raise ValueError(
+            f"Found no valid θ for {definition.label}: A is not both finite and convex {tried}. "
+            "Check the signs in A, or pass init=, a θ well inside the domain."
+        )
+
+    # A shared statistic is dropped before one that a GLM regresses; of K classes, the first.
+    leading = tied.group[: layout.sizes[0]].max() + 1
+    dropped = _independent_rows(found.null, np.roll(np.arange(len(tied.first)), -leading))
+    kept = np.setdiff1d(np.arange(len(tied.first)), dropped)
+    index = np.full(len(tied.first), -1)
+    index[kept] = np.arange(len(kept))
+    starts = found.starts - (found.null @ np.linalg.solve(found.null[dropped], found.starts[:, dropped].T)).T
+    null = np.linalg.qr(found.null[tied.group])[0]
+    return Geometry(
+        index[tied.group], null, starts[:, kept], int(np.sum(kept < leading)), found.bounded, found.folded
+    )
+
+
+def _independent_rows(matrix: np.ndarray, order: np.ndarray) -> list[int]:
+    """Return the first rows, in this order, that span the row space of a matrix of full column rank."""
+    rest, chosen = np.linalg.qr(matrix)[0], []
+    for row in order:
+        if (length := np.linalg.norm(rest[row])) > 1e-3:
+            chosen.append(row)
+            rest = rest - np.outer(rest @ rest[row], rest[row]) / length**2
+    return chosen

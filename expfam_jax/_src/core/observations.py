@@ -1,0 +1,116 @@
+"""Decide whether data can have come from a family, and say why not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import Numbers, as_numbers
+from expfam_jax._src.base.text import number
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.geometry import geometry
+from expfam_jax._src.core.horizon import mean_limit
+from expfam_jax._src.solve.implicit import shield
+
+
+def read_observations(form: Form, x: Any, name: str, leading: tuple[str, ...] = ("n",)) -> Any:
+    """Return `x` as an array of observations under these leading axes."""
+    x, event = as_numbers(x, name), form.definition.event_shape
+    shape = np.shape(x)
+    if len(shape) != len(leading) + len(event) or shape[len(leading) :] != event:
+        wanted = ", ".join(map(str, leading + event)) + ("," if len(leading + event) == 1 else "")
+        remedy = (
+            "Drop the axis of length 1." if 1 in shape else "Reshape it, or declare the family's event_shape."
+        )
+        raise ValueError(
+            f"{name} has shape {shape}, but for {form.definition.label} must be ({wanted}). {remedy}"
+        )
+    if 0 in shape:
+        raise ValueError(f"{name} has shape {shape}, so there is nothing to fit.")
+    return x
+
+
+def check_one_distribution(form: Form, remedy: str) -> None:
+    """Raise if the hyperparameters have leading axes, and so describe several families."""
+    for name, shape in form.definition.hyper_shapes:
+        if np.shape(form.hyper[name]) != shape:
+            raise ValueError(
+                f"The hyperparameter {name!r} has shape {np.shape(form.hyper[name])}, "
+                f"but a fit needs one value, of shape {shape}. {remedy}"
+            )
+
+
+def is_weight(weights: Numbers) -> Any:
+    """Return which entries can serve as weights."""
+    return (weights >= 0) & (weights < np.inf)
+
+
+def is_possible(form: Form, x: Array) -> Array:
+    """Return whether one observation can be fitted, short of evaluating h."""
+    form, x = lax.stop_gradient((form, x))
+    statistic = form.statistic(x)
+    possible = form.in_support(x) & jnp.all(jnp.isfinite(statistic))
+    return possible & _is_attainable(form, statistic) if form.definition.support is None else possible
+
+
+def has_mass(form: Form, x: Array) -> Array:
+    """Return whether h(x) is positive and finite. A declared support is taken at its word."""
+    if form.definition.support is not None:
+        return jnp.array(True)
+    return jnp.isfinite(lax.stop_gradient(form.log_base(x)))
+
+
+def obeys_constraints(form: Form, statistic: Array) -> Array:
+    """Return whether T(x) meets the equalities that a singular Fisher matrix implies: one-hots sum to 1."""
+    shape = geometry(form.definition)
+    if not shape.null.size:
+        return jnp.array(True)
+    null = shape.null.astype(statistic.dtype)
+    mean = jax.grad(form.cumulant)(shape.embed(shape.start(form, statistic.dtype)))
+    magnitude = (jnp.abs(statistic) + jnp.abs(mean)) @ jnp.abs(null) + 1e-3 * jnp.max(jnp.abs(statistic))
+    return jnp.all(jnp.abs((statistic - mean) @ null) <= 1e-3 * magnitude)
+
+
+def _is_attainable(form: Form, statistic: Array) -> Array:
+    """Return whether T(x) is within the limits that A implies, which are all there is without a support."""
+    shape, attainable = geometry(form.definition), obeys_constraints(form, statistic)
+    if shape.rank == 1 and not shape.folded:
+        for sign in (-1.0, 1.0):
+            limit = mean_limit(shape.cumulant(form), shape.start(form, statistic.dtype), sign)
+            excess = sign * (shape.restrict(statistic)[0] - limit)
+            attainable &= ~(excess > 1e-5 * jnp.maximum(1, jnp.abs(limit)))
+    return attainable
+
+
+def where_possible(keep: Array, function: Callable[..., Array], *args: Any) -> Array:
+    """Return `function(*args)` for one row, or 0 unless `keep`; a dropped row cannot spoil a gradient."""
+    return jnp.where(keep, function(*shield(keep, args)), 0)
+
+
+def explain_observation(form: Form, x: np.ndarray, where: str) -> str:
+    """Say what is wrong with the observation `x`, which the user knows as `where`."""
+    definition, remedy = form.definition, "Drop the row or give it weight 0."
+    shown = number(x) if x.ndim else str(x)
+    if not np.isfinite(x).all():
+        return f"{where} is {shown}, but data must be finite in {x.dtype}. {remedy}"
+    if definition.support is not None and not form.in_support(jnp.asarray(x)):
+        known = "".join(
+            f", and {name} is {number(form.hyper[name])}" for name in definition.support._hyper_names()
+        )
+        return f"{where} is {shown}, but {definition.label} takes {definition.support._describe()}{known}. {remedy}"
+    if not jnp.isfinite(form.statistic(jnp.asarray(x))).all():
+        return f"{where} is {shown}, where T of {definition.label} is not finite in {x.dtype}. {remedy}"
+    reason = (
+        "h is 0 or not finite there"
+        if is_possible(form, jnp.asarray(x))
+        else "no θ gives that T(x) as a mean"
+    )
+    return f"{where} is {shown}, which is outside the support of {definition.label}: {reason}. {remedy}"
+
+
+def explain_weight(weight: np.ndarray, where: str) -> str:
+    """Say what is wrong with a weight."""
+    return f"{where} is {weight}, but weights must be finite and at least 0. Use 0 to leave a row out."

@@ -1,0 +1,78 @@
+"""A normal prior on the natural parameter."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import as_numbers
+from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.core.definition import Layout
+from expfam_jax._src.core.support import is_positive_definite
+from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.special.matrices import inverse_and_logdet
+
+
+@pytree
+class NormalPrior:
+    """θ ~ Normal(mean, variance), which makes `family.fit` return the posterior mode.
+
+    Each argument is a scalar or is shaped like θ; `variance` may also be a covariance matrix over θ flattened.
+
+    >>> fit = ef.families.Bernoulli().fit([1, 1, 1], prior=ef.NormalPrior(mean=0.0, variance=1.0))
+    >>> round(float(fit.theta), 4)
+    0.8797
+    """
+
+    mean: Any = 0.0
+    variance: Any = 1.0
+
+
+class FlatPrior(NamedTuple):
+    """A normal prior over θ flattened. The variance is a vector or a matrix."""
+
+    mean: Array
+    variance: Array
+
+    def is_valid(self) -> Array:
+        positive = (
+            is_positive_definite(self.variance) if self.variance.ndim == 2 else jnp.all(self.variance > 0)
+        )
+        return positive & jnp.all(jnp.isfinite(self.mean))
+
+    def penalty(self, theta: Array) -> Array:
+        """Return −log of the density, up to a constant."""
+        gap = theta - self.mean
+        if self.variance.ndim == 2:
+            return gap @ inverse_and_logdet(self.variance)[0] @ gap / 2
+        return jnp.sum(gap**2 / shield(jnp.isfinite(self.variance), self.variance)) / 2
+
+
+def read_prior(prior: Any, layout: Layout) -> FlatPrior | None:
+    """Spread a user's prior over the entries of θ."""
+    if prior is None:
+        return None
+    if not isinstance(prior, NormalPrior):
+        raise TypeError(f"prior is a {type(prior).__name__}, but must be an ef.NormalPrior.")
+
+    def flatten(value: Any, name: str) -> Array:
+        whole = jax.tree_util.treedef_is_leaf(layout.structure) or not isinstance(value, tuple)
+        parts = [as_numbers(part, name) for part in ([value] if whole else value)]
+        shapes = [np.shape(part) for part in parts]
+        square = [(layout.size, layout.size)] if name == "variance" else []
+        if whole and shapes[0] in [(), (layout.size,), *square]:
+            return jnp.broadcast_to(parts[0], shapes[0] or (layout.size,))
+        if len(parts) != len(layout.shapes) or any(
+            s not in ((), f) for s, f in zip(shapes, layout.shapes, strict=True)
+        ):
+            raise ValueError(
+                f"The prior's {name} has shape {shapes[0] if whole else tuple(shapes)}, "
+                f"but must be a scalar or shaped like θ: {layout.structure.unflatten(layout.shapes)}."
+            )
+        return layout.ravel(
+            [jnp.broadcast_to(p, shape) for p, shape in zip(parts, layout.shapes, strict=True)]
+        )
+
+    return FlatPrior(flatten(prior.mean, "mean"), flatten(prior.variance, "variance"))

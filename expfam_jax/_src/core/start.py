@@ -1,0 +1,121 @@
+"""Search for a valid θ using nothing but A. All of this runs on the host, once for each family."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.core.definition import Definition, Function, Layout, compile_on_host
+
+# Whole numbers come first: log Γ has poles there, so they are never taken for points of its domain.
+_LEVELS = ((0,), (-1, 1), (-2, 2), (-0.5, 0.5), (-10, 10), (-100, 100))
+_MOST_GUESSES = 1500
+_PROBES = 128
+
+Cumulant = Callable[[Array, dict[str, Array]], Array]
+"""(θ's distinct coordinates, hyperparameters) → A."""
+
+
+class Survey(NamedTuple):
+    """What A reveals about its own domain."""
+
+    starts: np.ndarray
+    """Guesses at a valid θ. The first is valid at the example hyperparameters."""
+    null: np.ndarray
+    """Columns that span the directions in which θ changes nothing."""
+    bounded: bool
+    """Whether some θ are invalid."""
+    folded: bool
+    """Whether A is finite at some invalid θ, as log |Γ| is."""
+
+
+def guesses(layout: Layout) -> np.ndarray:
+    """Return simple values of θ, flattened, the simplest first."""
+    # One number scales each statistic, or the identity in place of a square one.
+    parts = [
+        np.eye(s[0]).ravel() if len(s) == 2 and s[0] == s[1] else np.ones(s).ravel() for s in layout.shapes
+    ]
+    found = [
+        np.concatenate([value * part for value, part in zip(values, parts, strict=True)])
+        for values in itertools.islice(_combinations(len(parts)), _MOST_GUESSES)
+    ]
+    if len(parts) < layout.size <= 6:  # The statistics may be stacked in one array.
+        found += map(np.array, itertools.islice(_combinations(layout.size), _MOST_GUESSES))
+    return np.array(found, float)
+
+
+def _combinations(count: int) -> Iterator[tuple[float, ...]]:
+    values: list[float] = []
+    for level in _LEVELS:
+        values += level
+        yield from (c for c in itertools.product(values, repeat=count) if set(c) & set(level))
+
+
+def survey(definition: Definition, cumulant: Cumulant, starts: np.ndarray) -> Survey | None:
+    """Find a valid θ among `starts` and study A from there; return None if there is none."""
+    size = starts.shape[1]
+
+    def expand(theta: Array, hyper: dict[str, Array]) -> tuple[Array, Array, Array]:
+        return *jax.value_and_grad(cumulant)(theta, hyper), jax.hessian(cumulant)(theta, hyper)
+
+    expansion = compile_on_host(definition, expand, (size,))
+
+    def valid_starts(limit: int) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+        for theta in starts[:limit]:
+            value, mean, fisher = expansion(theta)
+            if (null := _null_space(value, mean, fisher)) is not None:
+                yield theta, null, np.trace(fisher)
+
+    if (found := next(valid_starts(len(starts)), None)) is None:
+        return None
+    start, null, _ = found
+    bounded, folded = True, False
+    if definition.domain is None:
+        tangents = compile_on_host(
+            definition, jax.vmap(jax.value_and_grad(cumulant), (0, None)), (_PROBES, size)
+        )
+        finite, convex = _probe(tangents, _scatter(start))
+        bounded, folded = not (finite and convex), not convex
+    if folded and definition.init is None:
+        # A fold lies between two poles, so it is more curved than the true domain, and cut off from it.
+        options = [found, *valid_starts(_PROBES)]
+        flattest = min(options, key=lambda option: option[2])
+        joined = (o for o in options if all(_probe(tangents, np.linspace(o[0], flattest[0], _PROBES))))
+        start, null, _ = next(joined, flattest)
+    return Survey(np.vstack([start, starts]), null, bounded, folded)
+
+
+def _null_space(value: np.ndarray, mean: np.ndarray, fisher: np.ndarray) -> np.ndarray | None:
+    """Return the null space of a Fisher matrix, or None if these cannot be the cumulants of a distribution."""
+    if not all(np.isfinite(part).all() for part in (value, mean, fisher)):
+        return None
+    rounding = 100 * float(np.finfo(fisher.dtype).eps)
+    mean, fisher = mean.astype(float), fisher.astype(float)
+    constant = np.abs(np.diag(fisher)) <= rounding * np.minimum(mean**2, 1)
+    scale = np.sqrt(np.where(constant, 1, np.abs(np.diag(fisher))))
+    values, vectors = np.linalg.eigh(fisher / np.outer(scale, scale))
+    if constant.all() or values[0] < -rounding * values[-1] or values[-1] <= 0:
+        return None
+    return vectors[:, values <= rounding * values[-1]] / scale[:, None]
+
+
+def _scatter(centre: np.ndarray) -> np.ndarray:
+    """Return points around `centre`, near and far; half of them differ from it in one coordinate."""
+    rng = np.random.default_rng(0)
+    moves = rng.normal(size=(_PROBES, len(centre))) * np.geomspace(0.3, 10, _PROBES)[:, None]
+    moves[::2] *= np.arange(len(centre)) == rng.integers(len(centre), size=(_PROBES // 2, 1))
+    return centre + moves
+
+
+def _probe(tangents: Function, points: np.ndarray) -> tuple[bool, bool]:
+    """Return whether A is finite at all of `points`, and whether it lies above its tangents where it is."""
+    values, means = (part.astype(float) for part in tangents(points))
+    finite = np.isfinite(values) & np.isfinite(means).all(axis=1)
+    points, values, means = points[finite], values[finite], means[finite]
+    rise = points @ means.T - np.sum(points * means, axis=1)
+    gap = values[:, None] - values - rise
+    magnitude = 1 + np.abs(values[:, None]) + np.abs(values) + np.abs(rise)
+    return bool(finite.all()), bool(np.all(gap >= -1e-3 * magnitude))

@@ -1,0 +1,204 @@
+"""Sufficient statistics: all that a fit needs from the data, in memory that does not grow with it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, full_precision
+from expfam_jax._src.base.batching import map_blocks, map_lanes, reduce_blocks
+from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.base.text import number
+from expfam_jax._src.core import observations
+from expfam_jax._src.core.definition import Natural
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.observations import has_mass, is_possible, is_weight, where_possible
+
+_BLOCK_ENTRIES = 2**18
+
+
+class Tally(NamedTuple):
+    """Running statistics of T over weighted rows."""
+
+    count: Array
+    mean: Array
+    log_base: Array
+    """Σ weight · log h(x)."""
+    low: Array
+    high: Array
+    """The range of each statistic, which shows exactly whether it is constant."""
+    valid: Array
+
+
+@pytree
+class Summary:
+    """What `family.summarize` keeps of the data. `a + b` summarises both, and `family.fit` takes the result.
+
+    >>> poisson = ef.families.Poisson()
+    >>> both = poisson.summarize([1, 2]) + poisson.summarize([6])
+    >>> float(both.nobs), float(both.mean)
+    (3.0, 3.0)
+    """
+
+    _form: Form
+    _tally: Tally
+    _centre: Array | None
+    """Where the family can translate, the tally's mean is that of T(x − centre), so no digits cancel."""
+
+    @property
+    def nobs(self) -> Array:
+        """The sum of the weights."""
+        return self._tally.count
+
+    @property
+    def mean(self) -> Natural:
+        """The weighted mean of T(x), shaped like θ."""
+        return self._form.layout.unravel(map_lanes(_uncentred_mean, self, jnp.ndim(self.nobs)))
+
+    def __add__(self, other: "Summary") -> "Summary":
+        if not isinstance(other, Summary):
+            return NotImplemented
+        check_same_family(self._form, other._form)
+        return _add(self, other)
+
+    def __radd__(self, other: Any) -> "Summary":
+        """Let `sum` start from 0."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def __repr__(self) -> str:
+        nobs = concrete(self.nobs)
+        return (
+            f"Summary({self._form.definition.label}, nobs={self.nobs if nobs is None else number(nobs, 12)})"
+        )
+
+
+def check_same_family(form: Form, other: Form) -> None:
+    """Raise unless statistics gathered for `other` mean the same for `form`."""
+    same = form.definition == other.definition
+    for name in form.hyper if same else ():
+        ours, theirs = concrete(form.hyper[name]), concrete(other.hyper[name])
+        same &= ours is None or theirs is None or np.allclose(ours, theirs, rtol=1e-6, atol=0)
+    if not same:
+        raise ValueError(
+            f"This Summary was made by another family than {form.definition.label}, "
+            "or at other hyperparameters. Summarise and fit with one family object."
+        )
+
+
+def read_sample(form: Form, x: Any, weights: Any) -> tuple[Form, Any, Any]:
+    """Check the shapes of a weighted sample, and bring everything to one precision."""
+    observations.check_one_distribution(
+        form, "For a value a row, use ef.glm.fit; for a value a fit, jax.vmap."
+    )
+    x = observations.read_observations(form, x, "x")
+    if weights is not None and np.shape(weights := as_numbers(weights, "weights")) != (len(x),):
+        raise ValueError(
+            f"weights has shape {np.shape(weights)}, but must be ({len(x)},): one for each row of x."
+        )
+    return cast((form, x, weights), float_type(x, weights))
+
+
+def block_rows(form: Form) -> int:
+    """Return how many observations to take at a time."""
+    return form.block or max(1, _BLOCK_ENTRIES // form.layout.size)
+
+
+def is_usable(form: Form, x: Array) -> Array:
+    """Return whether one observation can be fitted."""
+    return is_possible(form, x) & has_mass(form, x)
+
+
+@jax.jit
+@full_precision
+def summarize(form: Form, x: Array, weights: Array | None) -> Summary:
+    """Gather the sufficient statistics of `x`."""
+    weights = jnp.ones(len(x), x.dtype) if weights is None else weights
+    centre = None
+    if form.definition.hooks.translate is not None:
+        finite = jnp.where(jnp.isfinite(x), x, 0).reshape(len(x), -1)
+        centre = lax.stop_gradient(_mean(finite, jnp.where(is_weight(weights), weights, 0))).reshape(
+            x.shape[1:]
+        )
+
+    def terms(row: Array) -> tuple[Array, Array, Array, Array]:
+        usable, centred = is_usable(form, row), row if centre is None else row - centre
+        statistic = where_possible(usable, Form.statistic, form, centred)
+        return usable, statistic, where_possible(usable, Form.log_base, form, centred), form.statistic(row)
+
+    def tally(block: tuple[Array, Array], fresh: Array | None) -> Tally:
+        rows, given = block
+        usable, statistics, log_bases, raw = jax.vmap(terms)(rows)
+        valid = jnp.all(is_weight(given) & (usable | (given == 0)))
+        weight = jnp.where(usable & is_weight(given) & (True if fresh is None else fresh), given, 0)
+        raw, live = lax.stop_gradient(raw), (weight > 0)[:, None]
+        low, high = (
+            jnp.min(jnp.where(live, raw, jnp.inf), axis=0),
+            jnp.max(jnp.where(live, raw, -jnp.inf), axis=0),
+        )
+        log_base = jnp.sum(weight * jnp.where(jnp.isinf(log_bases) & (weight == 0), 0, log_bases))
+        return Tally(jnp.sum(weight), _mean(statistics, weight), log_base, low, high, valid)
+
+    return Summary(form, reduce_blocks(tally, (x, weights), block_rows(form), _merge), centre)
+
+
+def _mean(values: Array, weights: Array) -> Array:
+    """Return the weighted mean of each column. A second pass removes the rounding of the first."""
+    share = _share(weights, jnp.sum(weights))[:, None]
+    rough = lax.stop_gradient(jnp.sum(share * values, axis=0))
+    return rough + jnp.sum(share * (values - rough[None, :]), axis=0)
+
+
+def _share(part: Array, whole: Array) -> Array:
+    return part / jnp.where(whole > 0, whole, 1)
+
+
+def _merge(a: Tally, b: Tally) -> Tally:
+    count = a.count + b.count
+    return Tally(
+        count,
+        a.mean + _share(b.count, count) * (b.mean - a.mean),
+        a.log_base + b.log_base,
+        jnp.minimum(a.low, b.low),
+        jnp.maximum(a.high, b.high),
+        a.valid & b.valid,
+    )
+
+
+def _recentre(summary: Summary, centre: Array) -> Tally:
+    """Return the tally about another centre. T(x + by) is an affine map of T(x): `translate`, transposed."""
+    form, tally, by = summary._form, summary._tally, summary._centre - centre
+    origin = form.statistic(jnp.zeros_like(by))
+    _, transposed = jax.vjp(lambda theta: form.translate(theta, -by), tally.mean)
+    return tally._replace(mean=transposed(tally.mean - origin)[0] + form.statistic(by))
+
+
+@full_precision
+def _uncentred_mean(summary: Summary) -> Array:
+    tally = summary._tally if summary._centre is None else _recentre(summary, jnp.zeros_like(summary._centre))
+    return jnp.where(tally.valid & (tally.count > 0), tally.mean, jnp.nan)
+
+
+@jax.jit
+@full_precision
+def _add(first: Summary, second: Summary) -> Summary:
+    def add(pair: tuple[Summary, Summary]) -> Summary:
+        a, b = pair
+        if a._centre is None or b._centre is None:
+            return dataclasses.replace(a, _tally=_merge(a._tally, b._tally))
+        centre = lax.stop_gradient(a._centre + _share(b.nobs, a.nobs + b.nobs) * (b._centre - a._centre))
+        return Summary(a._form, _merge(_recentre(a, centre), _recentre(b, centre)), centre)
+
+    return map_lanes(add, (first, second), first.nobs.ndim)
+
+
+def raise_for_sample(form: Form, x: Any, weights: Any) -> None:
+    """Raise an error that names the first row that cannot be fitted, if there is one."""
+    form, x, weights = jax.tree.map(concrete, (form, x, np.ones(len(x)) if weights is None else weights))
+    for row in np.flatnonzero(~is_weight(weights))[:1]:
+        raise ValueError(observations.explain_weight(weights[row], f"weights[{row}]"))
+    usable = map_blocks(jax.vmap(lambda one: is_usable(form, one)), jnp.asarray(x), block_rows(form))
+    for row in np.flatnonzero(~np.asarray(usable) & (weights > 0))[:1]:
+        raise ValueError(observations.explain_observation(form, x[row], f"x[{row}]"))

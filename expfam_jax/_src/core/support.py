@@ -1,0 +1,236 @@
+"""The sets on which families live."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import as_numbers, cast, epsilon, float_type
+from expfam_jax._src.base.text import number
+from expfam_jax._src.special.matrices import factorise
+
+Bound = float | str
+"""A number, or the name of the hyperparameter that holds it."""
+
+
+class Support:
+    """A set of observations. Outside it log p is −inf, and fitting is an error."""
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        """The shape of one observation."""
+        return ()
+
+    def contains(self, x: Any, **hyper: Any) -> Array:
+        """Return whether each observation belongs to the set. NaN and ±inf never do.
+
+        >>> ef.support.Counts().contains([2, 2.5, -1]).tolist()
+        [True, False, False]
+        """
+        x = as_numbers(x, "x")
+        x, rank = jnp.asarray(cast(x, float_type(x))), len(self.event_shape)
+        if x.shape[x.ndim - rank :] != self.event_shape:
+            raise ValueError(f"x has shape {x.shape}, but must end in the shape {self.event_shape}.")
+        return jnp.all(jnp.isfinite(x), axis=tuple(range(-rank, 0))) & self._holds(x, hyper)
+
+    def _holds(self, x: Array, hyper: Mapping[str, Any]) -> Array:
+        raise NotImplementedError
+
+    def _describe(self) -> str:
+        """Finish the sentence 'Poisson takes ...'."""
+        raise NotImplementedError
+
+    def _hyper_names(self) -> list[str]:
+        return [value for value in vars(self).values() if isinstance(value, str)]
+
+
+def _value(bound: Bound, hyper: Mapping[str, Any]) -> Any:
+    if isinstance(bound, str) and bound not in hyper:
+        raise ValueError(f"This support ends at the hyperparameter {bound!r}. Pass {bound}=... as well.")
+    return hyper[bound] if isinstance(bound, str) else bound
+
+
+def _show(bound: Bound) -> str:
+    return bound if isinstance(bound, str) else number(bound)
+
+
+def _settle_bounds(support: Support, lower: str, upper: str) -> None:
+    """Store both ends as hashable values, and check their order."""
+    low, high = (b if isinstance(b, str) else float(b) for b in (vars(support)[lower], vars(support)[upper]))
+    if isinstance(low, float) and isinstance(high, float) and not low <= high:
+        raise ValueError(f"{lower} is {low} and {upper} is {high}, so the support is empty. Swap them.")
+    vars(support).update({lower: low, upper: high})
+
+
+def check_size(name: str, value: Any, least: int) -> int:
+    """Return a number of classes or dimensions, which must be a plain integer."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name} is {value!r}, but must be an integer of at least {least}.")
+    return int(value)
+
+
+def _slack(x: Array) -> float:
+    """Return the error allowed in an equality, wide enough for data that once were float32."""
+    return max(1e-5, 4 * math.sqrt(x.shape[-1]) * epsilon(x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Reals(Support):
+    """The real line."""
+
+    def _holds(self, x: Array, hyper: Mapping[str, Any]) -> Array:
+        return jnp.array(True)
+
+    def _describe(self) -> str:
+        return "finite numbers"
+
+
+@dataclasses.dataclass(frozen=True)
+class Circle(Reals):
+    """Angles in radians. Any finite number names one."""
+
+    def _describe(self) -> str:
+        return "finite angles in radians"
+
+
+@dataclasses.dataclass(frozen=True)
+class Positive(Support):
+    """The numbers above 0."""
+
+    def _holds(self, x: Array, hyper: Mapping[str, Any]) -> Array:
+        return x > 0
+
+    def _describe(self) -> str:
+        return "numbers above 0"
+
+
+@dataclasses.dataclass(frozen=True)
+class Interval(Support):
+    """The numbers from `low` to `high`, both included. An end may be infinite, or name a hyperparameter."""
+
+    low: Bound
+    high: Bound
+
+    def __post_init__(self) -> None:
+        _settle_bounds(self, "low", "high")
+
+    def _holds(self, x: Array, hyper: Mapping[str, Any]) -> Array:
+        return (x >= _value(self.low, hyper)) & (x <= _value(self.high, hyper))
+
+    def _describe(self) -> str:
+        return f"numbers from {_show(self.low)} to {_show(self.high)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Counts(Support):
+    """The whole numbers from `start` to `last`, both included. An end may name a hyperparameter."""
+
+    start: Bound = 0
+    last: Bound = math.inf
+
+    def __post_init__(self) -> None:
+        _settle_bounds(self, "start", "last")
+
+    def _holds(self, x: Array, hyper: Mapping[str, Any]) -> Array:
+        return (x == jnp.floor(x)) & (x >= _value(self.start, hyper)) & (x <= _value(self.last, hyper))
+
+    def _describe(self) -> str:
+        end = "" if self.last == math.inf else f" to {_show(self.last)}"
+        return f"whole numbers from {_show(self.start)}{end}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Finite(Support):
+    """The listed values: numbers, or arrays of one shape."""
+
+    values: Sequence[Any]
+
+    def __post_init__(self) -> None:
+        values = np.asarray(as_numbers(list(self.values), "values"), float)
+        if not len(values) or not np.isfinite(values).all():
+            raise ValueError("values must list at least one value, and all must be finite.")
+        vars(self)["values"] = _nested_tuples(values.tolist())
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        """The shape of one observation."""
+        return np.shape(self.values[0])
+
+    def _holds(self, x: Array, hyper: Mapping[str, Any]) -> Array:
+        rank = len(self.event_shape)
+        x = jnp.expand_dims(x, -rank - 1)
+        values = jnp.array(self.values, x.dtype, ndmin=x.ndim)
+        return jnp.any(jnp.all(x == values, axis=tuple(range(-rank, 0))), axis=-1)
+
+    def _describe(self) -> str:
+        return f"the values {number(self.values)}"
+
+
+def _nested_tuples(value: Any) -> Any:
+    return tuple(map(_nested_tuples, value)) if isinstance(value, list) else value
+
+
+class _Sized(Support):
+    """A set of vectors or square matrices, whose one field is their size."""
+
+    _axes: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: check_size(name, size, 1) for name, size in vars(self).items()})
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        """The shape of one observation."""
+        return tuple(vars(self).values()) * self._axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Simplex(_Sized):
+    """Vectors of `k` proportions, whose sum is within 1e-5 of 1."""
+
+    k: int
+
+    def _holds(self, x: Array, hyper: Mapping[str, Any]) -> Array:
+        return jnp.all(x >= 0, axis=-1) & (jnp.abs(jnp.sum(x, axis=-1) - 1) <= _slack(x))
+
+    def _describe(self) -> str:
+        return f"{self.k} proportions that sum to 1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sphere(_Sized):
+    """Vectors of `d` entries, whose length is within 1e-5 of 1."""
+
+    d: int
+
+    def _holds(self, x: Array, hyper: Mapping[str, Any]) -> Array:
+        return jnp.abs(jnp.sqrt(jnp.sum(x**2, axis=-1)) - 1) <= _slack(x)
+
+    def _describe(self) -> str:
+        return f"unit vectors of {self.d} entries"
+
+
+@dataclasses.dataclass(frozen=True)
+class PositiveDefinite(_Sized):
+    """Symmetric positive definite `d` × `d` matrices."""
+
+    d: int
+    _axes = 2
+
+    def _holds(self, x: Array, hyper: Mapping[str, Any]) -> Array:
+        return jnp.vectorize(is_positive_definite, signature="(d,d)->()")(x)
+
+    def _describe(self) -> str:
+        return f"symmetric positive definite {self.d} × {self.d} matrices"
+
+
+def is_positive_definite(matrix: Array) -> Array:
+    """Return whether one matrix is symmetric, to rounding, and positive definite."""
+    scale = jnp.sqrt(jnp.abs(jnp.diag(matrix)))
+    symmetric = jnp.all(jnp.abs(matrix - matrix.T) <= _slack(matrix) * jnp.outer(scale, scale))
+    return symmetric & jnp.all(factorise(matrix)[1] > 0)

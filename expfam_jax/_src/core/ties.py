@@ -1,0 +1,88 @@
+"""Find the entries of T that are the same statistic, such as the two halves of xxᵀ."""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.core.definition import Definition, call, compile_on_host, scalar, studied
+from expfam_jax._src.core.start import guesses, survey
+from expfam_jax._src.core.support import PositiveDefinite
+
+_PROBES = 48
+
+
+class Ties(NamedTuple):
+    """A partition of θ's flat coordinates. Only the sum of θ over a group affects the distribution."""
+
+    group: np.ndarray
+    """Each coordinate's group, numbered in order of first appearance."""
+
+    @property
+    def first(self) -> np.ndarray:
+        return np.unique(self.group, return_index=True)[1]
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.group)
+
+    def even_out(self, theta: Array) -> Array:
+        """Average θ within each group, so that A sees a symmetric matrix however it was written."""
+        if len(self.counts) == len(self.group):
+            return theta
+        sums = jax.ops.segment_sum(theta, self.group, len(self.counts))
+        return (sums / self.counts.astype(theta.dtype))[self.group]
+
+
+@studied
+def ties(definition: Definition) -> Ties:
+    """Return the ties among a family's statistics."""
+    size, event = definition.layout.size, definition.event_shape
+    if size < 4 or not event:
+        return Ties(np.arange(size))
+    if isinstance(definition.support, PositiveDefinite):
+        return _observed_ties(definition, symmetric=True)
+    found = _observed_ties(definition, symmetric=False)
+    if definition.support is None and len(event) == 2 and event[0] == event[1]:
+        # Nothing says whether square observations are symmetric, except that A needs them to be.
+        def cumulant(theta: Array, hyper: dict[str, Array]) -> Array:
+            return scalar(
+                call(definition.A, hyper, definition.layout.unravel(theta[found.group])), theta.dtype, "A"
+            )
+
+        if survey(definition, cumulant, guesses(definition.layout)[:, found.first]) is None:
+            return _observed_ties(definition, symmetric=True)
+    return found
+
+
+def _observed_ties(definition: Definition, symmetric: bool) -> Ties:
+    """Group the statistics that agree on random observations of many sizes."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(_PROBES, *definition.event_shape))
+    if symmetric:
+        x = x @ x.swapaxes(1, 2) + x.shape[1] * np.eye(x.shape[1])
+    else:
+        x[::2] = np.abs(x[::2])
+    x = (x.T * np.geomspace(1e-3, 1e3, _PROBES)).T
+
+    def statistics(x: Array, hyper: dict[str, Array]) -> Array:
+        return jax.vmap(lambda one: definition.layout.ravel(call(definition.T, hyper, one)))(x).astype(
+            x.dtype
+        )
+
+    values = compile_on_host(definition, statistics, x.shape)(x).astype(float).T
+    values = np.where(np.isfinite(values), values, 0)
+    leader = np.arange(len(values))
+    # Equal statistics have equal fingerprints, so sorting makes them neighbours.
+    order = np.argsort(np.arcsinh(values) @ rng.normal(size=_PROBES), kind="stable")
+    for before, after in itertools.pairwise(order):
+        # Indicators can agree by chance, so only statistics with many values count.
+        if (
+            np.allclose(values[before], values[after], rtol=1e-3, atol=0)
+            and len(np.unique(values[after])) > 8
+        ):
+            leader[after] = leader[before]
+    _, first, group = np.unique(leader, return_index=True, return_inverse=True)
+    return Ties(np.argsort(np.argsort(first))[group])

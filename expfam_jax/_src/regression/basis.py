@@ -1,0 +1,84 @@
+"""Orthonormal columns for X, so that its units, shifts and near-collinearity cost no digits."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.special.matrices import whitener
+
+# A row of weight 0 whose entries are beyond this, once whitened, holds a placeholder and not data.
+_WILDEST_ROW = 1e8
+
+
+class Basis(NamedTuple):
+    """Q = [1, X]·transform, orthonormal in the weights and the penalty together. Aliased columns are 0."""
+
+    matrix: Array
+    transform: Array
+    """Upper triangular; it maps coefficients of Q to those of [1, X]. It is constant to autodiff."""
+    aliased: Array
+    penalty: Array
+    """The penalty on coefficients of Q. It also holds the aliased ones at 0."""
+    usable: Array
+    """Which rows of X hold numbers."""
+
+
+def orthonormalise(X: Array, weights: Array | None, l2: Array, intercept: bool) -> Basis:
+    """Return the basis for X under valid, non-negative weights and a (p, p) penalty."""
+    usable = jnp.all(jnp.isfinite(X), axis=1)
+    weights = lax.stop_gradient(jnp.where(usable, 1 if weights is None else weights, 0).astype(X.dtype))
+    total = jnp.where(jnp.any(weights > 0), jnp.sum(weights), 1)
+    share, live = weights / total, (weights > 0)[:, None]
+    X = jnp.where(usable[:, None], X, 0)
+    if intercept:
+        X, l2 = jnp.pad(X, ((0, 0), (1, 0)), constant_values=1), jnp.pad(l2, (1, 0))
+
+    # Scaling by powers of two is exact, and keeps squares from overflowing.
+    seen, fixed_l2 = jnp.where(live, lax.stop_gradient(X), 0), lax.stop_gradient(l2) / total
+    largest = jnp.maximum(jnp.max(jnp.abs(seen), axis=0), jnp.sqrt(jnp.diag(fixed_l2)))
+    scale = jnp.ldexp(jnp.ones_like(largest), 1 - jnp.frexp(jnp.where(largest > 0, largest, 1))[1])
+    seen = seen * scale[None, :]
+    centre = (share @ seen).at[0].set(0) if intercept else jnp.zeros_like(scale)
+    centred = X * scale[None, :] - centre[None, :]
+
+    columns = jnp.where(live, seen - centre[None, :], 0)
+    scaled_l2 = fixed_l2 * scale[:, None] * scale[None, :]
+    mix, exact, clear = _orthonormal_columns(columns, share, scaled_l2, jnp.sqrt(share @ seen**2))
+    matrix = centred @ mix
+    matrix += lax.stop_gradient(jnp.where(live & ~clear, exact - matrix, 0))
+    usable &= live[:, 0] | jnp.all(jnp.abs(matrix) < _WILDEST_ROW, axis=1)
+
+    transform = (mix.at[0].add(-centre @ mix) if intercept else mix) * scale[:, None]
+    aliased = jnp.diag(mix) == 0
+    penalty = transform.T @ l2 @ transform + jnp.diag(jnp.where(aliased, total, 0))
+    return Basis(jnp.where(usable[:, None], matrix, 0), transform, aliased, penalty, usable)
+
+
+def _orthonormal_columns(columns: Array, share: Array, l2: Array, norms: Array) -> tuple[Array, Array, Array]:
+    """Return the triangular mix of `columns`, Gram-Schmidt's own result, and whether that was skipped.
+
+    `norms` are those of the columns before centring, which set how much of each is rounding.
+    """
+    eps, count = epsilon(columns), columns.shape[1]
+    gram = (columns * share[:, None]).T @ columns + l2
+    quick = whitener(gram)
+    well_conditioned = eps * (jnp.sqrt(jnp.diag(gram)) @ jnp.abs(quick)) ** 2 <= 1e-3
+    clear = jnp.all(well_conditioned & (100 * eps * (norms @ jnp.abs(quick)) <= 1))
+
+    def add_column(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        k, found, mix = state
+        here = (jnp.arange(count) == k).astype(columns.dtype)
+        column, recipe = columns[:, k], here
+        for _ in range(2):  # The second pass removes what rounding left in the first.
+            overlap = (share * column) @ found + (l2 @ recipe) @ mix
+            column, recipe = column - found @ overlap, recipe - mix @ overlap
+        square, size = share @ column**2 + recipe @ l2 @ recipe, jnp.abs(recipe)
+        rounding = (10 * eps * (size @ norms)) ** 2 + 10 * eps * (size @ jnp.abs(l2) @ size)
+        factor = jnp.where(square > rounding, lax.rsqrt(square), 0)
+        return k + 1, found.at[:, k].set(factor * column), mix.at[:, k].set(factor * recipe)
+
+    first = jnp.where(clear, count, 0), jnp.zeros_like(columns), jnp.zeros_like(gram)
+    _, exact, mix = lax.while_loop(lambda state: state[0] < count, add_column, first)
+    return jnp.where(clear, quick, mix), exact, clear

@@ -1,0 +1,103 @@
+"""Likelihoods: from each row's predictor to the loss and its derivatives."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.core.form import expand
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.solve.newton import Expansion
+
+_BLOCK_ENTRIES = 2**17
+
+
+class Rows(NamedTuple):
+    """The data, all finite. None stands for the neutral value, and costs nothing."""
+
+    statistic: Array
+    weights: Array | None = None
+    offset: Array | None = None
+    trials: Array | None = None
+    live: Array | None = None
+    """Which rows count. The others have no effect, even if their predictor overflows."""
+
+
+@pytree
+class Likelihood:
+    """Σ weight · (cumulant(η + offset) − ⟨η + offset, statistic⟩)."""
+
+    response: Response
+    rows: Rows
+    anchor: Array
+    """A valid predictor, at which rows that do not count are evaluated."""
+
+    def block_rows(self, columns: int = 1) -> int:
+        """Return how many rows to take at a time, so that their curvatures stay in cache."""
+        return self.response.form.block or max(256, _BLOCK_ENTRIES // (columns * self.response.size**2))
+
+    def keeping(self, rows: Array | None) -> "Likelihood":
+        """Return the likelihood with only these of its rows counting."""
+        if rows is None:
+            return self
+        live = rows if self.rows.live is None else self.rows.live & rows
+        return self.with_rows(live=jnp.broadcast_to(live, len(self.rows.statistic)))
+
+    def with_rows(self, **changes: Array | None) -> "Likelihood":
+        return dataclasses.replace(self, rows=self.rows._replace(**changes))
+
+    def holding(self, shared: Array) -> "Likelihood":
+        """Return the likelihood of the regressed predictors alone, with the shared ones fixed."""
+        width, rows = self.response.width, self.rows
+        if self.response.size == width:
+            return self
+        rows = rows._replace(
+            statistic=rows.statistic[:, :width],
+            offset=None if rows.offset is None else rows.offset[:, :width],
+        )
+        return Likelihood(dataclasses.replace(self.response, held=shared), rows, self.anchor[:width])
+
+    def weights(self) -> Array:
+        """Return each row's weight, 0 if it does not count."""
+        statistic, weights, _, _, live = self.rows
+        weights = jnp.ones(len(statistic), statistic.dtype) if weights is None else weights
+        return weights if live is None else jnp.where(live, weights, 0)
+
+    def each(self, function: Callable[..., Any], eta: Array, *more: Any, weighted: bool = False) -> Any:
+        """Map `function(response, η + offset, statistic, *more)` over rows; those that do not count give 0."""
+
+        def one(row: Rows, eta: Array, *more: Any) -> Any:
+            eta = eta if row.offset is None else eta + row.offset
+            weight = row.weights if weighted else None
+            if row.live is not None:
+                eta = jnp.where(row.live, eta, self.anchor)
+                weight = None if weight is None else jnp.where(row.live, weight, 0)
+
+            def finish(value: Array) -> Array:
+                value = value if weight is None else weight * value
+                return value if row.live is None else jnp.where(row.live, value, jnp.zeros_like(value))
+
+            return jax.tree.map(
+                finish, function(self.response.with_trials(row.trials), eta, row.statistic, *more)
+            )
+
+        return map_blocks(lambda block: jax.vmap(one)(*block), (self.rows, eta, *more), self.block_rows())
+
+    def total(self, function: Callable[..., Array], eta: Array, *more: Any) -> Array:
+        """Return the weighted sum over rows of what `each` gives."""
+        return jnp.sum(self.each(function, eta, *more, weighted=True), axis=0)
+
+    def expand(self, eta: Array) -> Expansion:
+        """Return each row's weighted loss, gradient and curvature."""
+        return self.each(expand_loss, eta, weighted=True)
+
+
+def expand_loss(response: Response, eta: Array, statistic: Array) -> Expansion:
+    """Expand one row's loss."""
+    value, mean, curvature = expand(response.cumulant, eta)
+    return Expansion(value - jnp.sum(eta * statistic), mean - statistic, curvature)

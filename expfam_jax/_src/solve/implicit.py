@@ -1,0 +1,91 @@
+"""The one rule for differentiating through a fit."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.solve.newton import Expansion
+from expfam_jax._src.special.matrices import factorise
+
+_Tree = TypeVar("_Tree")
+
+
+def implicit(expand: Callable[[Array], Expansion], point: Array, converged: Array) -> Array:
+    """Return the minimiser `point`, with its derivatives in everything that `expand` closes over.
+
+    They come from the optimality condition, gradient = 0, so the steps taken cost no memory.
+    A point that did not converge has no derivatives here; `mark_failure` then makes them NaN.
+    """
+    point = lax.stop_gradient(point)
+
+    def condition(candidate: Array) -> Array:
+        return jnp.where(converged, expand(candidate).gradient, candidate - point)
+
+    @full_precision
+    def solve(times_hessian: Callable[[Array], Array], target: Array) -> Array:
+        hessian = lax.stop_gradient(expand(point).hessian)
+        inverse, _ = factorise(jnp.where(converged, hessian, jnp.eye(len(point), dtype=point.dtype)))
+        return lax.custom_linear_solve(times_hessian, target, lambda _, b: inverse @ b, symmetric=True)
+
+    return lax.custom_root(condition, point, lambda _, known: known, solve)
+
+
+def shield(keep: Array, tree: _Tree) -> _Tree:
+    """Return `tree`, with no derivative unless `keep`, so that NaN arising later cannot flow back."""
+    return jax.tree.map(lambda leaf: jnp.where(keep, leaf, lax.stop_gradient(leaf)), tree)
+
+
+def mark_failure(converged: Array, outputs: _Tree, inputs: Any) -> _Tree:
+    """Return `outputs`. If the fit failed, their derivatives in `inputs` are NaN.
+
+    A zero tangent or cotangent still gives zero, so masking a failed lane leaves a shared gradient finite.
+    """
+    alarm = jnp.where(converged, 0, _alarm(*(leaf for leaf in jax.tree.leaves(inputs) if _is_float(leaf))))
+
+    def mark(leaf: Array) -> Array:
+        if not _is_float(leaf):
+            return leaf
+        return shield(converged, leaf) + _spread(jnp.broadcast_to(alarm.astype(leaf.dtype), leaf.shape))
+
+    return jax.tree.map(mark, outputs)
+
+
+def _is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+
+
+def _nan_unless_zero(tangent: Array) -> Array:
+    # As a linear solve, this map is also applied to cotangents, though it is not linear.
+    def solve(_: Any, b: Array) -> Array:
+        return jnp.where(b == 0, b, jnp.nan)
+
+    return lax.custom_linear_solve(lambda b: b, tangent, solve, symmetric=True)
+
+
+@jax.custom_jvp
+def _alarm(*inputs: Array) -> Array:
+    """Return zero, whose tangent is NaN if any input moves."""
+    return jnp.zeros((), jnp.float32)
+
+
+def _alarm_jvp(inputs: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    moving = (tangent for tangent in tangents if not isinstance(tangent, SymbolicZero))
+    return _alarm(*inputs), sum(jnp.sum(_nan_unless_zero(t)).astype(jnp.float32) for t in moving)
+
+
+_alarm.defjvp(_alarm_jvp, symbolic_zeros=True)
+
+
+@jax.custom_jvp
+def _spread(zeros: Array) -> Array:
+    return zeros
+
+
+@_spread.defjvp
+def _spread_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _spread(*primals), _nan_unless_zero(*tangents)

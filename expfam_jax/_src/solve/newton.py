@@ -1,0 +1,205 @@
+"""The damped Newton loop that every fit uses.
+
+Each turn of the loop expands the objective at one trial point, then accepts it or shortens the
+step. With no inner line search, a batch of problems stays in step and the objective is traced once.
+docs/numerics.md explains the tests below.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.batching import choose, only_if
+from expfam_jax._src.solve.status import Status, as_status
+from expfam_jax._src.special.matrices import factorise
+
+_RUNNING = -1
+_ARMIJO = 1e-4
+_MOST_REFUSALS = 40
+_MOST_SINGULAR_STEPS = 30
+# A step this long in one observation's Fisher metric cannot cross a pole of log Γ or a log barrier.
+_SAFE_LENGTH = 0.5
+
+
+class Expansion(NamedTuple):
+    """An objective's value, gradient and Hessian at a point."""
+
+    value: Array
+    gradient: Array
+    hessian: Array
+
+
+class Fence(NamedTuple):
+    """Keeps steps short where A may be finite outside its domain, so that no value would show the fault."""
+
+    fisher: Callable[[Array], Array]
+    """point → each row's Fisher information, (rows, k, k)."""
+    moves: Callable[[Array], Array]
+    """step → each row's change in θ, (rows, k)."""
+
+
+class Problem(NamedTuple):
+    """A smooth convex objective over a vector. Outside its domain the expansion is not finite."""
+
+    expand: Callable[[Array], Expansion]
+    noise: Array
+    """A bound on the rounding error in each entry of the gradient."""
+    resistance: Callable[[Array], Array] | None = None
+    """step → from 0, if the objective never rises along it, to 1, if it plainly does.
+
+    Without this, a fading decrement is taken for NO_MLE on trust.
+    """
+    unit: Array | float = 1.0
+    """The weight of one observation, against which the decrement is judged."""
+    fence: Fence | None = None
+
+
+class Solution(NamedTuple):
+    """Where the loop ended, and why."""
+
+    point: Array
+    status: Array
+    steps: Array
+    direction: Array
+    """The last Newton step. Under NO_MLE it leads to infinity."""
+
+
+class _Iterate(NamedTuple):
+    point: Array
+    value: Array
+    step: Array
+    decrement: Array
+    floor: Array
+    """The decrement that rounding alone would give."""
+    log_pivots: Array
+    singular: Array
+    fisher: Array | None
+
+
+class _State(NamedTuple):
+    here: _Iterate
+    fraction: Array
+    """The share of the Newton step to try next."""
+    steps: Array
+    refusals: Array
+    singular_steps: Array
+    status: Array
+
+
+def newton(
+    problem: Problem,
+    start: Array,
+    *,
+    max_steps: Array | int,
+    tol: Array | None = None,
+    valid: Array | bool = True,
+) -> Solution:
+    """Minimise from `start`. Nothing here is differentiable: pass stopped gradients, then use `implicit`."""
+    eps = epsilon(start)
+    tolerance = (eps**0.5 if tol is None else tol) * problem.unit
+
+    def turn(state: _State) -> _State:
+        here, fraction, first = state.here, state.fraction, state.steps < 0
+        trial, gradient = _examine(problem, here.point + fraction * here.step)
+
+        # The pivots' product is det H, so they see a change of curvature in any direction, however flat.
+        shifts = trial.log_pivots - here.log_pivots
+        settled = ~first & (jnp.max(jnp.abs(shifts)) <= eps ** (3 / 16))
+        flattening = ~first & (jnp.sum(shifts) < -0.1)
+        small = trial.decrement <= tolerance + trial.floor
+
+        # Near the optimum the values are lost in rounding, but the slope still shows descent.
+        slope = jnp.sum(gradient * here.step)
+        descends = (
+            (trial.value < here.value - _ARMIJO * fraction * here.decrement)
+            | (slope <= 0)
+            | (settled & (small | (slope <= here.decrement / 2)))
+        )
+        smooth, next_fraction = _pace(problem.fence, here, trial, fraction)
+        finite = jnp.isfinite(trial.value) & jnp.isfinite(trial.decrement)
+        accepted = finite & (first | (descends & smooth))
+
+        here = choose(accepted, trial, here)
+        steps = state.steps + accepted
+        refusals = jnp.where(accepted, 0, state.refusals + 1)
+        singular_steps = state.singular_steps + (accepted & trial.singular)
+        arrived = accepted & small & settled & (fraction == 1)
+        stuck = (steps < 0) | (refusals > _MOST_REFUSALS) | (singular_steps > _MOST_SINGULAR_STEPS)
+        status = jnp.where(steps >= max_steps, as_status(Status.MAX_STEPS), _RUNNING)
+        status = jnp.where(stuck | arrived, as_status(Status.STALLED), status)
+        status = jnp.where(arrived & ~trial.singular, as_status(Status.CONVERGED), status)
+
+        faint = trial.singular | (trial.decrement <= eps**0.75 * problem.unit)
+        endless = accepted & flattening & faint
+        if (resistance := problem.resistance) is not None:
+            suspect = endless | ((status > Status.CONVERGED.value) & (steps >= 0))
+            endless = only_if(suspect, lambda: resistance(here.step) <= eps**0.5, jnp.array(False))
+        status = jnp.where(endless, as_status(Status.NO_MLE), status)
+
+        fraction = jnp.where(accepted, next_fraction, fraction * jnp.where(refusals > 3, 0.1, 0.5))
+        return _State(here, fraction.astype(start.dtype), steps, refusals, singular_steps, status)
+
+    zero, zeros, count = jnp.zeros((), start.dtype), jnp.zeros_like(start), jnp.zeros((), jnp.int32)
+    fisher = None if problem.fence is None else jnp.zeros_like(problem.fence.fisher(start))
+    blank = _Iterate(start, zero, zeros, zero, zero, zeros, jnp.array(False), fisher)
+    status = jnp.where(valid, _RUNNING, as_status(Status.INVALID_DATA))
+    end = lax.while_loop(
+        lambda s: s.status == _RUNNING, turn, _State(blank, zero, count - 1, count, count, status)
+    )
+    # With the curvature settled, the step in hand is safe, and it squares the error.
+    point = end.here.point + jnp.where(end.status == Status.CONVERGED.value, end.here.step, 0)
+    return Solution(point, end.status, jnp.maximum(end.steps, 0), end.here.step)
+
+
+def _examine(problem: Problem, point: Array) -> tuple[_Iterate, Array]:
+    """Expand the objective at `point` and solve for the Newton step; also return the gradient."""
+    eps = epsilon(point)
+    value, gradient, hessian = problem.expand(point)
+    inverse, pivots, singular = _invert(hessian)
+    step = -jnp.sum(inverse * gradient[None, :], axis=1)
+    # Rounding in the gradient, and in the point itself.
+    floor = jnp.sum((4 * problem.noise) ** 2 * jnp.diag(inverse) + (4 * eps * point) ** 2 * jnp.diag(hessian))
+    decrement = jnp.where(jnp.all(pivots > 0), -jnp.sum(gradient * step), jnp.nan)
+    fisher = None if problem.fence is None else problem.fence.fisher(point)
+    return _Iterate(point, value, step, decrement, floor, jnp.log(pivots), singular, fisher), gradient
+
+
+def _invert(hessian: Array) -> tuple[Array, Array, Array]:
+    """Return H⁻¹, its pivots and whether H is singular, adding a ridge if rounding left it indefinite."""
+    if len(hessian) == 1:
+        return *factorise(hessian), jnp.array(False)
+    eps, diagonal = epsilon(hessian), jnp.diag(hessian)
+    ridges = jnp.array([0, eps**0.75, eps**0.5], hessian.dtype)
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        return state[0] + 1, *factorise(hessian + jnp.diag(ridges[state[0]] * diagonal))
+
+    def indefinite(state: tuple[Array, Array, Array]) -> Array:
+        tries, _, pivots = state
+        return (tries == 0) | ((tries < len(ridges)) & jnp.all(diagonal > 0) & ~jnp.all(pivots > 0))
+
+    tries, inverse, pivots = lax.while_loop(indefinite, attempt, (jnp.int32(0), hessian, diagonal))
+    return inverse, pivots, (tries > 1) | jnp.any(pivots < eps**0.75 * diagonal)
+
+
+def _pace(fence: Fence | None, here: _Iterate, trial: _Iterate, fraction: Array) -> tuple[Array, Array]:
+    """Return whether the step to `trial` respected the fence, and the share of the next step to try.
+
+    A step may outgrow the safe length only while the rows' curvature changes slowly.
+    """
+    if fence is None or here.fisher is None or trial.fisher is None:
+        return jnp.array(True), jnp.ones_like(fraction)
+
+    def length(step: Array, fisher: Array) -> Array:
+        moves = fence.moves(step)
+        return jnp.sqrt(jnp.max(jnp.sum(moves[:, :, None] * fisher * moves[:, None, :], axis=(1, 2))))
+
+    before, after = (jnp.diagonal(f, axis1=1, axis2=2) for f in (here.fisher, trial.fisher))
+    change = jnp.max(jnp.where((before > 0) & (after > 0), jnp.abs(jnp.log(after / before)), 0))
+    taken = fraction * length(here.step, here.fisher)
+    smooth = (taken <= 1.01 * _SAFE_LENGTH) | (change <= 2)
+    radius = jnp.maximum(_SAFE_LENGTH, taken * jnp.minimum(4, 0.7 / change))
+    return smooth, jnp.fmin(1, radius / length(trial.step, trial.fisher))

@@ -1,0 +1,64 @@
+"""How a fit ended, and how that is told to a user outside `jit`."""
+
+import enum
+import inspect
+import warnings
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+class Status(enum.IntEnum):
+    """How a fit ended. `fit.status` is an integer array that compares with these."""
+
+    CONVERGED = 0
+    """At the optimum."""
+    BOUNDARY = 1
+    """The coefficients are at their optimum, and a nuisance parameter at its limit."""
+    NO_MLE = 2
+    """The optimum is at infinity: separation, an all-zero group, zero variance."""
+    MAX_STEPS = 3
+    """Out of steps."""
+    STALLED = 4
+    """No step helps, as when float32 runs out of digits."""
+    INVALID_DATA = 5
+    """The input holds NaN, or a value outside the support."""
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit ended without converging."""
+
+
+def is_converged(status: Array) -> Array:
+    """Return whether a status stands for a usable optimum."""
+    return status <= Status.BOUNDARY.value
+
+
+def as_status(status: Status) -> Array:
+    """Return the array that stands for `status`."""
+    return jnp.asarray(status.value, jnp.int32)
+
+
+def tally(status: np.ndarray) -> str:
+    """Count a batch's statuses, as in '12 CONVERGED, 3 NO_MLE'."""
+    codes, counts = np.unique(status, return_counts=True)
+    return ", ".join(f"{count:,} {Status(code).name}" for code, count in zip(codes, counts, strict=True))
+
+
+def stalled_advice(dtype: np.dtype) -> str:
+    """Explain STALLED, with the remedies that apply in this precision."""
+    widen = ", or use float64: jax.config.update('jax_enable_x64', True)" if dtype == np.float32 else ""
+    return (
+        f"The fit stalled: in {dtype} no step improves it, or its curvature is too close to singular. "
+        f"Centre and rescale the data{widen}. For a family of your own, also check that A is convex "
+        "and does not overflow."
+    )
+
+
+def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
+    """Warn at the line of the user's code that called the library."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("expfam_jax._src."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)

@@ -1,0 +1,72 @@
+"""The inverse and determinant of a positive definite matrix, from one factorisation."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from expfam_jax._src.base.arrays import full_precision
+
+# Up to this size an elementwise sweep is as fast as LAPACK, and is safe over any batch.
+LARGEST_SWEEP = 32
+
+
+def factorise(matrix: Array) -> tuple[Array, Array]:
+    """Return the inverse of a symmetric matrix, and the pivots of its LDLᵀ factorisation.
+
+    Every pivot is positive exactly when the matrix is positive definite.
+    """
+    size = len(matrix)
+    if size <= 1:
+        return 1 / matrix, matrix.reshape(size)
+    if size > LARGEST_SWEEP:
+        root = jnp.linalg.cholesky(matrix)
+        return cho_solve((root, True), jnp.eye(size, dtype=matrix.dtype)), jnp.diag(root) ** 2
+
+    def sweep(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        swept, pivots = state
+        here = jnp.arange(size) == k
+        row = lax.dynamic_index_in_dim(swept, k, keepdims=False)
+        pivot = lax.dynamic_index_in_dim(row, k, keepdims=False)
+        row = jnp.where(here, -1, row)
+        rest = jnp.where(here[:, None] | here[None, :], 0, swept)
+        return rest - jnp.outer(row, row / pivot), jnp.where(here, pivot, pivots)
+
+    swept, pivots = lax.fori_loop(0, size, sweep, (matrix, jnp.zeros(size, matrix.dtype)))
+    return -swept, pivots
+
+
+@jax.custom_jvp
+def inverse_and_logdet(matrix: Array) -> tuple[Array, Array]:
+    """Return M⁻¹ and log det M of a symmetric matrix; both are NaN unless M is positive definite."""
+    inverse, pivots = factorise(matrix)
+    definite = jnp.all(pivots > 0)
+    inverse = (inverse + inverse.T) / 2
+    return jnp.where(definite, inverse, jnp.nan), jnp.where(definite, jnp.sum(jnp.log(pivots)), jnp.nan)
+
+
+@inverse_and_logdet.defjvp
+@full_precision
+def _inverse_and_logdet_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
+    inverse, logdet = inverse_and_logdet(*primals)
+    return (inverse, logdet), (-inverse @ tangents[0] @ inverse, jnp.sum(inverse * tangents[0]))
+
+
+def smallest_relative_pivot(matrix: Array) -> Array:
+    """Return the least share of a diagonal entry that earlier rows leave: 1 if diagonal, 0 if singular."""
+    relative = factorise(matrix)[1] / jnp.abs(jnp.diag(matrix))
+    return jnp.min(jnp.where(relative > 0, relative, 0), initial=1)
+
+
+def whitener(matrix: Array) -> Array:
+    """Return the upper triangular M with MᵀGM = I for G = `matrix`; it has NaN unless G is positive definite."""
+    size = len(matrix)
+    identity = jnp.eye(size, dtype=matrix.dtype)
+    if size > LARGEST_SWEEP:
+        return solve_triangular(jnp.linalg.cholesky(matrix), identity, lower=True).T
+
+    def add_column(k: Array, found: Array) -> Array:
+        column = identity[k] - found @ (matrix[k] @ found)
+        return found + jnp.outer(column / jnp.sqrt(matrix[k] @ column), identity[k])
+
+    return lax.fori_loop(0, size, add_column, jnp.zeros_like(matrix))

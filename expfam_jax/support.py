@@ -1,0 +1,27 @@
+"""The sets on which families live."""
+
+from expfam_jax._src.core.support import (
+    Circle,
+    Counts,
+    Finite,
+    Interval,
+    Positive,
+    PositiveDefinite,
+    Reals,
+    Simplex,
+    Sphere,
+    Support,
+)
+
+__all__ = [
+    "Circle",
+    "Counts",
+    "Finite",
+    "Interval",
+    "Positive",
+    "PositiveDefinite",
+    "Reals",
+    "Simplex",
+    "Sphere",
+    "Support",
+]
