@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 _Tree = TypeVar("_Tree")
 
@@ -128,10 +129,17 @@ def choose(condition: Array, yes: _Tree, no: _Tree) -> _Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
+@custom_vmap
+def in_any_lane(flag: Array) -> Array:
+    """Return `flag`; under `vmap`, whether it holds in any lane, so that a `cond` on it stays a branch."""
+    return flag
+
+
+@in_any_lane.def_vmap
+def _over_lanes(_: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return in_any_lane(jnp.any(flags)), False
+
+
 def only_if(needed: Array, compute: Callable[[], _Tree], otherwise: _Tree) -> _Tree:
-    """Return `compute()` if `needed`. Unlike `cond`, this stays lazy under `vmap`; it has no gradient."""
-
-    def run(state: tuple[Array, _Tree]) -> tuple[Array, _Tree]:
-        return jnp.zeros_like(state[0]), compute()
-
-    return lax.while_loop(lambda state: state[0], run, (needed, otherwise))[1]
+    """Return `compute()` if `needed`. Under `vmap` it is skipped when no lane needs it."""
+    return lax.cond(in_any_lane(needed), lambda: choose(needed, compute(), otherwise), lambda: otherwise)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import Numbers, as_numbers, float_type, run_now
+from expfam_jax._src.base.arrays import Numbers, as_numbers, cast, float_type, run_now
 from expfam_jax._src.core.support import Support
 
 Natural = Any
@@ -64,6 +64,10 @@ class Definition:
     def label(self) -> str:
         """What messages call the family."""
         return self.name or "this family"
+
+    def evaluate_A(self, theta: Array, hyper: Mapping[str, Any]) -> Array:
+        """Return A, exactly as it was written, at a flat θ."""
+        return scalar(call(self.A, hyper, self.layout.unravel(theta)), theta.dtype, "A")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,18 +170,26 @@ def studied(function: Callable[[Definition], _Result]) -> Callable[[Definition],
     return functools.wraps(function)(lambda definition: cached(definition, float_type()))
 
 
+def _examples(definition: Definition, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    return cast((np.zeros(shape), dict(definition.example_hyper)), float_type())
+
+
+def closes_over_tracer(definition: Definition, function: Function, shape: tuple[int, ...]) -> bool:
+    """Return whether `function(array, hyper)` depends on a value that is not known yet."""
+    constants = jax.make_jaxpr(function)(*_examples(definition, shape)).consts
+    return any(isinstance(value, jax.core.Tracer) for value in constants)
+
+
 def compile_on_host(definition: Definition, function: Function, shape: tuple[int, ...]) -> Function:
     """Compile `function(array, hyper)` into a NumPy function of one array, at the example hyperparameters."""
-    dtype = float_type()
-    hyper = {name: np.asarray(value, dtype) for name, value in definition.example_hyper.items()}
-    example = np.zeros(shape, dtype)
-    if any(isinstance(value, jax.core.Tracer) for value in jax.make_jaxpr(function)(example, hyper).consts):
+    if closes_over_tracer(definition, function, shape):
         raise ValueError(
             f"A function of {definition.label} closes over a value that is being traced. "
             "Pass numbers that vary as hyper={'name': value}, and take them as keyword arguments."
         )
+    example, hyper = _examples(definition, shape)
     compiled = run_now(function, example, hyper)
-    return lambda array: compiled(np.asarray(array, dtype), hyper)
+    return lambda array: compiled(np.asarray(array, example.dtype), hyper)
 
 
 @studied

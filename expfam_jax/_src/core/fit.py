@@ -16,7 +16,7 @@ from expfam_jax._src.core.form import Form, expand, inner
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.matching import Target, match
 from expfam_jax._src.core.observations import where_possible
-from expfam_jax._src.core.prior import FlatPrior, read_prior
+from expfam_jax._src.core.prior import NormalPrior, flatten_prior, read_prior
 from expfam_jax._src.core.summary import (
     Summary,
     block_rows,
@@ -118,8 +118,8 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any) -> Fit:
     else:
         form, x, weights = read_sample(form, x, weights)
         dtype = x.dtype
-    flat_prior = cast(read_prior(prior, form.layout), dtype)
-    result = _fit(cast(family, dtype), x, weights, flat_prior)
+    prior = read_prior(prior, dtype)
+    result = _fit(cast(family, dtype), x, weights, prior)
 
     status = concrete(result.status)
     if status is None or status == Status.CONVERGED:
@@ -127,7 +127,7 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any) -> Fit:
     if status != Status.INVALID_DATA:
         warn(_explain(Status(status), dtype))
         return result
-    if flat_prior is not None and not flat_prior.is_valid():
+    if prior is not None and not flatten_prior(prior, form.layout).is_valid():
         raise ValueError(
             "The prior needs a finite mean and a positive variance, or a positive definite covariance."
         )
@@ -152,8 +152,9 @@ def _explain(status: Status, dtype: np.dtype) -> str:
 
 @jax.jit
 @full_precision
-def _fit(family: "Family", x: Array | Summary, weights: Array | None, prior: FlatPrior | None) -> Fit:
+def _fit(family: "Family", x: Array | Summary, weights: Array | None, given: NormalPrior | None) -> Fit:
     form = family._form
+    prior = None if given is None else flatten_prior(given, form.layout)
     summary = x if isinstance(x, Summary) else summarize(form, x, weights)
     count, mean, log_base, low, high, valid = summary._tally
     valid &= count > 0 if prior is None else prior.is_valid()

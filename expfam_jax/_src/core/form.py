@@ -11,8 +11,10 @@ from expfam_jax._src.base.arrays import full_precision
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.definition import Definition, Function, Layout, call, scalar
+from expfam_jax._src.core.tails import with_straight_tails
 from expfam_jax._src.core.ties import ties
 from expfam_jax._src.solve.newton import Expansion
+from expfam_jax._src.special.matrices import add_up
 
 
 @pytree
@@ -49,8 +51,10 @@ class Form:
     @full_precision
     def cumulant(self, theta: Array) -> Array:
         """Return A(θ), or NaN outside a declared domain."""
-        even = self.layout.unravel(ties(self.definition).even_out(theta))
-        value = scalar(self.call(self.definition.A, even), theta.dtype, "A")
+        even = ties(self.definition).even_out(theta)
+        value = with_straight_tails(
+            self.definition, lambda t: self.definition.evaluate_A(t, self.hyper), even
+        )
         return (
             value if self.definition.domain is None else value + jnp.where(self.in_domain(theta), 0, jnp.nan)
         )
@@ -86,7 +90,7 @@ class Form:
 def inner(a: Array, b: Array) -> Array:
     """Return ⟨a, b⟩, taking 0 × ∞ as 0."""
     void = ((a == 0) & jnp.isinf(b)) | (jnp.isinf(a) & (b == 0))
-    return jnp.sum(jnp.where(void, 0, a) * jnp.where(void, 0, b))
+    return add_up(jnp.where(void, 0, a) * jnp.where(void, 0, b))
 
 
 def expand(function: Callable[[Array], Array], point: Array) -> Expansion:

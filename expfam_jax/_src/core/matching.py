@@ -18,7 +18,7 @@ from expfam_jax._src.special.matrices import factorise
 
 _MAX_STEPS = 300
 # Rounding in the mean may move θ by this share of itself, or of one observation's information.
-_RESOLUTION = 3e-3
+_RESOLUTION = 5e-3
 
 
 class Match(NamedTuple):
@@ -100,11 +100,12 @@ def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
         lambda p: expand(cumulant, p[: shape.rank]).hessian[None], lambda step: step[None, : shape.rank]
     )
     problem = Problem(fixed.expand, noise, resist, fence=fence)
-    point, status, steps, _ = newton(problem, jnp.pad(origin, spare), max_steps=_MAX_STEPS, valid=valid)
-
-    status = jnp.where(
-        is_converged(status) & ~_is_resolved(problem, point), as_status(Status.STALLED), status
+    point, status, steps, last = newton(
+        problem, jnp.pad(origin, spare), max_steps=_MAX_STEPS, tol=epsilon(mean) ** 0.75, valid=valid
     )
+
+    short_of_digits = valid & (status != Status.NO_MLE.value) & ~_is_resolved(problem, point - last)
+    status = jnp.where(short_of_digits, as_status(Status.STALLED), status)
     if constant is not None:
         status = jnp.where(valid & on_edge & ~is_converged(status), as_status(Status.NO_MLE), status)
     converged = is_converged(status)
@@ -113,9 +114,17 @@ def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
 
 
 def _is_resolved(problem: Problem, point: Array) -> Array:
-    """Return whether the mean has enough digits to determine θ."""
-    spread = jnp.abs(factorise(problem.expand(point).hessian)[0]) @ problem.noise
-    return (spread @ problem.noise <= _RESOLUTION**2) | jnp.all(spread <= _RESOLUTION * jnp.abs(point))
+    """Return whether the mean and ∇A have enough digits to determine θ.
+
+    ∇A may be a difference of larger terms, so its rounding is measured: by how it jumps between close points.
+    """
+    nudges = epsilon(point) * jnp.array([0, -61, 37, 103], point.dtype)
+    points = point[None, :] * (1 + nudges[:, None])
+    _, gradients, hessians = lax.map(problem.expand, points)
+    jumps = gradients - gradients[:1] - (points - points[:1]) @ hessians[0]
+    noise = jnp.maximum(problem.noise, jnp.max(jnp.abs(jumps), axis=0) / 2)
+    spread = jnp.abs(factorise(hessians[0])[0]) @ noise
+    return (spread @ noise <= _RESOLUTION**2) | jnp.all(spread <= _RESOLUTION * jnp.abs(point))
 
 
 def _closed_form(hook: Callable[..., Array], target: Target, valid: Array) -> Match:

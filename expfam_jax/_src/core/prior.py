@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers
+from expfam_jax._src.base.arrays import as_numbers, cast
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.definition import Layout
 from expfam_jax._src.core.support import is_positive_definite
@@ -50,29 +50,37 @@ class FlatPrior(NamedTuple):
         return jnp.sum(gap**2 / shield(jnp.isfinite(self.variance), self.variance)) / 2
 
 
-def read_prior(prior: Any, layout: Layout) -> FlatPrior | None:
-    """Spread a user's prior over the entries of θ."""
+def read_prior(prior: Any, dtype: np.dtype) -> NormalPrior | None:
+    """Return a user's prior with arrays, or tuples of them, in this precision."""
     if prior is None:
         return None
     if not isinstance(prior, NormalPrior):
         raise TypeError(f"prior is a {type(prior).__name__}, but must be an ef.NormalPrior.")
 
+    def read(value: Any, name: str) -> Any:
+        return (
+            tuple(read(part, name) for part in value) if isinstance(value, tuple) else as_numbers(value, name)
+        )
+
+    return cast(NormalPrior(read(prior.mean, "mean"), read(prior.variance, "variance")), dtype)
+
+
+def flatten_prior(prior: NormalPrior, layout: Layout) -> FlatPrior:
+    """Spread a prior over the entries of θ."""
+
     def flatten(value: Any, name: str) -> Array:
         whole = jax.tree_util.treedef_is_leaf(layout.structure) or not isinstance(value, tuple)
-        parts = [as_numbers(part, name) for part in ([value] if whole else value)]
-        shapes = [np.shape(part) for part in parts]
+        parts = [jnp.asarray(part) for part in ([value] if whole else value)]
+        shapes = [part.shape for part in parts]
         square = [(layout.size, layout.size)] if name == "variance" else []
         if whole and shapes[0] in [(), (layout.size,), *square]:
             return jnp.broadcast_to(parts[0], shapes[0] or (layout.size,))
-        if len(parts) != len(layout.shapes) or any(
-            s not in ((), f) for s, f in zip(shapes, layout.shapes, strict=True)
-        ):
+        matches = [own in ((), full) for own, full in zip(shapes, layout.shapes, strict=False)]
+        if len(parts) != len(layout.shapes) or not all(matches):
             raise ValueError(
                 f"The prior's {name} has shape {shapes[0] if whole else tuple(shapes)}, "
                 f"but must be a scalar or shaped like θ: {layout.structure.unflatten(layout.shapes)}."
             )
-        return layout.ravel(
-            [jnp.broadcast_to(p, shape) for p, shape in zip(parts, layout.shapes, strict=True)]
-        )
+        return layout.ravel(list(map(jnp.broadcast_to, parts, layout.shapes)))
 
     return FlatPrior(flatten(prior.mean, "mean"), flatten(prior.variance, "variance"))

@@ -85,6 +85,11 @@ def survey(definition: Definition, cumulant: Cumulant, starts: np.ndarray) -> Su
         flattest = min(options, key=lambda option: option[2])
         joined = (o for o in options if all(_probe(tangents, np.linspace(o[0], flattest[0], _PROBES))))
         start, null, _ = next(joined, flattest)
+    # At a round θ, a formula with max or abs in it can lose curvature, as jax's betaln does at a = b.
+    wobble = np.random.default_rng(0).uniform(0.02, 0.1, size) / np.sqrt(size)
+    nearby = start + wobble * np.where(start == 0, 1, start)
+    if (generic := _null_space(*expansion(nearby))) is not None:
+        start, null = nearby, generic
     return Survey(np.vstack([start, starts]), null, bounded, folded)
 
 

@@ -155,11 +155,18 @@ def _share(part: Array, whole: Array) -> Array:
     return part / jnp.where(whole > 0, whole, 1)
 
 
+def _blend(a: Array, a_count: Array, b: Array, b_count: Array) -> Array:
+    """Return the weighted mean of two means. Starting from the heavier keeps its digits."""
+    count = a_count + b_count
+    return jnp.where(
+        a_count >= b_count, a + _share(b_count, count) * (b - a), b + _share(a_count, count) * (a - b)
+    )
+
+
 def _merge(a: Tally, b: Tally) -> Tally:
-    count = a.count + b.count
     return Tally(
-        count,
-        a.mean + _share(b.count, count) * (b.mean - a.mean),
+        a.count + b.count,
+        _blend(a.mean, a.count, b.mean, b.count),
         a.log_base + b.log_base,
         jnp.minimum(a.low, b.low),
         jnp.maximum(a.high, b.high),
@@ -188,7 +195,7 @@ def _add(first: Summary, second: Summary) -> Summary:
         a, b = pair
         if a._centre is None or b._centre is None:
             return dataclasses.replace(a, _tally=_merge(a._tally, b._tally))
-        centre = lax.stop_gradient(a._centre + _share(b.nobs, a.nobs + b.nobs) * (b._centre - a._centre))
+        centre = lax.stop_gradient(_blend(a._centre, a.nobs, b._centre, b.nobs))
         return Summary(a._form, _merge(_recentre(a, centre), _recentre(b, centre)), centre)
 
     return map_lanes(add, (first, second), first.nobs.ndim)

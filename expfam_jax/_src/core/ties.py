@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.core.definition import Definition, call, compile_on_host, scalar, studied
+from expfam_jax._src.core.definition import Definition, call, compile_on_host, studied
 from expfam_jax._src.core.start import guesses, survey
 from expfam_jax._src.core.support import PositiveDefinite
 
@@ -48,9 +48,7 @@ def ties(definition: Definition) -> Ties:
     if definition.support is None and len(event) == 2 and event[0] == event[1]:
         # Nothing says whether square observations are symmetric, except that A needs them to be.
         def cumulant(theta: Array, hyper: dict[str, Array]) -> Array:
-            return scalar(
-                call(definition.A, hyper, definition.layout.unravel(theta[found.group])), theta.dtype, "A"
-            )
+            return definition.evaluate_A(theta[found.group], hyper)
 
         if survey(definition, cumulant, guesses(definition.layout)[:, found.first]) is None:
             return _observed_ties(definition, symmetric=True)

@@ -11,6 +11,7 @@ from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm import goodness
 from expfam_jax._src.glm.model import Data, Model, Settings
 from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.glm.saturation import saturate
 from expfam_jax._src.glm.screening import effective_weights, penalty_matrix, screen
 from expfam_jax._src.glm.start import nearest_coefficients, pooled_fit
 from expfam_jax._src.regression.basis import Basis, orthonormalise
@@ -147,7 +148,7 @@ def _goodness(
     df_resid: Array,
 ) -> tuple[Array, Array, Array, Array]:
     """Return the deviance, the null deviance, the log-likelihood and the dispersion."""
-    best, null = goodness.saturated(held, eta), jnp.broadcast_to(null, eta.shape)
+    best, null = held.each(saturate, eta), jnp.broadcast_to(null, eta.shape)
     deviance = goodness.deviance(held, eta, best)
     null_deviance = goodness.deviance(without_overflow(held, lax.stop_gradient(null)), null, best)
     dispersion = likeliest = given

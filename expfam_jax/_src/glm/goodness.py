@@ -1,65 +1,36 @@
 """How well a GLM fits: deviance, dispersion and log-likelihood."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.core.divergence import divergence
+from expfam_jax._src.base.batching import only_if
+from expfam_jax._src.core.divergence import difference, divergence, with_value
 from expfam_jax._src.core.form import expand
 from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.implicit import implicit, shield
-from expfam_jax._src.solve.newton import Expansion, Fence, Problem, newton
+from expfam_jax._src.solve.newton import Expansion, Problem, newton
 from expfam_jax._src.solve.status import is_converged
 
-_MAX_STEPS = 400
-
-
-def saturated(likelihood: Likelihood, eta: Array) -> Array:
-    """Return for each row the predictor, offset included, whose mean is that row's own statistic."""
-    return likelihood.each(_saturate, eta)
-
-
-def _saturate(response: Response, eta: Array, statistic: Array) -> Array:
-    fixed, start, target = lax.stop_gradient((response, eta, statistic))
-    eps, mean = epsilon(eta), jax.grad(fixed.cumulant)
-
-    def misses(point: Array, tolerance: float) -> Array:
-        return ~jnp.all(jnp.abs(mean(point) - target) <= tolerance * jnp.maximum(1, jnp.abs(target)))
-
-    # A count of 0 or a class label is matched only at infinity, which this distance equals to rounding.
-    far = (8 - math.log(eps)) * jnp.sign(target - mean(start))
-    interior = misses(far, 4 * eps) | ~jnp.isfinite(fixed.cumulant(far))
-
-    def loss(point: Array) -> Expansion:
-        return expand_loss(fixed, point, target)
-
-    fence = (
-        Fence(lambda point: loss(point).hessian[None], lambda step: step[None])
-        if fixed.geometry.folded
-        else None
-    )
-    problem = Problem(loss, eps * jnp.abs(target), fence=fence)
-    point, status, _, _ = newton(problem, start, max_steps=_MAX_STEPS, valid=interior)
-    converged = is_converged(status)
-    response, statistic = shield(converged, (response, statistic))
-    found = implicit(lambda point: expand_loss(response, point, statistic), point, converged)
-    return jnp.where(interior, jnp.where(converged | ~misses(point, eps**0.5), found, jnp.nan), far)
+_MAX_STEPS = 50
 
 
 def deviance(likelihood: Likelihood, eta: Array, best: Array) -> Array:
     """Return twice the loss at `eta` in excess of that at the saturated predictors `best`."""
-
-    def excess(response: Response, eta: Array, statistic: Array, best: Array) -> Array:
-        return divergence(response.cumulant, best, eta, statistic)
-
     live = likelihood.rows.live
     best = best if live is None else jnp.where(live[:, None], best, likelihood.anchor[None])
-    return 2 * likelihood.total(excess, eta, best)
+
+    def total(excess: Callable[..., Any], likelihood: Likelihood, eta: Array, best: Array) -> Any:
+        return likelihood.total(lambda row, eta, t, best: excess(row.cumulant, best, eta, t), eta, best)
+
+    plain, rounding = total(difference, likelihood, eta, best)
+    fixed, value = lax.stop_gradient(((likelihood, eta, best), plain))
+    cancelled = rounding > epsilon(eta) ** 0.7 * value
+    return 2 * with_value(plain, only_if(cancelled, lambda: total(divergence, *fixed), value))
 
 
 def pearson(likelihood: Likelihood, eta: Array) -> Array:

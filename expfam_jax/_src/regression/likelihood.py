@@ -13,6 +13,7 @@ from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.form import expand
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.newton import Expansion
+from expfam_jax._src.special.matrices import add_up
 
 _BLOCK_ENTRIES = 2**17
 
@@ -88,9 +89,9 @@ class Likelihood:
 
         return map_blocks(lambda block: jax.vmap(one)(*block), (self.rows, eta, *more), self.block_rows())
 
-    def total(self, function: Callable[..., Array], eta: Array, *more: Any) -> Array:
+    def total(self, function: Callable[..., Any], eta: Array, *more: Any) -> Any:
         """Return the weighted sum over rows of what `each` gives."""
-        return jnp.sum(self.each(function, eta, *more, weighted=True), axis=0)
+        return jax.tree.map(jnp.sum, self.each(function, eta, *more, weighted=True))
 
     def expand(self, eta: Array) -> Expansion:
         """Return each row's weighted loss, gradient and curvature."""
@@ -100,4 +101,4 @@ class Likelihood:
 def expand_loss(response: Response, eta: Array, statistic: Array) -> Expansion:
     """Expand one row's loss."""
     value, mean, curvature = expand(response.cumulant, eta)
-    return Expansion(value - jnp.sum(eta * statistic), mean - statistic, curvature)
+    return Expansion(value - add_up(eta * statistic), mean - statistic, curvature)

@@ -70,7 +70,8 @@ def _nan_unless_zero(tangent: Array) -> Array:
 @jax.custom_jvp
 def _alarm(*inputs: Array) -> Array:
     """Return zero, whose tangent is NaN if any input moves."""
-    return jnp.zeros((), jnp.float32)
+    # Touching each input makes the zero as batched as its tangent, which `vmap` requires.
+    return sum(jnp.sum(jnp.where(False, jnp.ravel(leaf)[:1], 0), dtype=jnp.float32) for leaf in inputs)
 
 
 def _alarm_jvp(inputs: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:

@@ -14,12 +14,15 @@ from jax import Array, lax
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.solve.status import Status, as_status
-from expfam_jax._src.special.matrices import factorise
+from expfam_jax._src.special.matrices import add_up, factorise
 
 _RUNNING = -1
 _ARMIJO = 1e-4
 _MOST_REFUSALS = 40
-_MOST_SINGULAR_STEPS = 30
+_MOST_BLIND_STEPS = 30
+# Most fits have converged by this step, and so never pay for a look at the horizon.
+_FIRST_LOOK = 8
+_ENOUGH_FADING = 5
 # A step this long in one observation's Fisher metric cannot cross a pole of log Γ or a log barrier.
 _SAFE_LENGTH = 0.5
 
@@ -79,13 +82,25 @@ class _Iterate(NamedTuple):
     fisher: Array | None
 
 
+class _Evidence(NamedTuple):
+    """What the steps so far say about how the loop will end."""
+
+    refusals: Array
+    """Trial points refused in a row."""
+    blind_steps: Array
+    """Steps taken with a singular Hessian, or a gradient lost in rounding."""
+    fading_steps: Array
+    """Steps in a row on which the curvature fell while the decrement was negligible."""
+    resistance: Array
+    """The least that any step has met."""
+
+
 class _State(NamedTuple):
     here: _Iterate
     fraction: Array
     """The share of the Newton step to try next."""
     steps: Array
-    refusals: Array
-    singular_steps: Array
+    evidence: _Evidence
     status: Array
 
 
@@ -94,12 +109,12 @@ def newton(
     start: Array,
     *,
     max_steps: Array | int,
-    tol: Array | None = None,
+    tol: Array | float | None = None,
     valid: Array | bool = True,
 ) -> Solution:
     """Minimise from `start`. Nothing here is differentiable: pass stopped gradients, then use `implicit`."""
     eps = epsilon(start)
-    tolerance = (eps**0.5 if tol is None else tol) * problem.unit
+    tolerance = (min(eps**0.5, 1e-5) if tol is None else tol) * problem.unit
 
     def turn(state: _State) -> _State:
         here, fraction, first = state.here, state.fraction, state.steps < 0
@@ -108,50 +123,80 @@ def newton(
         # The pivots' product is det H, so they see a change of curvature in any direction, however flat.
         shifts = trial.log_pivots - here.log_pivots
         settled = ~first & (jnp.max(jnp.abs(shifts)) <= eps ** (3 / 16))
-        flattening = ~first & (jnp.sum(shifts) < -0.1)
         small = trial.decrement <= tolerance + trial.floor
 
         # Near the optimum the values are lost in rounding, but the slope still shows descent.
-        slope = jnp.sum(gradient * here.step)
+        slope = add_up(gradient * here.step)
         descends = (
             (trial.value < here.value - _ARMIJO * fraction * here.decrement)
             | (slope <= 0)
             | (settled & (small | (slope <= here.decrement / 2)))
         )
         smooth, next_fraction = _pace(problem.fence, here, trial, fraction)
-        finite = jnp.isfinite(trial.value) & jnp.isfinite(trial.decrement)
-        accepted = finite & (first | (descends & smooth))
+        finite = jnp.isfinite(trial.value + trial.decrement + add_up(trial.log_pivots))
+        accepted = finite & (
+            first | (descends & smooth & jnp.any(trial.point != here.point)) | (small & settled)
+        )
 
-        here = choose(accepted, trial, here)
-        steps = state.steps + accepted
-        refusals = jnp.where(accepted, 0, state.refusals + 1)
-        singular_steps = state.singular_steps + (accepted & trial.singular)
+        here, steps = choose(accepted, trial, here), state.steps + accepted
         arrived = accepted & small & settled & (fraction == 1)
-        stuck = (steps < 0) | (refusals > _MOST_REFUSALS) | (singular_steps > _MOST_SINGULAR_STEPS)
-        status = jnp.where(steps >= max_steps, as_status(Status.MAX_STEPS), _RUNNING)
-        status = jnp.where(stuck | arrived, as_status(Status.STALLED), status)
-        status = jnp.where(arrived & ~trial.singular, as_status(Status.CONVERGED), status)
-
-        faint = trial.singular | (trial.decrement <= eps**0.75 * problem.unit)
-        endless = accepted & flattening & faint
-        if (resistance := problem.resistance) is not None:
-            suspect = endless | ((status > Status.CONVERGED.value) & (steps >= 0))
-            endless = only_if(suspect, lambda: resistance(here.step) <= eps**0.5, jnp.array(False))
-        status = jnp.where(endless, as_status(Status.NO_MLE), status)
-
-        fraction = jnp.where(accepted, next_fraction, fraction * jnp.where(refusals > 3, 0.1, 0.5))
-        return _State(here, fraction.astype(start.dtype), steps, refusals, singular_steps, status)
+        flattening = accepted & ~first & (add_up(shifts) < -0.1)
+        evidence, status = _judge(
+            problem, here, steps, max_steps, state.evidence, accepted, arrived, flattening
+        )
+        fraction = jnp.where(accepted, next_fraction, fraction * jnp.where(evidence.refusals > 3, 0.1, 0.5))
+        return _State(here, fraction.astype(start.dtype), steps, evidence, status)
 
     zero, zeros, count = jnp.zeros((), start.dtype), jnp.zeros_like(start), jnp.zeros((), jnp.int32)
     fisher = None if problem.fence is None else jnp.zeros_like(problem.fence.fisher(start))
-    blank = _Iterate(start, zero, zeros, zero, zero, zeros, jnp.array(False), fisher)
-    status = jnp.where(valid, _RUNNING, as_status(Status.INVALID_DATA))
-    end = lax.while_loop(
-        lambda s: s.status == _RUNNING, turn, _State(blank, zero, count - 1, count, count, status)
+    state = _State(
+        _Iterate(start, zero, zeros, zero, zero, zeros, jnp.array(False), fisher),
+        fraction=zero,
+        steps=count - 1,
+        evidence=_Evidence(count, count, count, zero + 1),
+        status=jnp.where(valid, _RUNNING, as_status(Status.INVALID_DATA)),
     )
+    end = lax.while_loop(lambda state: state.status == _RUNNING, turn, state)
     # With the curvature settled, the step in hand is safe, and it squares the error.
     point = end.here.point + jnp.where(end.status == Status.CONVERGED.value, end.here.step, 0)
     return Solution(point, end.status, jnp.maximum(end.steps, 0), end.here.step)
+
+
+def _judge(
+    problem: Problem,
+    here: _Iterate,
+    steps: Array,
+    max_steps: Array | int,
+    before: _Evidence,
+    accepted: Array,
+    arrived: Array,
+    flattening: Array,
+) -> tuple[_Evidence, Array]:
+    """Update the evidence after a trial, and return the status that it calls for."""
+    eps = epsilon(here.point)
+    refusals = jnp.where(accepted, 0, before.refusals + 1)
+    blind_steps = before.blind_steps + (accepted & (here.singular | (here.decrement <= here.floor)))
+    stuck = (steps < 0) | (refusals > _MOST_REFUSALS) | (blind_steps > _MOST_BLIND_STEPS)
+    status = jnp.where(steps >= max_steps, as_status(Status.MAX_STEPS), _RUNNING)
+    status = jnp.where(stuck | arrived, as_status(Status.STALLED), status)
+    status = jnp.where(arrived & ~here.singular, as_status(Status.CONVERGED), status)
+
+    fading = flattening & (here.decrement <= eps**0.75 * problem.unit)
+    fading_steps = jnp.where(accepted & ~fading, 0, before.fading_steps + fading)
+    resistance, endless = before.resistance, fading | (flattening & here.singular)
+    if (resist := problem.resistance) is not None:
+        suspect = endless | ((status > Status.CONVERGED.value) & (steps >= 0))
+        look = suspect | (flattening & (steps >= _FIRST_LOOK))
+        resistance = jnp.fmin(resistance, only_if(look, lambda: resist(here.step), resistance))
+        endless = (
+            (suspect & (resistance <= eps**0.5))
+            # Rows far into a tail can drift back while others run on, so no step is quite free.
+            | ((fading_steps >= _ENOUGH_FADING) & (resistance <= 0.01))
+            # Past a step with no resistance at all, a calm end is rounding's doing.
+            | (arrived & (resistance <= 4 * eps))
+        )
+    status = jnp.where(endless, as_status(Status.NO_MLE), status)
+    return _Evidence(refusals, blind_steps, fading_steps, resistance), status
 
 
 def _examine(problem: Problem, point: Array) -> tuple[_Iterate, Array]:
@@ -159,10 +204,10 @@ def _examine(problem: Problem, point: Array) -> tuple[_Iterate, Array]:
     eps = epsilon(point)
     value, gradient, hessian = problem.expand(point)
     inverse, pivots, singular = _invert(hessian)
-    step = -jnp.sum(inverse * gradient[None, :], axis=1)
+    step = -add_up(inverse * gradient[:, None])
     # Rounding in the gradient, and in the point itself.
-    floor = jnp.sum((4 * problem.noise) ** 2 * jnp.diag(inverse) + (4 * eps * point) ** 2 * jnp.diag(hessian))
-    decrement = jnp.where(jnp.all(pivots > 0), -jnp.sum(gradient * step), jnp.nan)
+    floor = add_up((4 * problem.noise) ** 2 * jnp.diag(inverse) + (4 * eps * point) ** 2 * jnp.diag(hessian))
+    decrement = jnp.where(jnp.all(pivots > 0), -add_up(gradient * step), jnp.nan)
     fisher = None if problem.fence is None else problem.fence.fisher(point)
     return _Iterate(point, value, step, decrement, floor, jnp.log(pivots), singular, fisher), gradient
 

@@ -1,4 +1,4 @@
-"""The inverse and determinant of a positive definite matrix, from one factorisation."""
+"""Linear algebra for small positive definite matrices, which stays fast and safe over any batch."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,11 @@ from expfam_jax._src.base.arrays import full_precision
 
 # Up to this size an elementwise sweep is as fast as LAPACK, and is safe over any batch.
 LARGEST_SWEEP = 32
+
+
+def add_up(terms: Array) -> Array:
+    """Sum over the first axis. Under `vmap`, XLA is slow to reduce an axis of length 1."""
+    return terms[0] if len(terms) == 1 else jnp.sum(terms, axis=0)
 
 
 def factorise(matrix: Array) -> tuple[Array, Array]:
@@ -23,16 +28,20 @@ def factorise(matrix: Array) -> tuple[Array, Array]:
         root = jnp.linalg.cholesky(matrix)
         return cho_solve((root, True), jnp.eye(size, dtype=matrix.dtype)), jnp.diag(root) ** 2
 
-    def sweep(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        swept, pivots = state
-        here = jnp.arange(size) == k
+    def pivot_row(swept: Array, k: Array | int) -> tuple[Array, Array, Array]:
         row = lax.dynamic_index_in_dim(swept, k, keepdims=False)
         pivot = lax.dynamic_index_in_dim(row, k, keepdims=False)
-        row = jnp.where(here, -1, row)
-        rest = jnp.where(here[:, None] | here[None, :], 0, swept)
-        return rest - jnp.outer(row, row / pivot), jnp.where(here, pivot, pivots)
+        row = jnp.where(jnp.arange(size) == k, -1, row)
+        return row, row / pivot, pivot
 
-    swept, pivots = lax.fori_loop(0, size, sweep, (matrix, jnp.zeros(size, matrix.dtype)))
+    # The pivot row is carried from the turn before, or XLA would divide once for each entry of the matrix.
+    def sweep(state: tuple[Array, tuple], k: Array) -> tuple[tuple[Array, tuple], Array]:
+        swept, (row, divided, pivot) = state
+        others = (jnp.arange(size) != k).astype(matrix.dtype)
+        swept = swept * jnp.outer(others, others) - jnp.outer(row, divided)
+        return (swept, pivot_row(swept, jnp.minimum(k + 1, size - 1))), pivot
+
+    (swept, _), pivots = lax.scan(sweep, (matrix, pivot_row(matrix, 0)), jnp.arange(size))
     return -swept, pivots
 
 

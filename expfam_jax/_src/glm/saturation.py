@@ -1,0 +1,60 @@
+"""The saturated model, from A alone: for one row, the predictor whose mean is that row's own statistic."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.batching import only_if
+from expfam_jax._src.regression.likelihood import expand_loss
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.solve.implicit import implicit, shield
+from expfam_jax._src.solve.newton import Expansion, Fence, Problem, newton
+from expfam_jax._src.solve.status import is_converged
+
+_MAX_STEPS = 400
+
+
+def saturate(response: Response, eta: Array, statistic: Array) -> Array:
+    """Return the saturated predictor, searching from the fitted one; NaN if there is none."""
+    fixed, start, target = lax.stop_gradient((response, eta, statistic))
+    eps, mean, folded = epsilon(eta), jax.grad(fixed.cumulant), fixed.geometry.folded
+
+    def matches(point: Array, tolerance: Array | float) -> Array:
+        value, found = jax.value_and_grad(fixed.cumulant)(point)
+        return jnp.isfinite(value) & jnp.all(jnp.abs(found - target) <= tolerance)
+
+    # A count of 0 or a class label is matched only at infinity, which this distance equals to rounding.
+    far = (8 - math.log(eps)) * jnp.sign(target - mean(start))
+    on_edge = matches(far, 4 * eps * jnp.maximum(1, jnp.abs(target))) & (not folded)
+    guess = _power_law_guess(mean, start, target) if len(eta) == 1 and not folded else start
+    guessed = matches(guess, 64 * eps * jnp.abs(target)) & ~on_edge
+
+    def loss(point: Array) -> Expansion:
+        return expand_loss(fixed, point, target)
+
+    def search() -> tuple[Array, Array]:
+        fence = Fence(lambda point: loss(point).hessian[None], lambda step: step[None]) if folded else None
+        problem = Problem(loss, eps * jnp.abs(target), fence=fence)
+        point, status, _, _ = newton(problem, start, max_steps=_MAX_STEPS, valid=~(on_edge | guessed))
+        close = is_converged(status) | matches(point, eps**0.5 * jnp.maximum(1, jnp.abs(target)))
+        return jnp.where(close, point, jnp.nan), is_converged(status)
+
+    point, converged = only_if(~(on_edge | guessed), search, (jnp.where(on_edge, far, guess), guessed))
+    response, statistic = shield(converged, (response, statistic))
+    return implicit(lambda point: expand_loss(response, point, statistic), point, converged)
+
+
+def _power_law_guess(mean: Callable[[Array], Array], start: Array, target: Array) -> Array:
+    """Solve as if the variance were a power of the mean, which is exact for the commonest families."""
+
+    def with_variance(point: Array) -> tuple[Array, Array]:
+        return jax.jvp(mean, (point,), (jnp.ones_like(point),))
+
+    (level, variance), (_, skew) = jax.jvp(with_variance, (start,), (jnp.ones_like(start),))
+    rise, bend = jnp.log(target / level), 1 - skew / variance * level / variance
+    straight = jnp.abs(bend) < 16 * epsilon(start)
+    return start + level / variance * jnp.where(straight, rise, jnp.expm1(bend * rise) / bend)

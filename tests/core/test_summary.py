@@ -1,0 +1,62 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import users
+from helpers import close, flat
+
+import expfam_jax as ef
+
+F = ef.families
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    ("family", "x"),
+    [
+        (users.poisson, RNG.poisson(4, 30)),
+        (F.Gamma(), RNG.gamma(2, size=30)),
+        (F.Normal(), RNG.normal(1e6 + np.arange(30))),
+        (F.MultivariateNormal(2), RNG.normal(1e4 + np.arange(60)).reshape(2, 30).T),
+    ],
+)
+def test_shards_add_up_to_the_whole(family, x):
+    weights = np.r_[np.zeros(10), np.linspace(0.5, 2, 20)]
+    merged = sum(family.summarize(*shard) for shard in zip(np.split(x, 3), np.split(weights, 3), strict=True))
+    whole, parts = family.fit(x, weights), family.fit(merged)
+    close(flat((parts.theta, parts.loglik, parts.nobs)), flat((whole.theta, whole.loglik, weights.sum())))
+    means = jax.tree.map(lambda t: np.average(t, axis=0, weights=weights), family.statistic(x))
+    close(flat(merged.mean), flat(means))
+
+
+@pytest.mark.core
+def test_a_summary_is_a_carry_of_fixed_size():
+    x, normal = RNG.normal(3, 2, (50, 4)), F.Normal()
+    total, _ = jax.lax.scan(lambda s, rows: (s + normal.summarize(rows), None), normal.summarize(x[0]), x[1:])
+    close(normal.fit(total).params["variance"], x.var())
+
+
+def test_many_rows_are_taken_in_blocks():
+    x = RNG.normal(size=(20_001, 30))
+    family = F.MultivariateNormal(30)
+    close(family.fit(x).params["cov"], np.cov(x.T, bias=True), atol=1e-12)
+    memory = jax.jit(family.summarize).lower(x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 5 * x.nbytes  # All of T(x) would take 31 times.
+
+
+def test_summaries_that_do_not_belong_together():
+    with pytest.raises(ValueError, match="another family"):
+        F.Poisson().summarize([1]) + F.Bernoulli().summarize([1])
+    with pytest.raises(ValueError, match="other hyperparameters"):
+        F.Binomial(3).fit(F.Binomial(4).summarize([1]))
+    with pytest.raises(ValueError, match="already holds its weights"):
+        F.Poisson().fit(F.Poisson().summarize([1]), [1])
+
+
+def test_invalid_data_survives_a_merge():
+    with pytest.raises(ValueError, match=r"x\[0\] is -1.0"):
+        F.Poisson().summarize([-1])
+    merged = jax.jit(F.Poisson().summarize)(jnp.array([-1.0])) + F.Poisson().summarize([1])
+    assert jax.jit(F.Poisson().fit)(merged).status == ef.Status.INVALID_DATA
+    with pytest.raises(ValueError, match="invalid data"):
+        F.Poisson().fit(merged)

@@ -1,0 +1,144 @@
+"""Batches of GLMs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import users
+from helpers import close, flat, no_compilation
+from scipy.optimize import linprog
+
+import expfam_jax as ef
+from expfam_jax._src.glm import batch
+
+F = ef.families
+RNG = np.random.default_rng(0)
+MODELS, ROWS = 7, 30
+X = RNG.normal(size=(ROWS, 2))
+Y = RNG.poisson(np.exp(1 + X @ RNG.normal(0, 0.4, (2, MODELS)))).T.astype(float)
+OWN = RNG.uniform(0.5, 2, (MODELS, ROWS))
+
+
+def numbers(fit):
+    names = [
+        "coef",
+        "se",
+        "cov",
+        "deviance",
+        "null_deviance",
+        "loglik",
+        "aic",
+        "dispersion",
+        "status",
+        "aliased",
+    ]
+    return np.concatenate([np.ravel(getattr(fit, name)) for name in names])
+
+
+@pytest.mark.parametrize(
+    ("family", "own", "shared"),
+    [
+        pytest.param(
+            users.poisson, {"y": Y}, {"X": X, "offset": OWN[0], "l2": [0.5, 0]}, marks=pytest.mark.core
+        ),
+        (
+            users.poisson,
+            {"y": Y, "X": RNG.normal(size=(MODELS, ROWS, 2)), "offset": OWN},
+            {"weights": OWN[0]},
+        ),
+        (F.Gamma(), {"y": Y + 0.5, "weights": OWN}, {"X": X}),
+        (F.Categorical(3), {"y": Y % 3}, {"X": X}),
+    ],
+)
+def test_a_batch_is_its_single_fits(family, own, shared):
+    arguments = {"Y" if name == "y" else name: value for name, value in own.items()}
+    fits = ef.glm.fit_many(family, **arguments, **shared, batch_size=3)
+    assert len(fits) == MODELS
+    given = {name: value for name, value in (own | shared).items() if name in ("X", "offset")}
+    predictions = fits.predict(**given)
+    for i, lane in enumerate(fits):
+        rows = {name: value[i] for name, value in own.items()} | shared
+        single = ef.glm.fit(family, **rows)
+        close(numbers(lane), numbers(single), rtol=1e-9)
+        close(predictions[i], single.predict(**{name: rows[name] for name in given}), rtol=1e-9)
+
+
+def test_own_weights_use_the_shared_design_only_where_it_suits(monkeypatch):
+    monkeypatch.setattr(batch, "_WORTH_SHARING", 0)
+    design, trials = np.c_[X[:, 0], np.arange(ROWS) < 5], RNG.integers(20, 40, (MODELS, ROWS))
+    trials[5, :5] = 0
+    successes = RNG.binomial(trials, 0.4)
+    with pytest.warns(ef.AliasingWarning, match="1 of 7 models"):
+        fits = ef.glm.fit_many(F.Binomial(), design, successes, trials=trials, batch_size=2)
+    singles = jax.jit(jax.vmap(lambda y, n: ef.glm.fit(F.Binomial(), design, y, trials=n)))(successes, trials)
+    close(numbers(fits), numbers(singles), rtol=1e-9)
+
+
+@pytest.mark.core
+def test_a_bad_lane_changes_no_other():
+    spoilt = Y.copy()
+    spoilt[1, 4], spoilt[2], spoilt[5, 0] = np.nan, 0, -3
+    with pytest.warns(
+        ef.ConvergenceWarning, match=r"(?s)3 of 7 .*1 NO_MLE, 2 INVALID_DATA.*Y\[1, 4\] is nan"
+    ) as caught:
+        fits = ef.glm.fit_many(users.poisson, X, spoilt)
+    assert len(caught) == 1
+    assert fits.status.tolist() == [0, 5, 2, 0, 0, 5, 0]
+    assert np.isnan(fits.coef[1]).all()
+    good = np.asarray(fits.converged)
+    assert np.array_equal(numbers(fits[good]), numbers(ef.glm.fit_many(users.poisson, X, Y)[good]))
+    assert "4 CONVERGED" in fits.summary()
+
+
+@pytest.mark.core
+def test_a_second_batch_does_not_retrace():
+    ef.glm.fit_many(users.poisson, X, Y)
+    with no_compilation():
+        ef.glm.fit_many(users.poisson, X + 1, Y[::-1], l2=3)
+
+
+def test_indexing():
+    fits = ef.glm.fit_many(users.poisson, X, Y)
+    close(fits[-1].coef, fits.coef[6])
+    close(fits[1:3].slopes, fits.coef[1:3, 1:])
+    close(fits[[4, 0]].intercept, fits.coef[jnp.array([4, 0]), 0])
+    with pytest.raises(IndexError):
+        fits[7]
+    with pytest.raises(ValueError, match=r"pass Y\.T"):
+        ef.glm.fit_many(users.poisson, X, Y.T)
+
+
+def test_working_memory_does_not_grow_with_the_models():
+    def scratch(models):
+        shapes = jax.ShapeDtypeStruct((500, 7), float), jax.ShapeDtypeStruct((models, 500), np.int32)
+        program = jax.jit(lambda X, Y: ef.glm.fit_many(users.poisson, X, Y)).lower(*shapes).compile()
+        return (
+            program.memory_analysis().temp_size_in_bytes - 2 * program.memory_analysis().output_size_in_bytes
+        )
+
+    assert scratch(200_003) < 50e6
+
+
+def has_no_mle(kind, X, y):
+    """Ask a linear program for a direction that harms no row and helps some."""
+    design = np.c_[np.ones(len(X)), X]
+    free, held = (
+        (design * (2 * y - 1)[:, None], design[:0]) if kind == "binary" else (-design[y == 0], design[y > 0])
+    )
+    found = linprog(-free.sum(axis=0), -free, np.zeros(len(free)), held, np.zeros(len(held)), bounds=(-1, 1))
+    return found.fun < -1e-7
+
+
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [("binary", F.Bernoulli()), ("binary", users.naive_bernoulli), ("counts", users.poisson)],
+)
+def test_no_mle_agrees_with_a_linear_program(kind, family):
+    rng, shape = np.random.default_rng(1), (400, 14, 3)
+    designs = np.where(rng.random((400, 1, 3)) < 0.4, rng.random(shape) < 0.25, rng.normal(size=shape))
+    eta = (designs @ rng.normal(size=(400, 3, 1)))[..., 0]
+    y = rng.logistic(eta) > 0 if kind == "binary" else rng.poisson(np.exp(eta - 1))
+    status = jax.jit(lambda X, Y: ef.glm.fit_many(family, X, Y).status)(designs, y)
+    expected = np.array([has_no_mle(kind, *pair) for pair in zip(designs, y, strict=True)])
+    assert 50 < expected.sum() < 350
+    close(status, flat(np.where(expected, ef.Status.NO_MLE, ef.Status.CONVERGED)))

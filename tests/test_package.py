@@ -1,0 +1,102 @@
+"""The layout of the package, and the examples in its documents."""
+
+import ast
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import expfam_jax as ef
+
+PACKAGE = Path(ef.__file__).parent
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    {"base"},
+    {"special"},
+    {"solve"},
+    {"core"},
+    {"families", "chain", "graph"},
+    {"regression"},
+    {"glm", "kernel"},
+    {"crf", "latent", "bayesnet"},
+    {"frontends"},
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+@pytest.mark.core
+def test_imports_point_up_the_layers():
+    sources = list((PACKAGE / "_src").glob("*/**/*.py"))
+    assert len(sources) > 20
+    for path in sources:
+        own = path.relative_to(PACKAGE / "_src").parts[0]
+        for name in imported(path):
+            assert not name.startswith(("jax._src", "jax.experimental.sparse")), f"{path} imports {name}"
+            if name.startswith("expfam_jax"):
+                assert name.startswith("expfam_jax._src."), f"{path} imports the public module {name}"
+                other = name.split(".")[2]
+                assert other == own or LEVEL[other] < LEVEL[own], f"{path} imports {name}"
+
+
+@pytest.mark.parametrize("module", [ef, ef.families, ef.glm, ef.special, ef.support])
+def test_public_modules_only_export(module):
+    tree = ast.parse(Path(module.__file__).read_text(encoding="utf-8"))
+    assert not [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    assert sorted(module.__all__) == sorted(name for name in vars(module) if not name.startswith("_"))
+    assert all(getattr(module, name).__doc__ for name in module.__all__)
+
+
+def run(*args, cwd):
+    result = subprocess.run([sys.executable, "-W", "error", *args], cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_import_changes_no_setting_and_starts_no_backend(tmp_path):
+    program = """
+import sys, jax
+before = dict(jax.config.values)
+import expfam_jax
+assert before == {name: jax.config.values[name] for name in before}
+jax.config.update("jax_num_cpu_devices", 2)  # This raises once a backend has started.
+print(sorted({"pandas", "formulaic", "sklearn", "matplotlib"} & set(sys.modules)))
+"""
+    assert run("-c", program, cwd=tmp_path).strip() == "[]"
+
+
+@pytest.mark.core
+def test_demo_runs_anywhere(tmp_path):
+    output = run("-m", "expfam_jax", cwd=tmp_path)
+    assert "5,000 of 5,000 converged" in output
+    autodiff, refit = map(float, re.search(r"jax.grad: (\S+), by refitting: (\S+)", output).groups())
+    assert autodiff == pytest.approx(refit, rel=1e-3)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
+)
+def test_examples_in_documents(page, doctest_namespace):
+    """Each page's `python` blocks run, and its `pycon` blocks print what they show."""
+    names = dict(doctest_namespace)
+    for kind, code in re.findall(r"```(python|pycon)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        if kind == "python":
+            exec(code, names)
+        else:
+            example = doctest.DocTestParser().get_doctest(code, names, page.name, str(page), 0)
+            assert not doctest.DocTestRunner().run(example, clear_globs=False).failed
+            names = example.globs
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), f"{page.name} links to {target}"
