@@ -1,5 +1,8 @@
 """Settings shared by the tests and the docstring examples."""
 
+import os
+from pathlib import Path
+
 import jax
 import pytest
 
@@ -8,7 +11,20 @@ import expfam_jax
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+# The suite's time is nearly all compilation. Setting XLA_FLAGS, even to nothing, restores XLA's defaults.
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0")
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".cache" / "jax"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
 
 @pytest.fixture(autouse=True)
 def _names_for_examples(doctest_namespace):
     doctest_namespace.update(ef=expfam_jax, jax=jax, jnp=jax.numpy)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """Each compiled program holds memory maps, of which a process has a limited number."""
+    yield
+    jax.clear_caches()

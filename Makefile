@@ -1,0 +1,36 @@
+# Each target installs what it needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-core lint bench clean
+
+demo: $(VENV)/.has-core
+	$(BIN)/python -m expfam_jax
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-core: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m core
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python bench/batch_glm.py
+	$(BIN)/python bench/memory.py
+	$(BIN)/python bench/pasilla.py
+
+clean:
+	rm -rf $(VENV)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# PINS adds requirements, as in: make test PINS=jax==0.10.2
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".$(filter-out [core],[$*])" $(PINS)
+	touch $@
