@@ -1,4 +1,4 @@
-"""Many small Poisson GLMs of a user-written family, beside a statsmodels loop and plain vmapped Newton steps."""
+"""Many small Poisson GLMs of a user's family, beside a statsmodels loop and plain vmapped Newton steps."""
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,7 @@ def main():
     assert np.all(status == ef.Status.CONVERGED)
     np.testing.assert_allclose(coef, peer_coef, rtol=0, atol=1e-6)
     np.testing.assert_allclose(se, peer_se, rtol=1e-4)  # statsmodels takes them from its last step but one.
-    print(f"{MODELS:,} Poisson GLMs, n = 500, 8 coefficients, float64, JAX {jax.__version__} on {jax.default_backend()}")
+    print(f"{MODELS:,} GLMs, n = 500, p = 8, float64, JAX {jax.__version__} on {jax.default_backend()}")
     print(f"{'statsmodels loop':42}{peer:8.2f} s")
     for name, first, seconds in [
         ("fit_many under jit: coef, se and status", cold, warm),
@@ -50,7 +50,9 @@ def main():
         ("six plain vmapped Newton steps", plain_cold, plain),
     ]:
         print(f"{name:42}{seconds:8.2f} s {peer / seconds:6.0f}x   first call {first:.1f} s")
-    print(f"one fit: {single * 1e3:.2f} ms, first call {single_cold:.1f} s; statsmodels {peer / MODELS * 1e3:.2f} ms")
+    print(
+        f"one fit {single * 1e3:.2f} ms, first {single_cold:.1f} s; statsmodels {peer / MODELS * 1e3:.2f} ms"
+    )
 
 
 if __name__ == "__main__":

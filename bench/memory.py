@@ -23,10 +23,14 @@ def measure(models):
 def main():
     base = None
     for models in (1000, 20_000, 200_000):
-        output = subprocess.run([sys.executable, __file__, str(models)], check=True, stdout=subprocess.PIPE).stdout
+        output = subprocess.run(
+            [sys.executable, __file__, str(models)], check=True, stdout=subprocess.PIPE
+        ).stdout
         size, peak, seconds = map(float, output.split())
-        growth = "" if base is None else f", which is {(peak - base) / size:.2f} x Y above the first"
-        print(f"{models:7,} models in {seconds:4.1f} s: Y is {size / 1e6:3.0f} MB, the peak {peak / 1e6:,.0f} MB{growth}")
+        growth = "" if base is None else f" = the first + {(peak - base) / size:.2f} Y"
+        print(
+            f"{models:7,} models, {seconds:4.1f} s: Y {size / 1e6:3.0f} MB, peak {peak / 1e6:,.0f} MB{growth}"
+        )
         base = base or peak
 
 

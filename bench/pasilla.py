@@ -1,4 +1,4 @@
-"""One Poisson GLM for each gene of the pasilla counts, checked against the closed form, beside statsmodels."""
+"""One Poisson GLM a gene on the pasilla counts, checked against the closed form, beside statsmodels."""
 
 import sys
 import warnings
@@ -37,7 +37,7 @@ def main(folder):
 
     print(fits.summary())
     print(f"\nLargest relative error against the closed form: coef {errors[0]:.0e}, se {errors[1]:.0e}")
-    print(f"fit_many {warm:.2f} s, first call {cold:.1f} s; statsmodels loop {peer:.1f} s: {peer / warm:.0f}x")
+    print(f"fit_many {warm:.2f} s, first call {cold:.1f} s; statsmodels {peer:.1f} s: {peer / warm:.0f}x")
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def test_the_units_of_y_do_not_matter(scale, shift):
 
 def test_gamma_follows_r_and_reports_a_true_likelihood():
     fit = ef.glm.fit(F.Gamma(), X, POSITIVES, weights=WEIGHTS)
-    mean = 1 / (DESIGN @ fit.coef)
+    mean = 1 / (DESIGN @ np.asarray(fit.coef))
     close(DESIGN.T @ (WEIGHTS * (POSITIVES - mean)), 0, atol=1e-12)
     close(fit.dispersion, WEIGHTS @ (POSITIVES / mean - 1) ** 2 / 57)
     close(fit.cov, fit.dispersion * np.linalg.inv(DESIGN.T * (WEIGHTS * mean**2) @ DESIGN))

@@ -10,7 +10,7 @@ from helpers import D_COEF, D_SE, D_X, D_Y, close, flat
 import expfam_jax as ef
 
 F = ef.families
-GAMMA_Y = [1, 1.5, 1, 2, 40]
+GAMMA_Y = np.array([1, 1.5, 1, 2, 40])
 
 
 @pytest.mark.parametrize("name", ["y", "weights", "offset"])

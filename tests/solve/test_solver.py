@@ -51,6 +51,14 @@ def test_derivatives_of_every_order_and_mode():
     close(jax.jacfwd(jax.hessian(log_by_fitting))(2.0), 2 / 8)
 
 
+def test_derivatives_inside_a_scan():
+    def scanned(level):
+        return jnp.sum(jax.lax.map(log_by_fitting, level * jnp.ones(2))) / 2
+
+    close(jax.hessian(scanned)(2.0), -1 / 4)
+    close(jax.grad(jax.grad(jax.grad(scanned)))(2.0), 2 / 8)
+
+
 def test_a_failure_has_nan_derivatives_unless_masked():
     levels = jnp.array([2.0, 0.0, jnp.nan])
     for jacobian in (jax.jacfwd, jax.jacrev):

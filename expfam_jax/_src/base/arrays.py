@@ -36,7 +36,7 @@ def _on_host(value: Any, name: str) -> np.ndarray:
         raise ValueError(f"{name} is a sparse matrix, but must be dense. Pass {name}.toarray().")
     try:
         if isinstance(value, np.ma.MaskedArray):
-            return value.astype(float).filled(np.nan)
+            return np.ma.filled(value.astype(float), np.nan)
         array = np.asarray(value)
         if array.dtype != object:
             return array

@@ -30,7 +30,7 @@ def broadcast_map(function: Callable[..., Any], args: tuple, ranks: tuple, block
         raise ValueError(f"The leading axes {shapes} do not broadcast. Give them equal lengths.") from None
 
     def one(*items: Array) -> Any:
-        return function(*structure.unflatten(items))
+        return function(*jax.tree.unflatten(structure, items))
 
     if block is not None and math.prod(batch) > block:
         return _map_flattened(one, leaves, batches, batch, block)
@@ -121,7 +121,7 @@ def reduce_blocks(
         return choose(index == 0, new, combine(total, new)), None
 
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, np.int32(0)))
-    return lax.scan(add, zero, np.arange(len(starts), dtype=np.int32))[0]
+    return lax.scan(add, zero, jnp.arange(len(starts), dtype=jnp.int32))[0]
 
 
 def choose(condition: Array, yes: _Tree, no: _Tree) -> _Tree:

@@ -8,12 +8,12 @@ import jax
 _Class = TypeVar("_Class", bound=type)
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static() -> Any:
     """Mark a field as structure: it is hashable, and a new value recompiles."""
-    return dataclasses.field(default=default, metadata={"static": True})
+    return dataclasses.field(metadata={"static": True})
 
 
-@dataclass_transform(frozen_default=True, eq_default=False)
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
 def pytree(cls: _Class) -> _Class:
     """Make `cls` a frozen dataclass whose fields are leaves unless marked `static`."""
     dataclasses.dataclass(frozen=True, eq=False)(cls)

@@ -163,7 +163,7 @@ class Family:
         return self.cumulant(theta, 2)
 
     def cumulant(self, theta: Natural, order: int) -> Array:
-        """Return ∇ᵏA(θ) for k = `order`, with k axes over θ flattened, or a scalar for a scalar θ.
+        """Return ∇ᵏA(θ) for k = `order`, with k axes over θ flattened, or none for a scalar θ.
 
         >>> float(ef.families.Bernoulli().cumulant(0.0, 4))
         -0.125
@@ -171,8 +171,8 @@ class Family:
         order, size = check_size("order", order, 0), self._form.layout.size
         if order > _HIGHEST_ORDER or size**order > _LARGEST_CUMULANT:
             raise ValueError(
-                f"A cumulant of order {order} over {size:,} entries of θ is too large: the limits are order "
-                f"{_HIGHEST_ORDER} and {_LARGEST_CUMULANT:,} numbers. Take jax.jvp of moments along a direction."
+                f"A cumulant of order {order} over {size:,} entries of θ is too large: the limits are "
+                f"order {_HIGHEST_ORDER} and {_LARGEST_CUMULANT:,} numbers. Take jax.jvp of moments instead."
             )
         return self._derive(derived.Cumulant(order), {"theta": theta})
 
@@ -196,8 +196,8 @@ class Family:
         if (found := concrete(found)) is not None and not found.all():
             where = entry("moments", np.argwhere(~found)[0])
             warn(
-                f"Found no θ for {where} ({np.sum(~found):,} of {found.size:,} failed), so the result is NaN. "
-                f"Moments must lie strictly inside the range of T(x), by more than rounding."
+                f"Found no θ for {where} ({np.sum(~found):,} of {found.size:,} failed), so it is NaN. "
+                "Moments must lie strictly inside the range of T(x), by more than rounding."
             )
         return theta
 

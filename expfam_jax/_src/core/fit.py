@@ -99,7 +99,9 @@ class Fit(Estimate):
             return f"{status.size:,} fits of {name}: {tally(status)}"
         rows = [[key, number(concrete(value))] for key, value in self.params.items()]
         rows.append(["log-likelihood", number(concrete(self.loglik))])
-        heading = f"Fit of {name} to {number(concrete(self.nobs), 12)} observations: {Status(status).name}"
+        heading = (
+            f"Fit of {name} to {number(concrete(self.nobs), 12)} observations: {Status(int(status)).name}"
+        )
         return heading + table(["", ""], rows)
 
 
@@ -125,7 +127,7 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any) -> Fit:
     if status is None or status == Status.CONVERGED:
         return result
     if status != Status.INVALID_DATA:
-        warn(_explain(Status(status), dtype))
+        warn(_explain(Status(int(status)), dtype))
         return result
     if prior is not None and not flatten_prior(prior, form.layout).is_valid():
         raise ValueError(
@@ -141,7 +143,7 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any) -> Fit:
 def _explain(status: Status, dtype: np.dtype) -> str:
     if status == Status.NO_MLE:
         return (
-            "No maximum-likelihood estimate exists: the mean of T(x) is on the edge of what the family allows, "
+            "No maximum-likelihood estimate exists: the mean of T(x) is on the edge of its range, "
             "as when all values are equal, a class never occurs or columns are collinear. "
             "Add data, or pass prior=ef.NormalPrior(...)."
         )
@@ -165,12 +167,12 @@ def _fit(family: "Family", x: Array | Summary, weights: Array | None, given: Nor
     centred, status, steps = match(target, valid, constant=low == high)
 
     converged = is_converged(status)
-    form, mean, count, rows = shield(converged, (form, mean, count, (None if x is summary else x, weights)))
+    form, mean, count = shield(converged, (form, mean, count))
     theta = form.translate(centred, summary._centre)
     if isinstance(x, Summary) or form.definition.hooks.log_prob is None:
         loglik = count * (inner(centred, mean) - form.cumulant(centred)) + log_base
     else:
-        loglik = _log_likelihood(form, centred, summary._centre, *rows)
+        loglik = _log_likelihood(form, centred, summary._centre, *shield(converged, (x, weights)))
     estimates = form.layout.unravel(theta), params_of(form, theta), loglik, centred
     estimates = jax.tree.map(lambda value: jnp.where(valid, value, jnp.nan), estimates)
     theta, params, loglik, centred = mark_failure(converged, estimates, (family, x, weights, prior))
@@ -205,7 +207,7 @@ def _covariance(fits: Fit) -> Array:
 
         def objective(move: Array) -> Array:
             theta = centred + basis @ move
-            return target.count * form.cumulant(theta) + target.penalty(theta)
+            return target.nobs * form.cumulant(theta) + target.penalty(theta)
 
         inverse, _ = inverse_and_logdet(expand(objective, jnp.zeros(target.size(), centred.dtype)).hessian)
         moved = jax.vmap(form.translate, (1, None), 1)(basis, target.centre)

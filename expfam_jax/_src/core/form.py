@@ -96,11 +96,11 @@ def inner(a: Array, b: Array) -> Array:
 def expand(function: Callable[[Array], Array], point: Array) -> Expansion:
     """Return a function's value, gradient and Hessian, computing what they share once."""
 
-    def along(direction: Array) -> Expansion:
+    def along(direction: Array) -> tuple[Array, Array, Array]:
         (value, gradient), (_, row) = jax.jvp(jax.value_and_grad(function), (point,), (direction,))
-        return Expansion(value, gradient, row)
+        return value, gradient, row
 
     if len(point) == 1:
         value, gradient, row = along(jnp.ones_like(point))
         return Expansion(value, gradient, row[None])
-    return jax.vmap(along, out_axes=Expansion(None, None, 0))(jnp.eye(len(point), dtype=point.dtype))
+    return Expansion(*jax.vmap(along, out_axes=(None, None, 0))(jnp.eye(len(point), dtype=point.dtype)))

@@ -62,7 +62,7 @@ class Geometry:
         return lambda z: form.cumulant(self.embed(z))
 
     def start(self, form: Form, dtype: np.dtype) -> Array:
-        """Return a valid z. Hyperparameters can move the domain, so with them the guesses are tried afresh."""
+        """Return a valid z. Hyperparameters can move the domain, so they call for a new search."""
         if not form.hyper:
             return jnp.asarray(self.starts[0], dtype)
         starts, cumulant = jnp.asarray(self.starts, dtype), self.cumulant(lax.stop_gradient(form))
@@ -71,7 +71,7 @@ class Geometry:
             value, _, fisher = expand(cumulant, starts[count])
             return ~(jnp.isfinite(value) & jnp.all(factorise(fisher)[1] > 0)) & (count < len(starts) - 1)
 
-        return starts[lax.while_loop(invalid, lambda count: count + 1, 0)]
+        return starts[lax.while_loop(invalid, lambda count: count + 1, jnp.int32(0))]
 
 
 @studied

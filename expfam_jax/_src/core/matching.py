@@ -30,11 +30,11 @@ class Match(NamedTuple):
 
 
 class Target(NamedTuple):
-    """The objective count · (A(θ) − ⟨θ, mean⟩), plus the prior's penalty on θ translated by `centre`."""
+    """The objective nobs · (A(θ) − ⟨θ, mean⟩), plus the prior's penalty on θ translated by `centre`."""
 
     form: Form
     mean: Array
-    count: Array | float = 1.0
+    nobs: Array | float = 1.0
     prior: FlatPrior | None = None
     centre: Array | None = None
 
@@ -58,8 +58,8 @@ class Target(NamedTuple):
     def expand(self, point: Array) -> Expansion:
         """Expand the objective, divided by the count so that one tolerance serves any amount of data."""
         shape = geometry(self.form.definition)
-        whole = jnp.maximum(self.count, 1) if self.prior is not None else 1
-        share = self.count / whole if self.prior is not None else 1
+        whole = jnp.maximum(self.nobs, 1) if self.prior is not None else 1
+        share = self.nobs / whole if self.prior is not None else 1
 
         def objective(point: Array) -> Array:
             z = point[: shape.rank]

@@ -100,7 +100,8 @@ def explain_observation(form: Form, x: np.ndarray, where: str) -> str:
         known = "".join(
             f", and {name} is {number(form.hyper[name])}" for name in definition.support._hyper_names()
         )
-        return f"{where} is {shown}, but {definition.label} takes {definition.support._describe()}{known}. {remedy}"
+        takes = definition.support._describe() + known
+        return f"{where} is {shown}, but {definition.label} takes {takes}. {remedy}"
     if not jnp.isfinite(form.statistic(jnp.asarray(x))).all():
         return f"{where} is {shown}, where T of {definition.label} is not finite in {x.dtype}. {remedy}"
     reason = (

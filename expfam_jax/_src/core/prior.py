@@ -19,7 +19,7 @@ from expfam_jax._src.special.matrices import inverse_and_logdet
 class NormalPrior:
     """θ ~ Normal(mean, variance), which makes `family.fit` return the posterior mode.
 
-    Each argument is a scalar or is shaped like θ; `variance` may also be a covariance matrix over θ flattened.
+    Each argument is a scalar or is shaped like θ; `variance` may also be a matrix over θ flattened.
 
     >>> fit = ef.families.Bernoulli().fit([1, 1, 1], prior=ef.NormalPrior(mean=0.0, variance=1.0))
     >>> round(float(fit.theta), 4)

@@ -94,7 +94,7 @@ def survey(definition: Definition, cumulant: Cumulant, starts: np.ndarray) -> Su
 
 
 def _null_space(value: np.ndarray, mean: np.ndarray, fisher: np.ndarray) -> np.ndarray | None:
-    """Return the null space of a Fisher matrix, or None if these cannot be the cumulants of a distribution."""
+    """Return the null space of a Fisher matrix, or None if no distribution has these cumulants."""
     if not all(np.isfinite(part).all() for part in (value, mean, fisher)):
         return None
     rounding = 100 * float(np.finfo(fisher.dtype).eps)

@@ -23,7 +23,7 @@ _BLOCK_ENTRIES = 2**18
 class Tally(NamedTuple):
     """Running statistics of T over weighted rows."""
 
-    count: Array
+    nobs: Array
     mean: Array
     log_base: Array
     """Σ weight · log h(x)."""
@@ -51,7 +51,7 @@ class Summary:
     @property
     def nobs(self) -> Array:
         """The sum of the weights."""
-        return self._tally.count
+        return self._tally.nobs
 
     @property
     def mean(self) -> Natural:
@@ -165,8 +165,8 @@ def _blend(a: Array, a_count: Array, b: Array, b_count: Array) -> Array:
 
 def _merge(a: Tally, b: Tally) -> Tally:
     return Tally(
-        a.count + b.count,
-        _blend(a.mean, a.count, b.mean, b.count),
+        a.nobs + b.nobs,
+        _blend(a.mean, a.nobs, b.mean, b.nobs),
         a.log_base + b.log_base,
         jnp.minimum(a.low, b.low),
         jnp.maximum(a.high, b.high),
@@ -174,9 +174,9 @@ def _merge(a: Tally, b: Tally) -> Tally:
     )
 
 
-def _recentre(summary: Summary, centre: Array) -> Tally:
-    """Return the tally about another centre. T(x + by) is an affine map of T(x): `translate`, transposed."""
-    form, tally, by = summary._form, summary._tally, summary._centre - centre
+def _recentre(summary: Summary, by: Array) -> Tally:
+    """Return the tally of x + `by`. T(x + by) is an affine map of T(x): `translate`, transposed."""
+    form, tally = summary._form, summary._tally
     origin = form.statistic(jnp.zeros_like(by))
     _, transposed = jax.vjp(lambda theta: form.translate(theta, -by), tally.mean)
     return tally._replace(mean=transposed(tally.mean - origin)[0] + form.statistic(by))
@@ -184,8 +184,8 @@ def _recentre(summary: Summary, centre: Array) -> Tally:
 
 @full_precision
 def _uncentred_mean(summary: Summary) -> Array:
-    tally = summary._tally if summary._centre is None else _recentre(summary, jnp.zeros_like(summary._centre))
-    return jnp.where(tally.valid & (tally.count > 0), tally.mean, jnp.nan)
+    tally = summary._tally if summary._centre is None else _recentre(summary, summary._centre)
+    return jnp.where(tally.valid & (tally.nobs > 0), tally.mean, jnp.nan)
 
 
 @jax.jit
@@ -196,7 +196,9 @@ def _add(first: Summary, second: Summary) -> Summary:
         if a._centre is None or b._centre is None:
             return dataclasses.replace(a, _tally=_merge(a._tally, b._tally))
         centre = lax.stop_gradient(_blend(a._centre, a.nobs, b._centre, b.nobs))
-        return Summary(a._form, _merge(_recentre(a, centre), _recentre(b, centre)), centre)
+        return Summary(
+            a._form, _merge(_recentre(a, a._centre - centre), _recentre(b, b._centre - centre)), centre
+        )
 
     return map_lanes(add, (first, second), first.nobs.ndim)
 

@@ -19,7 +19,7 @@ _FAR = [60.0, 400.0, 1000.0]
 
 
 def with_straight_tails(definition: Definition, cumulant: Callable[[Array], Array], theta: Array) -> Array:
-    """Return `cumulant(theta)`, from its tangent beyond the point where a broken tail is straight to rounding."""
+    """Return `cumulant(theta)`, from its tangent where a broken tail is straight to rounding."""
     low, high = _broken_tails(definition)
     if not (low or high):
         return cumulant(theta)

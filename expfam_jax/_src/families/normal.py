@@ -113,7 +113,7 @@ _MULTIVARIATE: dict[str, Any] = {
 
 
 def MultivariateNormal(d: int) -> Family:
-    """Vectors of `d` numbers, with parameters `mean` and `cov`. T = (x, xxᵀ) and θ = (cov⁻¹ mean, −cov⁻¹ / 2).
+    """Vectors of `d` numbers, with parameters `mean` and `cov`. T = (x, xxᵀ), θ = (cov⁻¹ mean, −cov⁻¹ / 2).
 
     >>> fit = ef.families.MultivariateNormal(2).fit([[0, 0], [2, 0], [0, 4], [2, 4]])
     >>> fit.params["cov"].tolist()

@@ -30,11 +30,10 @@ def _draw(rng: np.random.Generator, theta: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    """Define a family, derive its moments, fit it, regress with it, and differentiate through a fit."""
+    """Define a family, derive its moments, fit it, regress with it, and differentiate a fit."""
     began, rng, device = time.perf_counter(), np.random.default_rng(0), jax.devices()[0]
-    print(
-        f"expfam_jax on {device.platform} ({device.device_kind}), in {jnp.result_type(float)}\n\n{_DEFINITION}"
-    )
+    print(f"expfam_jax on {device.platform} ({device.device_kind}), in {jnp.result_type(float)}\n")
+    print(_DEFINITION)
     family = Family(T=lambda x: x, A=lambda theta: log_expm1(jnp.exp(theta)), log_h=lambda x: -gammaln(x + 1))
 
     x = _draw(rng, np.full(10_000, 0.5))

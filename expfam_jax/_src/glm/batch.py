@@ -51,7 +51,7 @@ def default_batch_size(inputs: Inputs) -> int:
 def estimate_many(
     model: Model, family: Family, own: Data, shared: Data, settings: Settings, batch_size: int
 ) -> GLMFit:
-    """Fit a model for each leading index of `own`. Each array is in `own` or `shared`, and None in the other."""
+    """Fit a model for each leading index of `own`. What is None there is taken from `shared`."""
     dtype, width = settings.l2.dtype, Response(family._form, model.scale).width
 
     def join(lane: Data) -> Data:
@@ -80,7 +80,7 @@ def estimate_many(
 
 def _basis_suits(columns: Columns, data: Data) -> Array:
     """Return whether a model's own weights leave the shared columns far from aliased."""
-    weights = effective_weights(data.weights, data.trials)
+    weights: Any = effective_weights(data.weights, data.trials)
     design, penalty = lax.stop_gradient((dataclasses.replace(columns.design, width=1), columns.basis.penalty))
     gram = design.gram((weights / jnp.mean(weights))[:, None, None]) + penalty
     return ~jnp.any(weights > 0) | jnp.all(factorise(gram)[1] >= len(weights) * epsilon(gram) ** 0.25)

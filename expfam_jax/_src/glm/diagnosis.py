@@ -42,7 +42,7 @@ def report(inputs: Inputs, fit: GLMFit, moving: Array) -> None:
             cause += ". Add data, or drop the unused class"
         warn(f"No maximum-likelihood estimate exists: {cause}.")
     elif status != Status.CONVERGED:
-        warn(_advice(Status(status), inputs, fit))
+        warn(_advice(Status(int(status)), inputs, fit))
     else:
         _warn_of_aliasing(inputs, fit)
 
@@ -79,7 +79,7 @@ def _explain_invalid(inputs: Inputs, lane: int) -> str:
 
 def _advice(status: Status, inputs: Inputs, fit: GLMFit) -> str:
     if status == Status.NO_MLE:
-        return "No maximum-likelihood estimate exists, as when classes are separated or a group is all 0. Pass l2=..."
+        return "No maximum-likelihood estimate exists: classes are separated or a group is all 0. Try l2=..."
     if status == Status.MAX_STEPS:
         return f"The fit did not converge in {int(fit.steps)} steps. Raise max_steps, or pass l2=..."
     if int(fit.steps) == 0:
@@ -95,9 +95,9 @@ def _warn_of_aliasing(inputs: Inputs, fit: GLMFit) -> None:
     if aliased.any():
         where = f" in {aliased.any(axis=1).sum():,} of {len(aliased):,} models" if aliased.ndim > 1 else ""
         warn(
-            f"Aliased{where}: {_name(fit, np.atleast_2d(aliased).any(axis=0))}. Such a column depends on those "
-            f"before it, to within rounding in {inputs.settings.l2.dtype}, so it gets coefficient 0 and standard "
-            "error NaN. Drop it, or centre it if its values are large and vary little.",
+            f"Aliased{where}: {_name(fit, np.atleast_2d(aliased).sum(axis=0))}. Such a column depends on "
+            f"those before it, to within rounding in {inputs.settings.l2.dtype}, so it gets coefficient 0 "
+            "and standard error NaN. Drop it, or centre it if its values are large and vary little.",
             AliasingWarning,
         )
 

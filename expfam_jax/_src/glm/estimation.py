@@ -86,12 +86,27 @@ def estimate(
 
     shape = (len(basis.aliased), *response.coef_shape)
     coef = (basis.transform @ slopes.reshape(-1, width)).reshape(shape)
-    numbers = coef, se.reshape(shape), cov, deviance, null_deviance, loglik, dispersion, shared
-    numbers = mark_failure(
-        converged, tuple(jnp.where(valid, n, jnp.nan) for n in numbers), (family, data, settings)
-    )
+    numbers = {
+        "coef": coef,
+        "se": se.reshape(shape),
+        "cov": cov,
+        "deviance": deviance,
+        "null_deviance": null_deviance,
+        "loglik": loglik,
+        "dispersion": dispersion,
+        "_shared": shared,
+    }
+    numbers = {name: jnp.where(valid, value, jnp.nan) for name, value in numbers.items()}
     fit = GLMFit(
-        family, *numbers, basis.aliased & valid, nobs, nobs - rank, solution.status, solution.steps, model
+        family=family,
+        aliased=basis.aliased & valid,
+        nobs=nobs,
+        df_resid=nobs - rank,
+        status=solution.status,
+        steps=solution.steps,
+        _model=model,
+        _names=None,
+        **mark_failure(converged, numbers, (family, data, settings)),
     )
 
     moving = jnp.abs(basis.transform @ solution.direction[: len(slopes)].reshape(-1, width))

@@ -103,7 +103,7 @@ def fit_many(
         Y: (models, n, *event_shape).
         batch_size: how many models to fit at a time. It bounds memory, and changes no result beyond rounding.
 
-    The other arguments are those of `fit`. `weights`, `offset`, `trials` and `init` may have a leading models axis.
+    The others are as in `fit`; `weights`, `offset`, `trials` and `init` may have a leading models axis.
     """
     options = {"l2": l2, "dispersion": dispersion, "tol": tol, "max_steps": max_steps}
     data = Data(X, Y, weights, offset, trials, init)

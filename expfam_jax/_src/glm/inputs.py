@@ -165,6 +165,6 @@ def _positive(value: Any, name: str, dtype: np.dtype) -> Any:
 def raise_for_penalty(inputs: Inputs) -> None:
     """Raise if `l2` is known, and is no penalty."""
     l2 = concrete(inputs.settings.l2)
-    if l2 is not None and not penalty_matrix(l2, len(l2) if l2.ndim else 1)[1]:
+    if l2 is not None and not penalty_matrix(jax.numpy.asarray(l2), len(l2) if l2.ndim else 1)[1]:
         wanted = "positive semidefinite" if l2.ndim == 2 else "at least 0"
         raise ValueError(f"l2 must be finite and {wanted}, but is {number(l2)}. Use 0 for no penalty.")

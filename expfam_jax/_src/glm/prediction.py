@@ -47,8 +47,8 @@ def predict(fit: "GLMFit", X: Any, kind: str, given: dict[str, Any]) -> Any:
     result, outside = _predict(dataclasses.replace(fit, _names=None), cast(arrays, dtype), kind, batched)
     if (outside := concrete(outside)) is not None and outside.any():
         warn(
-            f"{outside.sum():,} predictions are NaN, the first at row {np.argwhere(outside)[0][-1]}: the predictor "
-            f"leaves the domain of {fit.family._form.definition.label} there. Predict nearer to the data.",
+            f"{outside.sum():,} predictions are NaN, the first at row {np.argwhere(outside)[0][-1]}: the "
+            f"predictor leaves the domain of {response.form.definition.label}. Predict nearer to the data.",
             RuntimeWarning,
         )
     return result

@@ -22,6 +22,11 @@ def _on_host(fit: "GLMFit") -> "GLMFit":
     return jax.tree.map(concrete, fit)
 
 
+def _title(fit: "GLMFit") -> str:
+    name = fit.family._form.definition.name
+    return f"{f'of {name} ' if name else ''}with the {fit.link} link"
+
+
 def _labels(fit: "GLMFit") -> list[str]:
     """Label each entry of `coef.ravel()`; a vector statistic adds the index of its entry, such as a class."""
     response = Response(fit.family._form, fit._model.scale)
@@ -48,8 +53,7 @@ def describe(fit: "GLMFit") -> str:
     ]
     df_null = fit.df_resid + width * (np.sum(~fit.aliased) - fit._model.intercept)
     lines = [
-        f"GLM of {fit.family.name} with the {fit.link} link, on {fit.nobs:,} rows: "
-        f"{Status(fit.status).name} after {fit.steps} steps",
+        f"GLM {_title(fit)}, on {fit.nobs:,} rows: {Status(int(fit.status)).name} after {fit.steps} steps",
         "",
         table(["", "Estimate", "Std. Error", f"{test} value", f"Pr(>|{test}|)"], rows),
         "",
@@ -65,9 +69,7 @@ def describe(fit: "GLMFit") -> str:
 def describe_batch(fits: "GLMFit") -> str:
     """Return the statuses of a batch, and the spread of each coefficient over the converged fits."""
     fits = _on_host(fits)
-    heading = (
-        f"{fits.status.size:,} GLMs of {fits.family.name} with the {fits.link} link: {tally(fits.status)}"
-    )
+    heading = f"{fits.status.size:,} GLMs {_title(fits)}: {tally(np.asarray(fits.status))}"
     if not np.any(fits.converged):
         return heading
     coef = fits.coef[fits.converged]

@@ -22,7 +22,7 @@ from expfam_jax._src.glm.printing import describe, describe_batch
 
 @pytree
 class GLMFit(Estimate):
-    """A fitted GLM. From `fit_many` or `vmap` every array has a leading models axis, and `fits[i]` is one fit."""
+    """A fitted GLM. In a batch every array has a leading models axis, and `fits[i]` is one fit."""
 
     family: Family
     coef: Array
@@ -46,7 +46,7 @@ class GLMFit(Estimate):
     status: Array
     steps: Array
     _model: Model = static()
-    _names: tuple[str, ...] | None = static(None)
+    _names: tuple[str, ...] | None = static()
 
     def _parameter_count(self) -> Array:
         dispersed = self.family._form.definition.hooks.dispersed is not None

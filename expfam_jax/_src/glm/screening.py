@@ -94,7 +94,7 @@ def screen(response: Response, data: Data, usable: Array) -> Screened:
 
 
 def _have_mass(response: Response, y: Array, trials: Array | None) -> Array:
-    """Return for each row whether h(y) > 0. For counts log h costs as much as a fit, so a table answers first."""
+    """Return for each row whether h(y) > 0. log h can cost as much as a fit, so counts use a table."""
     definition = response.form.definition
     if definition.support is not None or (definition.h is None and definition.log_h is None):
         return jnp.array(True)

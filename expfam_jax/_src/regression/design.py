@@ -11,7 +11,7 @@ from expfam_jax._src.base.pytree import pytree, static
 
 
 class Design(Protocol):
-    """The map D. It is a pytree whose leaves all have one entry for each row, so it can be cut into blocks."""
+    """The map D: a pytree whose leaves all have one entry a row, so that it can be cut into blocks."""
 
     @property
     def size(self) -> int:
@@ -79,7 +79,7 @@ class Shared(Dense):
 
 @pytree
 class WithConstants:
-    """A dense design, followed by `count` predictors that are coefficients themselves, the same in all rows."""
+    """A dense design, then `count` predictors that are coefficients themselves, the same in all rows."""
 
     inner: Dense
     count: int = static()

@@ -47,10 +47,8 @@ class Likelihood:
         if rows is None:
             return self
         live = rows if self.rows.live is None else self.rows.live & rows
-        return self.with_rows(live=jnp.broadcast_to(live, len(self.rows.statistic)))
-
-    def with_rows(self, **changes: Array | None) -> "Likelihood":
-        return dataclasses.replace(self, rows=self.rows._replace(**changes))
+        live = jnp.broadcast_to(live, len(self.rows.statistic))
+        return dataclasses.replace(self, rows=self.rows._replace(live=live))
 
     def holding(self, shared: Array) -> "Likelihood":
         """Return the likelihood of the regressed predictors alone, with the shared ones fixed."""
@@ -70,7 +68,7 @@ class Likelihood:
         return weights if live is None else jnp.where(live, weights, 0)
 
     def each(self, function: Callable[..., Any], eta: Array, *more: Any, weighted: bool = False) -> Any:
-        """Map `function(response, η + offset, statistic, *more)` over rows; those that do not count give 0."""
+        """Map `function(response, η + offset, statistic, *more)` over rows; any that do not count give 0."""
 
         def one(row: Rows, eta: Array, *more: Any) -> Any:
             eta = eta if row.offset is None else eta + row.offset
@@ -87,7 +85,8 @@ class Likelihood:
                 finish, function(self.response.with_trials(row.trials), eta, row.statistic, *more)
             )
 
-        return map_blocks(lambda block: jax.vmap(one)(*block), (self.rows, eta, *more), self.block_rows())
+        items: tuple[Any, ...] = (self.rows, eta, *more)
+        return map_blocks(lambda block: jax.vmap(one)(*block), items, self.block_rows())
 
     def total(self, function: Callable[..., Any], eta: Array, *more: Any) -> Any:
         """Return the weighted sum over rows of what `each` gives."""

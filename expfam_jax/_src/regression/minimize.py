@@ -107,7 +107,7 @@ def minimize(
 
 
 def without_overflow(likelihood: Likelihood, eta: Array) -> Likelihood:
-    """Drop the rows of weight 0 whose loss is not finite. The others stay, so that their weights have gradients."""
+    """Drop the rows of weight 0 whose loss overflows. The others stay, so their weights have gradients."""
     if likelihood.rows.weights is None:
         return likelihood
     loss, _, curvature = lax.stop_gradient(likelihood).each(expand_loss, eta)

@@ -1,6 +1,6 @@
 """The one rule for differentiating through a fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from expfam_jax._src.base.arrays import full_precision
 from expfam_jax._src.solve.newton import Expansion
 from expfam_jax._src.special.matrices import factorise
 
@@ -22,17 +21,37 @@ def implicit(expand: Callable[[Array], Expansion], point: Array, converged: Arra
     A point that did not converge has no derivatives here; `mark_failure` then makes them NaN.
     """
     point = lax.stop_gradient(point)
+    hessian = lax.stop_gradient(expand(point).hessian)
+    inverse, _ = factorise(jnp.where(converged, hessian, jnp.eye(len(point), dtype=point.dtype)))
 
+    @jax.jit  # Traced once for its three uses.
     def condition(candidate: Array) -> Array:
         return jnp.where(converged, expand(candidate).gradient, candidate - point)
 
-    @full_precision
-    def solve(times_hessian: Callable[[Array], Array], target: Array) -> Array:
-        hessian = lax.stop_gradient(expand(point).hessian)
-        inverse, _ = factorise(jnp.where(converged, hessian, jnp.eye(len(point), dtype=point.dtype)))
-        return lax.custom_linear_solve(times_hessian, target, lambda _, b: inverse @ b, symmetric=True)
+    def divide(_: Any, target: Array) -> Array:
+        return jnp.matmul(inverse, target, precision="highest")
 
-    return lax.custom_root(condition, point, lambda _, known: known, solve)
+    def solve(times_hessian: Callable[[Array], Array], target: Array) -> Array:
+        return lax.custom_linear_solve(times_hessian, target, divide, symmetric=True)
+
+    # Differentiating a scan twice, JAX drops custom_root's rule and sees only the guess. Each Newton step
+    # of no length gives the guess one more right derivative.
+    guess = point
+    for _ in range(2):
+        guess -= _only_derivatives(divide(None, condition(guess)))
+    return lax.custom_root(condition, guess, lambda _, known: known, solve)
+
+
+@jax.custom_jvp
+def _only_derivatives(value: Array) -> Array:
+    """Return 0, with the derivatives of `value`, which is not computed unless they are wanted."""
+    return jnp.where(False, value, 0)
+
+
+@_only_derivatives.defjvp
+def _only_derivatives_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    value = jnp.where(jnp.isfinite(primals[0]), primals[0], 0)
+    return value - lax.stop_gradient(value), tangents[0]
 
 
 def shield(keep: Array, tree: _Tree) -> _Tree:
@@ -71,12 +90,16 @@ def _nan_unless_zero(tangent: Array) -> Array:
 def _alarm(*inputs: Array) -> Array:
     """Return zero, whose tangent is NaN if any input moves."""
     # Touching each input makes the zero as batched as its tangent, which `vmap` requires.
-    return sum(jnp.sum(jnp.where(False, jnp.ravel(leaf)[:1], 0), dtype=jnp.float32) for leaf in inputs)
+    return _total(jnp.where(False, jnp.ravel(leaf)[:1], 0) for leaf in inputs)
+
+
+def _total(arrays: Iterable[Array]) -> Array:
+    return sum((jnp.sum(array).astype(jnp.float32) for array in arrays), jnp.zeros((), jnp.float32))
 
 
 def _alarm_jvp(inputs: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     moving = (tangent for tangent in tangents if not isinstance(tangent, SymbolicZero))
-    return _alarm(*inputs), sum(jnp.sum(_nan_unless_zero(t)).astype(jnp.float32) for t in moving)
+    return _alarm(*inputs), _total(map(_nan_unless_zero, moving))
 
 
 _alarm.defjvp(_alarm_jvp, symbolic_zeros=True)

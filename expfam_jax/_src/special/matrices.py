@@ -68,7 +68,7 @@ def smallest_relative_pivot(matrix: Array) -> Array:
 
 
 def whitener(matrix: Array) -> Array:
-    """Return the upper triangular M with MᵀGM = I for G = `matrix`; it has NaN unless G is positive definite."""
+    """Return the upper triangular M with Mᵀ·matrix·M = I; it is not finite if there is none."""
     size = len(matrix)
     identity = jnp.eye(size, dtype=matrix.dtype)
     if size > LARGEST_SWEEP:
