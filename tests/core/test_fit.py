@@ -82,6 +82,20 @@ def test_three_functions_reach_the_mle(name):
         assert np.all(excess[single.converged] < 1e-4)
 
 
+def test_thousands_of_fits_that_factorise_do_not_hang():
+    def cumulant(theta):
+        root = jnp.linalg.cholesky(-2 * theta[1])
+        white = jax.scipy.linalg.solve_triangular(root, theta[0], lower=True)
+        return white @ white / 2 - jnp.sum(jnp.log(jnp.diag(root)))
+
+    family = ef.Family(lambda x: (x, jnp.outer(x, x)), cumulant, event_shape=(3,))
+    x = np.random.default_rng(0).normal(size=(4000, 20, 3))
+    fits = jax.vmap(family.fit)(x)
+    close(family.moments(fits.theta)[0], x.mean(axis=1), atol=1e-10)
+    assert np.isfinite(fits.cov).all()
+    close(jax.grad(lambda x: family.moments(family.fit(x).theta)[0][0])(x[0])[:, 0], 1 / 20)
+
+
 def test_float32_does_not_claim_digits_that_it_lacks():
     rng = np.random.default_rng(0)
     x = rng.normal(np.geomspace(1, 1e5, LANES)[:, None], 1, (LANES, ROWS)).astype(np.float32)

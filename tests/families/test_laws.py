@@ -116,3 +116,10 @@ def test_overrides_agree_with_what_a_gives(name):
         flat((ours.loglik, ours.aic, ours.cov)), flat((derived.loglik, derived.aic, derived.cov)), atol=1e-12
     )
     assert family.kl(theta, family.natural(family.moments(theta))) < 1e-20
+
+
+def test_poisson_draws_at_large_rates():
+    rates = np.array([1e5, 1e8, 1e14])
+    draws = np.asarray(F.Poisson().sample(jax.random.key(0), np.log(rates), DRAWS))
+    standard = (draws - rates) / rates**0.5
+    close([standard.mean(axis=0), standard.var(axis=0) - 1], 0, atol=0.04)

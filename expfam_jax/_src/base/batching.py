@@ -21,7 +21,7 @@ def broadcast_map(function: Callable[..., Any], args: tuple, ranks: tuple, block
 
     `ranks` has the structure of `args`, and counts the trailing axes that belong to one item.
     """
-    leaves, structure = jax.tree.flatten(args)
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, args))
     batches = [a.shape[: a.ndim - rank] for a, rank in zip(leaves, jax.tree.leaves(ranks), strict=True)]
     try:
         batch = np.broadcast_shapes(*batches)
@@ -51,18 +51,22 @@ def _map_flattened(
         item = leaf.shape[len(own) :]
         return jnp.broadcast_to(leaf, batch + item).reshape(-1, *item) if own else None
 
+    own = [flatten(leaf, axes) for leaf, axes in zip(leaves, batches, strict=True)]
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), _map_own(function, leaves, own, block))
+
+
+def _map_own(function: Callable[..., Any], shared: list[Array], own: list[Array | None], limit: int) -> Any:
+    """Map `function` in blocks over the arguments in `own`. Where that has None, `shared` serves."""
+
     def one(items: list[Array | None]) -> Any:
-        return function(*(leaf if item is None else item for leaf, item in zip(leaves, items, strict=True)))
+        return function(*(leaf if item is None else item for leaf, item in zip(shared, items, strict=True)))
 
-    flat = [flatten(leaf, own) for leaf, own in zip(leaves, batches, strict=True)]
-    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), map_blocks(jax.vmap(one), flat, block))
+    return map_blocks(jax.vmap(one), own, limit)
 
 
-def map_lanes(function: Callable[[_Tree], Any], tree: _Tree, axes: int) -> Any:
+def map_lanes(function: Callable[[_Tree], Any], tree: _Tree, axes: int, block: int | None = None) -> Any:
     """Map `function` over the first `axes` axes, which every leaf of `tree` has."""
-    for _ in range(axes):
-        function = jax.vmap(function)
-    return function(tree)
+    return broadcast_map(function, (tree,), (jax.tree.map(lambda leaf: jnp.ndim(leaf) - axes, tree),), block)
 
 
 def _length(rows: Any) -> int:
@@ -93,6 +97,22 @@ def map_blocks(function: Callable[[_Tree], Any], rows: _Tree, limit: int) -> Any
         return jnp.concatenate([flat[:-size], blocks[-1, overlap:]]) if overlap else flat
 
     return jax.tree.map(join, lax.map(lambda start: function(_block(rows, start, size)), starts))
+
+
+def vmapped_in_blocks(function: Callable[..., Any], limit: int) -> Callable[..., Any]:
+    """Return `function`, which a caller's `vmap` will run on at most `limit` lanes at a time."""
+    wrapped = custom_vmap(function)
+
+    @wrapped.def_vmap
+    def in_blocks(_: int, batched: Any, *args: Any) -> tuple[Any, Any]:
+        leaves, structure = jax.tree.flatten(args)
+        own = [
+            leaf if mapped else None for leaf, mapped in zip(leaves, jax.tree.leaves(batched), strict=True)
+        ]
+        results = _map_own(lambda *items: function(*jax.tree.unflatten(structure, items)), leaves, own, limit)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return wrapped
 
 
 def reduce_blocks(

@@ -214,4 +214,4 @@ def _covariance(fits: Fit) -> Array:
         cov = jnp.where(fit.converged, moved @ inverse @ moved.T, jnp.nan)
         return mark_failure(fit.converged, cov[0, 0] if form.layout.is_scalar else cov, fit._centred)
 
-    return map_lanes(covariance, fits, fits.status.ndim)
+    return map_lanes(covariance, fits, fits.status.ndim, fits._target.form.block)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.batching import vmapped_in_blocks
 from expfam_jax._src.core.form import Form, expand
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.horizon import resistance
@@ -78,10 +79,18 @@ def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
     if hook is not None and target.prior is None:
         return _closed_form(hook, target, valid)
 
-    fixed = lax.stop_gradient(target)
+    search = _search if target.form.block is None else vmapped_in_blocks(_search, target.form.block)
+    point, status, steps = search(lax.stop_gradient(target), valid, constant)
+    converged = is_converged(status)
+    live = shield(converged, target)
+    return Match(live.theta(implicit(live.expand, point, converged)), status, steps)
+
+
+def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array, Array, Array]:
+    """Run Newton's method, and return the point, the status and the number of steps."""
     shape, dtype = geometry(target.form.definition), target.mean.dtype
-    cumulant, mean = shape.cumulant(fixed.form), shape.restrict(fixed.mean)
-    origin = shape.start(fixed.form, dtype)
+    cumulant, mean = shape.cumulant(target.form), shape.restrict(target.mean)
+    origin = shape.start(target.form, dtype)
     spare = (0, target.size() - shape.rank)
     noise = jnp.pad(epsilon(mean) * jnp.abs(mean), spare)
 
@@ -89,7 +98,7 @@ def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
     flat = target.prior is None
     on_edge = jnp.array(flat)
     if constant is not None:
-        varies = jnp.diag(expand(fixed.form.cumulant, shape.embed(origin)).hessian) > 100 * epsilon(mean)
+        varies = jnp.diag(expand(target.form.cumulant, shape.embed(origin)).hessian) > 100 * epsilon(mean)
         on_edge &= jnp.any(constant & varies) | jnp.all(constant)
 
     def resist(step: Array) -> Array:
@@ -99,7 +108,7 @@ def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
     fence = Fence(
         lambda p: expand(cumulant, p[: shape.rank]).hessian[None], lambda step: step[None, : shape.rank]
     )
-    problem = Problem(fixed.expand, noise, resist, fence=fence)
+    problem = Problem(target.expand, noise, resist, fence=fence)
     point, status, steps, last = newton(
         problem, jnp.pad(origin, spare), max_steps=_MAX_STEPS, tol=epsilon(mean) ** 0.75, valid=valid
     )
@@ -108,9 +117,7 @@ def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
     status = jnp.where(short_of_digits, as_status(Status.STALLED), status)
     if constant is not None:
         status = jnp.where(valid & on_edge & ~is_converged(status), as_status(Status.NO_MLE), status)
-    converged = is_converged(status)
-    live = shield(converged, target)
-    return Match(live.theta(implicit(live.expand, point, converged)), status, steps)
+    return point, status, steps
 
 
 def _is_resolved(problem: Problem, point: Array) -> Array:

@@ -116,6 +116,21 @@ def Categorical(k: int) -> Family:
     return Family(T=_OneHot(k), support=Counts(0, k - 1), **_CATEGORICAL)
 
 
+def _poisson_sample(key: Array, theta: Array) -> Array:
+    # JAX's sampler works in float32, and is wrong for large rates. So first skip to an event that is all but
+    # sure to come in time, whose arrival is gamma distributed, until the time left is short.
+    def skip(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        key, events, rate = state
+        key, own = jax.random.split(key)
+        sure = jnp.floor(rate - 10 * jnp.sqrt(rate))
+        return key, events + sure, rate - jax.random.gamma(own, sure, dtype=rate.dtype)
+
+    start = key, jnp.zeros_like(theta), jnp.exp(theta)
+    key, events, rate = jax.lax.while_loop(lambda state: state[2] > 1e4, skip, start)
+    fits = events + 2e4 < float(jnp.iinfo(jnp.result_type(int)).max)
+    return jnp.where(fits, events.astype(int) + jax.random.poisson(key, rate), -1)
+
+
 _POISSON = Family(
     T=lambda x: x,
     A=jnp.exp,
@@ -126,7 +141,7 @@ _POISSON = Family(
     from_params=lambda rate: jnp.log(rate),
     natural=jnp.log,
     log_prob=lambda theta, x: log_poisson(x, theta),
-    sample=lambda key, theta: jax.random.poisson(key, jnp.exp(theta)),
+    sample=_poisson_sample,
 )
 
 
