@@ -96,6 +96,13 @@ def test_thousands_of_fits_that_factorise_do_not_hang():
     close(jax.grad(lambda x: family.moments(family.fit(x).theta)[0][0])(x[0])[:, 0], 1 / 20)
 
 
+def test_a_formula_that_loses_its_curvature_does_not_converge():
+    with pytest.warns(ef.ConvergenceWarning, match="ef.special"):
+        assert users.zero_truncated.fit(np.float32([45, 50, 55])).status == ef.Status.STALLED
+    careful = ef.Family(lambda x: x, lambda theta: ef.special.log_expm1(jnp.exp(theta)))
+    close(careful.fit(np.float32([45, 50, 55])).cov, 1 / 150, rtol=1e-5)
+
+
 def test_float32_does_not_claim_digits_that_it_lacks():
     rng = np.random.default_rng(0)
     x = rng.normal(np.geomspace(1, 1e5, LANES)[:, None], 1, (LANES, ROWS)).astype(np.float32)

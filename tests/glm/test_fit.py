@@ -176,7 +176,10 @@ def test_any_family_meets_its_score_equations(family, y):
     first, *rest = jax.tree.leaves(jax.tree.map(np.subtract, family.statistic(y), family.moments(theta)))
     close(flat((DESIGN.T @ first, [part.sum(axis=0) for part in rest])), 0, atol=1e-8)
     close(fit.loglik, family.log_prob(theta, y).sum())
-    assert 0 < fit.deviance < fit.null_deviance
+    if family is users.dirichlet:  # One row's likelihood has no maximum.
+        assert np.isnan(fit.deviance)
+    else:
+        assert 0 < fit.deviance < fit.null_deviance
     if family in (users.chi_square, users.dirichlet):
         assert np.all(theta > -1)
 

@@ -6,6 +6,7 @@ import pytest
 import scipy.sparse
 import users
 from helpers import D_COEF, D_SE, D_X, D_Y, close, flat
+from scipy.special import rel_entr
 
 import expfam_jax as ef
 
@@ -38,6 +39,36 @@ def test_no_mle(family, x, y, cause, dtype):
     assert [warning.filename for warning in caught] == [__file__]
     assert fit.status == ef.Status.NO_MLE
     assert np.isnan(flat((fit.se, fit.cov, fit.pvalues))).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_trial_a_success(dtype):
+    trials = np.geomspace(1, 1e6, 200).round().astype(dtype)[:, None] + np.arange(5, dtype=dtype)
+    with pytest.warns(ef.ConvergenceWarning, match="200 NO_MLE"):
+        ef.glm.fit_many(F.Binomial(), D_X.astype(dtype), trials, trials=trials)
+    with pytest.warns(ef.ConvergenceWarning, match="No maximum"):
+        ef.glm.fit(F.Bernoulli(), D_X.astype(dtype), np.ones(5, dtype), init=[40, 0])
+
+
+def test_float32_deviances():
+    rng = np.random.default_rng(0)
+    trials, x = rng.integers(1, 30, (3000, 30)), rng.normal(size=30)
+    y = rng.binomial(trials, rng.uniform(0.2, 0.9, (3000, 1)))
+    fits = ef.glm.fit_many(F.Binomial(), x.astype(np.float32), y, trials=trials)
+    mean = np.asarray(fits.predict(x, trials=trials))
+    close(
+        fits.deviance, 2 * np.sum(rel_entr(y, mean) + rel_entr(trials - y, trials - mean), axis=1), rtol=1e-3
+    )
+    y = np.float32([1e-25, 0.5, 1e-9, 2, 1])
+    fit = ef.glm.fit(F.Gamma(), D_X.astype(np.float32), y)
+    ratio = y.astype(float) / np.asarray(fit.predict(D_X))
+    close(fit.deviance, 2 * np.sum(ratio - 1 - np.log(ratio)), rtol=1e-4)
+
+
+def test_an_offset_that_spans_many_orders():
+    offset, y = np.array([0, 100, -100, 50]), np.array([1, 0, 4, 6])
+    fit = ef.glm.fit(F.Poisson(), D_X[:4], y, offset=offset, max_steps=300)
+    close(np.vander(D_X[:4], 2).T @ (y - fit.predict(D_X[:4], offset=offset)), 0, atol=1e-8)
 
 
 def test_the_deviance_without_an_mle_is_its_limit():
@@ -166,6 +197,10 @@ def spoil(values, value):
         ({"weights": np.ones(5), "offset": spoil(0, -np.inf)}, r"offset\[3\] is -inf"),
         ({"family": F.Binomial(), "trials": spoil(20, 5)}, r"y\[3\] is 6.0.*trials is 5"),
         ({"family": F.Binomial(), "trials": spoil(20, 7.5)}, r"trials\[3\] is 7.5"),
+        ({"X": pd.DataFrame({"dose": pd.Categorical(D_X)})}, "Column 'dose' of X has type category"),
+        ({"X": pd.DataFrame({"day": pd.date_range("2020", periods=5), "x": D_X})}, "Column 'day'"),
+        ({"X": pd.Series(D_X), "y": pd.Series(D_Y)[::-1]}, "different orders"),
+        ({"family": F.Binomial(), "y": np.c_[D_Y, D_Y]}, "totals as trials"),
         ({"trials": 20}, "no hyperparameter of that name"),
         ({"l2": -1}, "l2 must be finite and at least 0"),
         ({"l2": [1, 1]}, "without the intercept"),

@@ -1,6 +1,7 @@
 """Turn what users pass into floating-point arrays, and settle their precision."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -34,6 +35,12 @@ def as_numbers(value: Any, name: str) -> Numbers:
 def _on_host(value: Any, name: str) -> np.ndarray:
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is a sparse matrix, but must be dense. Pass {name}.toarray().")
+    for column, dtype in value.dtypes.items() if hasattr(value, "columns") and hasattr(value, "iloc") else ():
+        if dtype.kind in "mM" or dtype.name == "category":
+            raise ValueError(
+                f"Column {column!r} of {name} has type {dtype}, but must hold numbers. "
+                "Code a factor with pandas.get_dummies(..., drop_first=True), and a time as a number."
+            )
     try:
         if isinstance(value, np.ma.MaskedArray):
             return np.ma.filled(value.astype(float), np.nan)
@@ -47,6 +54,17 @@ def _on_host(value: Any, name: str) -> np.ndarray:
         raise ValueError(
             f"{name} must be a rectangular array of numbers ({error}). Code any text as numbers first."
         ) from error
+
+
+def check_row_order(**arguments: Any) -> None:
+    """Raise if pandas arguments hold the same row labels in different orders; rows go by position."""
+    labelled = [(name, value.index) for name, value in arguments.items() if hasattr(value, "iloc")]
+    for (name, index), (other, other_index) in itertools.pairwise(labelled):
+        if not index.equals(other_index) and index.isin(other_index).all() and len(index) == len(other_index):
+            raise ValueError(
+                f"{name} and {other} have the same row labels in different orders. "
+                f"Align them with {other}.loc[{name}.index], or pass {other}.to_numpy() to go by position."
+            )
 
 
 def float_type(*trees: Any) -> np.dtype:

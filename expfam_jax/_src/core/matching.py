@@ -109,7 +109,7 @@ def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array
         lambda p: expand(cumulant, p[: shape.rank]).hessian[None], lambda step: step[None, : shape.rank]
     )
     problem = Problem(target.expand, noise, resist, fence=fence)
-    point, status, steps, last = newton(
+    point, status, steps, last, _ = newton(
         problem, jnp.pad(origin, spare), max_steps=_MAX_STEPS, tol=epsilon(mean) ** 0.75, valid=valid
     )
 

@@ -15,6 +15,8 @@ from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.horizon import mean_limit
 from expfam_jax._src.solve.implicit import shield
 
+_COUNT_SUCCESSES = "Pass counts of successes, and their totals as trials."
+
 
 def read_observations(form: Form, x: Any, name: str, leading: tuple[str, ...] = ("n",)) -> Any:
     """Return `x` as an array of observations under these leading axes."""
@@ -25,6 +27,8 @@ def read_observations(form: Form, x: Any, name: str, leading: tuple[str, ...] = 
         remedy = (
             "Drop the axis of length 1." if 1 in shape else "Reshape it, or declare the family's event_shape."
         )
+        if "trials" in form.hyper and shape[-1:] == (2,):
+            remedy = _COUNT_SUCCESSES
         raise ValueError(
             f"{name} has shape {shape}, but for {form.definition.label} must be ({wanted}). {remedy}"
         )
@@ -93,6 +97,8 @@ def where_possible(keep: Array, function: Callable[..., Array], *args: Any) -> A
 def explain_observation(form: Form, x: np.ndarray, where: str) -> str:
     """Say what is wrong with the observation `x`, which the user knows as `where`."""
     definition, remedy = form.definition, "Drop the row or give it weight 0."
+    if "trials" in form.hyper:
+        remedy = f"{_COUNT_SUCCESSES} Or drop the row, or give it weight 0."
     shown = number(x) if x.ndim else str(x)
     if not np.isfinite(x).all():
         return f"{where} is {shown}, but data must be finite in {x.dtype}. {remedy}"

@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, full_precision
+from expfam_jax._src.base.arrays import (
+    as_numbers,
+    cast,
+    check_row_order,
+    concrete,
+    float_type,
+    full_precision,
+)
 from expfam_jax._src.base.batching import map_blocks, map_lanes, reduce_blocks
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number
@@ -93,6 +100,7 @@ def read_sample(form: Form, x: Any, weights: Any) -> tuple[Form, Any, Any]:
     observations.check_one_distribution(
         form, "For a value a row, use ef.glm.fit; for a value a fit, jax.vmap."
     )
+    check_row_order(x=x, weights=weights)
     x = observations.read_observations(form, x, "x")
     if weights is not None and np.shape(weights := as_numbers(weights, "weights")) != (len(x),):
         raise ValueError(

@@ -80,14 +80,15 @@ def _explain_invalid(inputs: Inputs, lane: int) -> str:
 def _advice(status: Status, inputs: Inputs, fit: GLMFit) -> str:
     if status == Status.NO_MLE:
         return "No maximum-likelihood estimate exists: classes are separated or a group is all 0. Try l2=..."
+    offset = " Check that the offset is on the link's scale." * ("offset" in inputs.model.used)
     if status == Status.MAX_STEPS:
-        return f"The fit did not converge in {int(fit.steps)} steps. Raise max_steps, or pass l2=..."
+        return f"The fit did not converge in {int(fit.steps)} steps. Raise max_steps, or pass l2=...{offset}"
     if int(fit.steps) == 0:
         return (
             "The fit could not start: some row's predictor is outside the family's domain, or overflows. "
             "Pass init= with coefficients that are valid for every row, and check the offset's scale."
         )
-    return stalled_advice(inputs.settings.l2.dtype)
+    return stalled_advice(inputs.settings.l2.dtype) + offset
 
 
 def _warn_of_aliasing(inputs: Inputs, fit: GLMFit) -> None:

@@ -68,7 +68,7 @@ def most_likely_dispersion(likelihood: Likelihood, eta: Array, y: Array, guess: 
 
     fixed, start = lax.stop_gradient(((likelihood, eta, y), jnp.log(guess)[None]))
     problem = Problem(lambda point: loss(fixed, point), jnp.zeros_like(start))
-    point, status, _, _ = newton(problem, start, max_steps=_MAX_STEPS)
+    point, status, *_ = newton(problem, start, max_steps=_MAX_STEPS)
     converged = is_converged(status)
     data = shield(converged, (likelihood, eta, y))
     return jnp.where(converged, jnp.exp(implicit(lambda log: loss(data, log), point, converged)[0]), guess)

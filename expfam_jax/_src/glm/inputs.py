@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, concrete, float_type
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.observations import check_one_distribution, read_observations
@@ -79,6 +79,8 @@ def read(
         check_takes_trials(family)
     check_one_distribution(family._form, "Use jax.vmap to fit at several values.")
 
+    if not many:
+        check_row_order(X=data.X, y=data.y, weights=data.weights, offset=data.offset, trials=data.trials)
     y = read_observations(form, data.y, "Y" if many else "y", ("models", "n") if many else ("n",))
     models, rows = (y.shape[:1], y.shape[1]) if many else (None, len(y))
     X = _read_design(data.X, rows, models)

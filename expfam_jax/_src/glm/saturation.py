@@ -25,13 +25,15 @@ def saturate(response: Response, eta: Array, statistic: Array) -> Array:
 
     def matches(point: Array, tolerance: Array | float) -> Array:
         value, found = jax.value_and_grad(fixed.cumulant)(point)
-        return jnp.isfinite(value) & jnp.all(jnp.abs(found - target) <= tolerance)
+        return jnp.isfinite(value) & jnp.all(jnp.isfinite(point) & (jnp.abs(found - target) <= tolerance))
 
     # A count of 0 or a class label is matched only at infinity, which this distance equals to rounding.
     far = (8 - math.log(eps)) * jnp.sign(target - mean(start))
     on_edge = matches(far, 4 * eps * jnp.maximum(1, jnp.abs(target))) & (not folded)
     guess = _power_law_guess(mean, start, target) if len(eta) == 1 and not folded else start
-    guessed = matches(guess, 64 * eps * jnp.abs(target)) & ~on_edge
+    needed = ~(on_edge | matches(guess, 64 * eps * jnp.abs(target)))
+    # XLA may round two copies of one test differently, so this choice has room to spare.
+    guessed = matches(guess, eps**0.5 * jnp.abs(target))
 
     def loss(point: Array) -> Expansion:
         return expand_loss(fixed, point, target)
@@ -39,11 +41,13 @@ def saturate(response: Response, eta: Array, statistic: Array) -> Array:
     def search() -> tuple[Array, Array]:
         fence = Fence(lambda point: loss(point).hessian[None], lambda step: step[None]) if folded else None
         problem = Problem(loss, eps * jnp.abs(target), fence=fence)
-        point, status, _, _ = newton(problem, start, max_steps=_MAX_STEPS, valid=~(on_edge | guessed))
-        close = is_converged(status) | matches(point, eps**0.5 * jnp.maximum(1, jnp.abs(target)))
-        return jnp.where(close, point, jnp.nan), is_converged(status)
+        found = newton(problem, jnp.where(guessed, guess, start), max_steps=_MAX_STEPS, valid=needed)
+        # The search may end at infinity, where the loss either has a limit or falls without end.
+        at_limit = (found.steps > 0) & (found.decrement <= eps**0.25)
+        converged = is_converged(found.status)
+        return jnp.where(converged | at_limit | guessed, found.point, jnp.nan), converged
 
-    point, converged = only_if(~(on_edge | guessed), search, (jnp.where(on_edge, far, guess), guessed))
+    point, converged = only_if(needed, search, (jnp.where(guessed, guess, far), guessed & ~on_edge))
     response, statistic = shield(converged, (response, statistic))
     return implicit(lambda point: expand_loss(response, point, statistic), point, converged)
 

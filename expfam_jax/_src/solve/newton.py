@@ -22,7 +22,7 @@ _MOST_REFUSALS = 40
 _MOST_BLIND_STEPS = 30
 # Most fits have converged by this step, and so never pay for a look at the horizon.
 _FIRST_LOOK = 8
-_ENOUGH_FADING = 5
+_LONG_RUN = 5
 # A step this long in one observation's Fisher metric cannot cross a pole of log Γ or a log barrier.
 _SAFE_LENGTH = 0.5
 
@@ -68,6 +68,8 @@ class Solution(NamedTuple):
     steps: Array
     direction: Array
     """The last Newton step. Under NO_MLE it leads to infinity."""
+    decrement: Array
+    """That step's λ², which is about twice what the objective could still fall."""
 
 
 class _Iterate(NamedTuple):
@@ -79,6 +81,8 @@ class _Iterate(NamedTuple):
     """The decrement that rounding alone would give."""
     log_pivots: Array
     singular: Array
+    numb: Array
+    """Whether rounding in the gradient could hide a long step."""
     fisher: Array | None
 
 
@@ -88,11 +92,26 @@ class _Evidence(NamedTuple):
     refusals: Array
     """Trial points refused in a row."""
     blind_steps: Array
-    """Steps taken with a singular Hessian, or a gradient lost in rounding."""
+    """Steps that gained little, with a singular Hessian or a gradient lost in rounding."""
+    slow_steps: Array
+    """Steps in a row that a true Hessian would not have made: A's formula has lost its curvature."""
     fading_steps: Array
     """Steps in a row on which the curvature fell while the decrement was negligible."""
     resistance: Array
     """The least that any step has met."""
+
+
+class _Outcome(NamedTuple):
+    """What came of one trial point. The others imply `accepted`."""
+
+    accepted: Array
+    arrived: Array
+    flattening: Array
+    """The curvature fell."""
+    gaining: Array
+    """The decrement fell by half."""
+    slow: Array
+    """The curvature held still over a full step, yet the decrement shrank only by a modest factor."""
 
 
 class _State(NamedTuple):
@@ -138,28 +157,30 @@ def newton(
             first | (descends & smooth & jnp.any(trial.point != here.point)) | (small & settled)
         )
 
-        here, steps = choose(accepted, trial, here), state.steps + accepted
-        arrived = accepted & small & settled & (fraction == 1)
+        exact = accepted & settled & (fraction == 1)
+        shrinkage = trial.decrement / here.decrement
+        slow = exact & (shrinkage > 0.02) & (shrinkage < 1) & (trial.decrement > trial.floor)
         flattening = accepted & ~first & (add_up(shifts) < -0.1)
-        evidence, status = _judge(
-            problem, here, steps, max_steps, state.evidence, accepted, arrived, flattening
-        )
+        outcome = _Outcome(accepted, exact & small & ~slow, flattening, accepted & (shrinkage < 0.5), slow)
+
+        here, steps = choose(accepted, trial, here), state.steps + accepted
+        evidence, status = _judge(problem, here, steps, max_steps, state.evidence, outcome)
         fraction = jnp.where(accepted, next_fraction, fraction * jnp.where(evidence.refusals > 3, 0.1, 0.5))
         return _State(here, fraction.astype(start.dtype), steps, evidence, status)
 
     zero, zeros, count = jnp.zeros((), start.dtype), jnp.zeros_like(start), jnp.zeros((), jnp.int32)
     fisher = None if problem.fence is None else jnp.zeros_like(problem.fence.fisher(start))
     state = _State(
-        _Iterate(start, zero, zeros, zero, zero, zeros, jnp.array(False), fisher),
+        _Iterate(start, zero, zeros, zero, zero, zeros, jnp.array(False), jnp.array(False), fisher),
         fraction=zero,
         steps=count - 1,
-        evidence=_Evidence(count, count, count, zero + 1),
+        evidence=_Evidence(count, count, count, count, zero + 1),
         status=jnp.where(valid, _RUNNING, as_status(Status.INVALID_DATA)),
     )
     end = lax.while_loop(lambda state: state.status == _RUNNING, turn, state)
     # With the curvature settled, the step in hand is safe, and it squares the error.
     point = end.here.point + jnp.where(end.status == Status.CONVERGED.value, end.here.step, 0)
-    return Solution(point, end.status, jnp.maximum(end.steps, 0), end.here.step)
+    return Solution(point, end.status, jnp.maximum(end.steps, 0), end.here.step, end.here.decrement)
 
 
 def _judge(
@@ -168,35 +189,42 @@ def _judge(
     steps: Array,
     max_steps: Array | int,
     before: _Evidence,
-    accepted: Array,
-    arrived: Array,
-    flattening: Array,
+    outcome: _Outcome,
 ) -> tuple[_Evidence, Array]:
     """Update the evidence after a trial, and return the status that it calls for."""
-    eps = epsilon(here.point)
+    eps, (accepted, arrived, flattening, gaining, slow) = epsilon(here.point), outcome
     refusals = jnp.where(accepted, 0, before.refusals + 1)
-    blind_steps = before.blind_steps + (accepted & (here.singular | (here.decrement <= here.floor)))
-    stuck = (steps < 0) | (refusals > _MOST_REFUSALS) | (blind_steps > _MOST_BLIND_STEPS)
+    blind = accepted & ((here.singular & ~gaining) | (here.decrement <= here.floor))
+    blind_steps, slow_steps = before.blind_steps + blind, jnp.where(slow, before.slow_steps + 1, 0)
+    stuck = (
+        (steps < 0)
+        | (refusals > _MOST_REFUSALS)
+        | (blind_steps > _MOST_BLIND_STEPS)
+        | (slow_steps >= _LONG_RUN)
+    )
     status = jnp.where(steps >= max_steps, as_status(Status.MAX_STEPS), _RUNNING)
     status = jnp.where(stuck | arrived, as_status(Status.STALLED), status)
     status = jnp.where(arrived & ~here.singular, as_status(Status.CONVERGED), status)
 
-    fading = flattening & (here.decrement <= eps**0.75 * problem.unit)
+    fading = flattening & (here.decrement <= eps**0.75 * problem.unit + 100 * here.floor)
     fading_steps = jnp.where(accepted & ~fading, 0, before.fading_steps + fading)
     resistance, endless = before.resistance, fading | (flattening & here.singular)
     if (resist := problem.resistance) is not None:
         suspect = endless | ((status > Status.CONVERGED.value) & (steps >= 0))
-        look = suspect | (flattening & (steps >= _FIRST_LOOK))
-        resistance = jnp.fmin(resistance, only_if(look, lambda: resist(here.step), resistance))
+        # Deep in a tail the gradient rounds to 0 and the step says nothing, so ask about the way here.
+        numb = arrived & here.numb
+        look = suspect | numb | (flattening & (steps >= _FIRST_LOOK))
+        way = jnp.where(numb, here.point, here.step)
+        resistance = jnp.fmin(resistance, only_if(look, lambda: resist(way), resistance))
         endless = (
-            (suspect & (resistance <= eps**0.5))
+            ((suspect | numb) & (resistance <= eps**0.5))
             # Rows far into a tail can drift back while others run on, so no step is quite free.
-            | ((fading_steps >= _ENOUGH_FADING) & (resistance <= 0.01))
+            | ((fading_steps >= _LONG_RUN) & (resistance <= 0.01))
             # Past a step with no resistance at all, a calm end is rounding's doing.
             | (arrived & (resistance <= 4 * eps))
         )
     status = jnp.where(endless, as_status(Status.NO_MLE), status)
-    return _Evidence(refusals, blind_steps, fading_steps, resistance), status
+    return _Evidence(refusals, blind_steps, slow_steps, fading_steps, resistance), status
 
 
 def _examine(problem: Problem, point: Array) -> tuple[_Iterate, Array]:
@@ -208,8 +236,9 @@ def _examine(problem: Problem, point: Array) -> tuple[_Iterate, Array]:
     # Rounding in the gradient, and in the point itself.
     floor = add_up((4 * problem.noise) ** 2 * jnp.diag(inverse) + (4 * eps * point) ** 2 * jnp.diag(hessian))
     decrement = jnp.where(jnp.all(pivots > 0), -add_up(gradient * step), jnp.nan)
+    numb = jnp.max(problem.noise * jnp.diag(inverse)) > 1e-3 * (1 + jnp.max(jnp.abs(point)))
     fisher = None if problem.fence is None else problem.fence.fisher(point)
-    return _Iterate(point, value, step, decrement, floor, jnp.log(pivots), singular, fisher), gradient
+    return _Iterate(point, value, step, decrement, floor, jnp.log(pivots), singular, numb, fisher), gradient
 
 
 def _invert(hessian: Array) -> tuple[Array, Array, Array]:

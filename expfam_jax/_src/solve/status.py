@@ -52,7 +52,7 @@ def stalled_advice(dtype: np.dtype) -> str:
     return (
         f"The fit stalled: in {dtype} no step improves it, or its curvature is too close to singular. "
         f"Centre and rescale the data{widen}. For a family of your own, also check that A is convex "
-        "and does not overflow."
+        "and that its formula does not overflow at this scale; see ef.special."
     )
 
 
