@@ -6,27 +6,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaln
 
 from expfam_jax._src.core.family import Family
-from expfam_jax._src.glm.fitting import fit, fit_many
-from expfam_jax._src.special.logspace import log_expm1
+from expfam_jax._src.core.prior import NormalPrior
+from expfam_jax._src.glm.fitting import fit_many
 
 _MODELS, _ROWS = 5000, 200
 
 _DEFINITION = """\
-1. A family from three functions: the zero-truncated Poisson, for counts that start at 1.
+1. A family from three functions: the result of a game, which is lost (-1), drawn (0) or won (1).
 
-     T(x) = x      A(theta) = log(exp(exp(theta)) - 1)      log h(x) = -log x!
+     T(x) = x      A(theta) = log(1 + 4 cosh theta)      h(x) = 1 + x^2
 """
 
 
 def _draw(rng: np.random.Generator, theta: np.ndarray) -> np.ndarray:
-    """Draw zero-truncated Poisson counts."""
-    rate = np.exp(theta)
-    # The first event of a Poisson process that has one is a truncated exponential; the rest are free.
-    first = -np.log1p(rng.random(rate.shape) * np.expm1(-rate))
-    return 1.0 + rng.poisson(rate - first)
+    """Play one game for each advantage in `theta`."""
+    luck, lost = rng.random(theta.shape) * (1 + 4 * np.cosh(theta)), 2 * np.exp(-theta)
+    return 1.0 * (luck > lost + 1) - (luck < lost)
 
 
 def main() -> None:
@@ -34,7 +31,7 @@ def main() -> None:
     began, rng, device = time.perf_counter(), np.random.default_rng(0), jax.devices()[0]
     print(f"expfam_jax on {device.platform} ({device.device_kind}), in {jnp.result_type(float)}\n")
     print(_DEFINITION)
-    family = Family(T=lambda x: x, A=lambda theta: log_expm1(jnp.exp(theta)), log_h=lambda x: -gammaln(x + 1))
+    family = Family(T=lambda x: x, A=lambda theta: jnp.log(1 + 4 * jnp.cosh(theta)), h=lambda x: 1 + x**2)
 
     x = _draw(rng, np.full(10_000, 0.5))
     print("2. Its moments at theta = 0.5 are derivatives of A.")
@@ -49,23 +46,29 @@ def main() -> None:
 
     X, truth = rng.normal(size=(_ROWS, 3)), rng.normal(0.2, 0.2, (_MODELS, 4))
     Y = _draw(rng, truth[:, :1] + truth[:, 1:] @ X.T)
+
+    @jax.jit  # It compiles only what is returned.
+    def regress(Y: np.ndarray) -> tuple[Array, Array, Array]:
+        fits = fit_many(family, X, Y)
+        return fits.coef, fits.se, fits.converged
+
     seconds = []
     for _ in range(2):
         start = time.perf_counter()
-        fits = jax.block_until_ready(fit_many(family, X, Y))
+        coef, se, converged = jax.device_get(regress(Y))
         seconds.append(time.perf_counter() - start)
-    covered = np.mean(np.abs(fits.coef - truth) < 1.96 * fits.se)
+    covered = np.mean(np.abs(coef - truth) < 1.96 * se)
     print(f"4. One call fits {_MODELS:,} GLMs of {_ROWS} rows and 4 coefficients.")
-    print(f"     {fits.converged.sum():,} of {_MODELS:,} converged in {seconds[1]:.2f} s", end=" ")
+    print(f"     {converged.sum():,} of {_MODELS:,} converged in {seconds[1]:.2f} s", end=" ")
     print(f"({seconds[0]:.1f} s the first time, with compilation)")
     print(f"     their 95% intervals hold {covered:.1%} of the true coefficients\n")
 
     @jax.jit
     @jax.value_and_grad
-    def squared_slopes(l2: float) -> Array:
-        return jnp.sum(fit(family, X, Y[0], l2=l2).slopes ** 2)
+    def advantage(variance: float) -> Array:
+        return family.fit(x[:20], prior=NormalPrior(0.0, variance)).theta
 
-    refitted = squared_slopes(51.0)[0] - squared_slopes(49.0)[0]
-    print("5. A fit is differentiable. How fast does a ridge penalty of 50 shrink the squared slopes?")
-    print(f"     by jax.grad: {squared_slopes(50.0)[1]:.4e}, by refitting: {refitted / 2:.4e}\n")
+    refitted = (advantage(0.101)[0] - advantage(0.099)[0]) / 0.002
+    print("5. A fit is differentiable. How does theta from 20 games move with a prior's variance of 0.1?")
+    print(f"     by jax.grad: {advantage(0.1)[1]:.4f}, by refitting: {refitted:.4f}\n")
     print(f"Done in {time.perf_counter() - began:.0f} s.")

@@ -56,7 +56,7 @@ def fit(
         dispersion: a number, 'pearson' or 'mle'. None is 'pearson' for a dispersed family and else 1.
         solver: 'auto' or 'irls', which are the same.
         init: coefficients to start from, shaped like `coef`.
-        tol: the Newton decrement to reach before the last step; √eps by default.
+        tol: the Newton decrement to reach before the last step; 1.5e-8 by default, or 1e-5 in float32.
         max_steps: the most Newton steps to take; 100 by default.
 
     Raises:
