@@ -34,6 +34,10 @@ class Hooks:
     natural: Function | None = None
     translate: Function | None = None
     dispersed: Function | None = None
+    entropy: Function | None = None
+    cdf: Function | None = None
+    quantile: Function | None = None
+    conjugate: Any = None
     default_link: str = "natural"
 
 
@@ -159,7 +163,7 @@ def read_hooks(given: Mapping[str, Any]) -> Hooks:
             close = difflib.get_close_matches(name, known, 1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The hooks are {', '.join(known)}."
             raise TypeError(f"Family has no argument or hook {name!r}. {hint}")
-        if name != "default_link" and hook is not None and not callable(hook):
+        if name not in ("default_link", "conjugate") and hook is not None and not callable(hook):
             raise TypeError(f"The hook {name} is {hook!r}, but must be a function; see help(ef.Family).")
     return Hooks(**given)
 
