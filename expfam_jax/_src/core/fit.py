@@ -105,7 +105,7 @@ class Fit(Estimate):
         return heading + table(["", ""], rows)
 
 
-def fit(family: "Family", x: Any, weights: Any, prior: Any) -> Fit:
+def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = ()) -> Fit:
     """Check the input, fit, and report any failure."""
     form = family._form
     if isinstance(x, Summary):
