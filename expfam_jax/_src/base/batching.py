@@ -22,12 +22,8 @@ def broadcast_map(function: Callable[..., Any], args: tuple, ranks: tuple, block
     `ranks` has the structure of `args`, and counts the trailing axes that belong to one item.
     """
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, args))
-    batches = [a.shape[: a.ndim - rank] for a, rank in zip(leaves, jax.tree.leaves(ranks), strict=True)]
-    try:
-        batch = np.broadcast_shapes(*batches)
-    except ValueError:
-        shapes = " and ".join(str(shape) for shape in dict.fromkeys(batches) if shape)
-        raise ValueError(f"The leading axes {shapes} do not broadcast. Give them equal lengths.") from None
+    batches = _leading_axes(args, ranks)
+    batch = _broadcast(batches)
 
     def one(*items: Array) -> Any:
         return function(*jax.tree.unflatten(structure, items))
@@ -42,6 +38,44 @@ def broadcast_map(function: Callable[..., Any], args: tuple, ranks: tuple, block
     return one(
         *(a.reshape(m + a.shape[len(own) :]) for a, m, own in zip(leaves, mapped, batches, strict=True))
     )
+
+
+def _leading_axes(args: Any, ranks: Any) -> list[tuple[int, ...]]:
+    pairs = zip(jax.tree.leaves(args), jax.tree.leaves(ranks), strict=True)
+    return [jnp.shape(leaf)[: jnp.ndim(leaf) - rank] for leaf, rank in pairs]
+
+
+def _broadcast(batches: list[tuple[int, ...]]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*batches)
+    except ValueError:
+        shapes = " and ".join(str(shape) for shape in dict.fromkeys(batches) if shape)
+        raise ValueError(f"The leading axes {shapes} do not broadcast. Give them equal lengths.") from None
+
+
+def grouped_map(function: Callable[..., Any], args: tuple, ranks: tuple, groups: int, lanes: int) -> Any:
+    """Like `broadcast_map`, for a function whose work on all but its last argument is worth sharing.
+
+    It takes at most `groups` values of those at a time, and at most `lanes` calls.
+    """
+    *shared, items = args
+    batch = _broadcast(_leading_axes(args, ranks))
+    own = _broadcast([(1,) * len(batch), *_leading_axes(shared, ranks[:-1])])
+    order = sorted(range(len(batch)), key=lambda axis: own[axis] == 1)
+    count = math.prod(full for full, n in zip(batch, own, strict=True) if n == 1)
+    item = jnp.shape(items)[jnp.ndim(items) - ranks[-1] :]
+    items = jnp.moveaxis(jnp.broadcast_to(items, batch + item), order, range(len(batch)))
+
+    def group(*args: Any) -> Any:
+        return map_blocks(jax.vmap(lambda one: function(*args[:-1], one)), args[-1], lanes)
+
+    def restore(result: Array) -> Array:
+        result = result.reshape(*(batch[axis] for axis in order), *result.shape[len(batch) + 1 :])
+        return jnp.moveaxis(result, range(len(batch)), order)
+
+    grouped = (*shared, items.reshape(*own, count, *item))
+    block = max(1, min(groups, lanes // max(count, 1)))
+    return jax.tree.map(restore, broadcast_map(group, grouped, (*ranks[:-1], ranks[-1] + 1), block))
 
 
 def _map_flattened(

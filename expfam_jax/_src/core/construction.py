@@ -10,6 +10,7 @@ import numpy as np
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
 from expfam_jax._src.core.definition import Definition, Function, Natural, accepts, read_hooks
 from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.integration.measure import INTEGRABLE, is_integrable
 from expfam_jax._src.core.support import Support, check_size
 
 
@@ -37,8 +38,6 @@ def define(
     hooks: Mapping[str, Any],
 ) -> Form:
     """Return the canonical form that these arguments describe."""
-    if A is None:
-        raise TypeError("A is missing. Pass the log-partition function, as in A=jnp.exp.")
     if h is not None and log_h is not None:
         raise TypeError("Both h and log_h were given. Pass one; log_h is safer from overflow.")
     functions = {"T": T, "A": A, "h": h, "log_h": log_h, "domain": domain}
@@ -65,6 +64,11 @@ def define(
         hyper_shapes=tuple(sorted((key, value.shape) for key, value in values.items())),
         example_hyper={key: _example(value) for key, value in values.items()},
     )
+    if A is None and not is_integrable(definition):
+        raise TypeError(
+            "A is missing. Pass the log-partition function, as in A=jnp.exp, "
+            f"or to have it computed, {INTEGRABLE}."
+        )
     return Form(
         values, definition if init is None else dataclasses.replace(definition, init=_flat(init, definition))
     )

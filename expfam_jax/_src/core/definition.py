@@ -46,7 +46,8 @@ class Definition:
     """The part of a family that decides what is compiled."""
 
     T: Function
-    A: Function
+    A: Function | None
+    """None if it is to be computed from the support."""
     h: Function | None
     log_h: Function | None
     domain: Function | None
@@ -71,6 +72,7 @@ class Definition:
 
     def evaluate_A(self, theta: Array, hyper: Mapping[str, Any]) -> Array:
         """Return A, exactly as it was written, at a flat θ."""
+        assert self.A is not None
         return scalar(call(self.A, hyper, self.layout.unravel(theta)), theta.dtype, "A")
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.arrays import full_precision
-from expfam_jax._src.base.batching import broadcast_map
+from expfam_jax._src.base.batching import FACTORISATION_BLOCK, broadcast_map, grouped_map
 from expfam_jax._src.core.definition import Natural
 from expfam_jax._src.core.divergence import divergence
 from expfam_jax._src.core.form import Form
@@ -21,24 +21,30 @@ from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.solve.status import is_converged
 
 
-@functools.partial(jax.jit, static_argnames=("function", "ranks", "blocked"))
+@functools.partial(jax.jit, static_argnames=("function", "ranks", "blocked", "lanes"))
 @full_precision
 def over_batch(
     function: Callable[..., Any],
     form: Form,
     thetas: tuple,
     others: tuple,
-    ranks: tuple[int, ...],
+    ranks: tuple,
     blocked: bool,
+    lanes: int | None = None,
 ) -> Any:
-    """Map `function(form, *flat thetas, *others)` over the leading axes of all three."""
+    """Map `function(form, *flat thetas, *others)` over the leading axes of all three.
 
-    def one(hyper: dict[str, Array], thetas: tuple, others: tuple) -> Any:
+    A function that holds a quadrature takes `lanes` calls at a time, and its work on each θ is shared.
+    """
+
+    def one(hyper: dict[str, Array], thetas: tuple, *others: Array) -> Any:
         return function(Form(hyper, form.definition), *map(form.layout.ravel, thetas), *others)
 
     hyper_ranks = {name: len(shape) for name, shape in form.definition.hyper_shapes}
-    all_ranks = (hyper_ranks, (form.layout.ranks,) * len(thetas), ranks)
-    return broadcast_map(one, (form.hyper, thetas, others), all_ranks, form.block if blocked else None)
+    args, ranks = (form.hyper, thetas, *others), (hyper_ranks, (form.layout.ranks,) * len(thetas), *ranks)
+    if lanes and others:
+        return grouped_map(one, args, ranks, FACTORISATION_BLOCK, lanes)
+    return broadcast_map(one, args, ranks, lanes or (form.block if blocked else None))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,12 +107,3 @@ def natural(form: Form, mean: Array) -> tuple[Natural, Array]:
     found = is_converged(status) | (closed & valid & ~jnp.any(jnp.isnan(theta)) & form.in_domain(theta))
     theta = mark_failure(is_converged(status), jnp.where(found, theta, jnp.nan), (form, mean))
     return form.layout.unravel(theta), found
-
-
-def sample(form: Form, theta: Array, key: Array) -> Array:
-    hook = form.definition.hooks.sample
-    if hook is None:
-        raise ValueError(
-            f"{form.definition.label} has no sampler. Give it the hook sample=lambda key, theta: ..."
-        )
-    return jnp.asarray(form.call(hook, key, form.layout.unravel(theta)))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,13 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
 from expfam_jax._src.base.text import entry, number
-from expfam_jax._src.core import derived
+from expfam_jax._src.core import derived, distribution
+from expfam_jax._src.core.conjugacy.conjugate import Conjugate, usual_prior
 from expfam_jax._src.core.construction import define, read_hyper
 from expfam_jax._src.core.definition import Function, Natural, check_trailing_shape
 from expfam_jax._src.core.fit import Fit, fit, params_of
 from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.integration.measure import is_integrable
 from expfam_jax._src.core.params import from_params
 from expfam_jax._src.core.prior import NormalPrior
 from expfam_jax._src.core.summary import Summary, raise_for_sample, read_sample, summarize
@@ -25,6 +27,7 @@ from expfam_jax._src.solve.status import warn
 
 _HIGHEST_ORDER = 10
 _LARGEST_CUMULANT = 2**27
+_DENSITY_LANES = 2**18
 
 
 @jax.tree_util.register_pytree_node_class
@@ -41,7 +44,8 @@ class Family:
 
     Args:
         T: x → the sufficient statistic, an array or a tuple of arrays. θ has the same structure.
-        A: θ → the log-partition function.
+        A: θ → the log-partition function. On a one-dimensional or finite `support` it may be left out.
+            It is then computed, and is NaN where the integral diverges or cannot be had accurately.
         h: x → the base measure. It is 1 if neither this nor `log_h` is given.
         log_h: x → log h(x).
         support: the set from `ef.support` outside which log p is −inf.
@@ -53,8 +57,9 @@ class Family:
         **hooks: any of
 
             - `to_params(theta)` → a dict of the usual parameters, and `from_params(**params)` → θ;
-            - `sample(key, theta)` → one draw;
-            - `log_prob(theta, x)` and `natural(moments)`, which replace the derived versions;
+            - `sample(key, theta)` → one draw, `log_prob(theta, x)`, `natural(moments)`, `entropy(theta)`,
+              `cdf(theta, x)` and `quantile(theta, q)`, which replace the derived versions;
+            - `conjugate`, a conjugate prior in closed form;
             - `translate(theta, by)` → the θ of x + by, which lets fits centre the data;
             - `dispersed(eta, dispersion)` → θ, for a family whose GLMs have a dispersion;
             - `default_link`, the name of the link that GLMs use.
@@ -134,7 +139,8 @@ class Family:
         >>> ef.families.Poisson().log_prob(0.0, [0, 2.5]).tolist()
         [-1.0, -inf]
         """
-        return self._derive(derived.log_prob, {"theta": theta}, x=self._read_x(x))
+        lanes = _DENSITY_LANES if self._form.definition.A is None else None
+        return self._derive(derived.log_prob, {"theta": theta}, x=self._read_x(x), lanes=lanes)
 
     def log_partition(self, theta: Natural) -> Array:
         """Return A(θ)."""
@@ -201,8 +207,55 @@ class Family:
             )
         return theta
 
+    def entropy(self, theta: Natural) -> Array:
+        """Return −E[log p] = A − ⟨θ, ∇A⟩ − E[log h]. It raises if E[log h] cannot be had.
+
+        >>> round(float(ef.families.Bernoulli().entropy(0.0)), 6)
+        0.693147
+        """
+        return self._derive(distribution.entropy, {"theta": theta}, lanes=self._lanes("entropy"))
+
+    def expect(self, theta: Natural, f: Function) -> Any:
+        """Return E[f(x)] on a one-dimensional or finite support, or NaN if it cannot be had accurately.
+
+        `f` takes one observation, and returns an array or a pytree. Each new `f` compiles.
+
+        >>> float(ef.families.Bernoulli().expect(0.0, lambda x: 6 * x + 1))
+        4.0
+        """
+        if not callable(f):
+            raise TypeError(f"f is {f!r}, but must be a function of one observation, as in lambda x: x**2.")
+        return self._derive(
+            distribution.Expectation(f), {"theta": theta}, lanes=distribution.EXPECTATION_LANES
+        )
+
+    def cdf(self, theta: Natural, x: Any) -> Array:
+        """Return P(X ≤ x). Angles run from −π to π.
+
+        >>> ef.families.Bernoulli().cdf(0.0, [-1, 0, 0.5, 1]).tolist()
+        [0.0, 0.5, 0.5, 1.0]
+        """
+        x = self._read_number(x, "x", "cdf")
+        return self._derive(distribution.cdf, {"theta": theta}, x=x, lanes=self._lanes("cdf"))
+
+    def quantile(self, theta: Natural, q: Any) -> Array:
+        """Return the least x with P(X ≤ x) ≥ q, as a float. At q = 0 and 1 it is an end of the support.
+
+        >>> ef.families.Bernoulli().quantile(0.0, [0.5, 0.51]).tolist()
+        [0.0, 1.0]
+        """
+        q = self._read_number(q, "q", "quantile")
+        known = concrete(q)
+        for index in () if known is None else np.argwhere((known < 0) | (known > 1))[:1]:
+            raise ValueError(
+                f"{entry('q', index)} must be a probability, from 0 to 1. Divide percentages by 100."
+            )
+        return self._derive(distribution.quantile, {"theta": theta}, x=q, lanes=self._lanes("quantile"))
+
     def sample(self, key: Array, theta: Natural, shape: int | tuple[int, ...] = ()) -> Array:
-        """Draw observations with the `sample` hook: `shape`, then θ's leading axes, then the event's.
+        """Draw observations: `shape`, then θ's leading axes, then the event's.
+
+        Without a `sample` hook this inverts the cdf, which needs a one-dimensional or finite support.
 
         >>> ef.families.Poisson().sample(jax.random.key(0), [0.0, 1.0], (5,)).shape
         (5, 2)
@@ -211,7 +264,7 @@ class Family:
         shape = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
         batch = jax.eval_shape(self.log_partition, self._form.layout.read(theta, "theta")).shape
         keys = jax.random.split(key if typed else jax.random.wrap_key_data(key), shape + batch)
-        return self._derive(derived.sample, {"theta": theta}, keys=keys)
+        return self._derive(distribution.sample, {"theta": theta}, keys=keys, lanes=self._lanes("sample"))
 
     def to_params(self, theta: Natural) -> dict[str, Array]:
         """Return θ in the family's usual parameters, or {'theta': θ} if it names none."""
@@ -233,29 +286,65 @@ class Family:
             raise_for_sample(form, x, weights)
         return summary
 
-    def fit(self, x: Any, weights: Any = None, prior: NormalPrior | None = None) -> Fit:
+    def fit(
+        self,
+        x: Any,
+        weights: Any = None,
+        prior: NormalPrior | Conjugate | None = None,
+        estimate: str | Sequence[str] = (),
+    ) -> Fit:
         """Return the θ whose moments match the mean of T(x), or with a prior the posterior mode.
 
         `x` is (n, *event_shape) or a `Summary`. A weight counts a row that many times.
+        The hyperparameters named in `estimate` are fitted with θ, and returned in `fit.family.hyper`.
 
         >>> fit = ef.families.Normal().fit([1.0, 2.0, 6.0], weights=[2, 1, 1])
         >>> float(fit.params["mean"]), float(fit.params["variance"])
         (2.5, 4.25)
         """
-        return fit(self, x, weights, prior)
+        return fit(self, x, weights, prior, estimate)
+
+    def prior(self, **params: Any) -> Conjugate:
+        """Return the conjugate prior with these usual parameters, if the family has one in closed form.
+
+        >>> float(ef.families.Bernoulli().prior(a=2.0, b=3.0).update([1, 1, 0]).params["a"])
+        4.0
+        """
+        return usual_prior(self, params)
 
     def _read_x(self, x: Any) -> Any:
         check_trailing_shape(x := as_numbers(x, "x"), self.event_shape, "x", "the shape of one observation")
         return x
 
-    def _derive(self, function: Function, named: dict[str, Natural], x: Any = None, keys: Any = None) -> Any:
+    def _read_number(self, value: Any, name: str, method: str) -> Any:
+        if self.event_shape:
+            raise ValueError(
+                f"{self._form.definition.label} has no {method}, since its observations have shape "
+                f"{self.event_shape} and no order. Use draws from sample instead."
+            )
+        return as_numbers(value, name)
+
+    def _lanes(self, hook: str) -> int | None:
+        """Return how many calls to take at a time, if what this hook would give takes a quadrature."""
+        definition = self._form.definition
+        closed = getattr(definition.hooks, hook) is not None and definition.A is not None
+        return distribution.LANES if is_integrable(definition) and not closed else None
+
+    def _derive(
+        self,
+        function: Function,
+        named: dict[str, Natural],
+        x: Any = None,
+        keys: Any = None,
+        lanes: int | None = None,
+    ) -> Any:
         """Map a function of one θ over a batch, and reject any θ outside a declared domain."""
         thetas = tuple(self._form.layout.read(theta, name) for name, theta in named.items())
         form, thetas, x = cast((self._form, thetas, x), float_type(thetas, x))
         others = {len(self.event_shape): x} if x is not None else {0: keys} if keys is not None else {}
         checked = derived.Checked(function, len(thetas))
         result, rejected = derived.over_batch(
-            checked, form, thetas, (*others.values(),), (*others,), not others
+            checked, form, thetas, (*others.values(),), (*others,), not others, lanes
         )
         for name, outside in zip(named, rejected, strict=True) if form.definition.domain else ():
             if (outside := concrete(outside)) is not None and outside.any():

@@ -11,10 +11,11 @@ from expfam_jax._src.base.arrays import full_precision
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.definition import Definition, Function, Layout, call, scalar
+from expfam_jax._src.core.integration.measure import log_partition
 from expfam_jax._src.core.tails import with_straight_tails
 from expfam_jax._src.core.ties import ties
 from expfam_jax._src.solve.newton import Expansion
-from expfam_jax._src.special.matrices import add_up
+from expfam_jax._src.special.products import inner
 
 
 @pytree
@@ -30,8 +31,9 @@ class Form:
 
     @property
     def block(self) -> int | None:
-        """How many θ to differentiate A at together, if A is large enough to hold a factorisation."""
-        return FACTORISATION_BLOCK if any(len(shape) > 1 for shape in self.layout.shapes) else None
+        """How many θ to differentiate A at together, if A holds a factorisation or a quadrature."""
+        large = self.definition.A is None or any(len(shape) > 1 for shape in self.layout.shapes)
+        return FACTORISATION_BLOCK if large else None
 
     def call(self, function: Function, *args: Any, **kwargs: Any) -> Any:
         """Call one of the family's functions or hooks."""
@@ -52,9 +54,12 @@ class Form:
     def cumulant(self, theta: Array) -> Array:
         """Return A(θ), or NaN outside a declared domain."""
         even = ties(self.definition).even_out(theta)
-        value = with_straight_tails(
-            self.definition, lambda t: self.definition.evaluate_A(t, self.hyper), even
-        )
+        if self.definition.A is None:
+            value = log_partition(self, even)
+        else:
+            value = with_straight_tails(
+                self.definition, lambda t: self.definition.evaluate_A(t, self.hyper), even
+            )
         return (
             value if self.definition.domain is None else value + jnp.where(self.in_domain(theta), 0, jnp.nan)
         )
@@ -85,12 +90,6 @@ class Form:
             if hook is None or by is None
             else self.layout.ravel(self.call(hook, self.layout.unravel(theta), by))
         )
-
-
-def inner(a: Array, b: Array) -> Array:
-    """Return ⟨a, b⟩, taking 0 × ∞ as 0."""
-    void = ((a == 0) & jnp.isinf(b)) | (jnp.isinf(a) & (b == 0))
-    return add_up(jnp.where(void, 0, a) * jnp.where(void, 0, b))
 
 
 def expand(function: Callable[[Array], Array], point: Array) -> Expansion:

@@ -92,9 +92,10 @@ def geometry(definition: Definition) -> Geometry:
     )
     if found is None:
         tried = "at any of the simple θ tried" if definition.init is None else "at init"
+        suspects = "the signs in A" if definition.A else "that the integral over the support converges"
         raise ValueError(
             f"Found no valid θ for {definition.label}: A is not both finite and convex {tried}. "
-            "Check the signs in A, or pass init=, a θ well inside the domain."
+            f"Check {suspects}, or pass init=, a θ well inside the domain."
         )
 
     # A shared statistic is dropped before one that a GLM regresses; of K classes, the first.

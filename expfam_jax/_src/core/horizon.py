@@ -9,7 +9,7 @@ from jax import Array, lax
 from expfam_jax._src.base.batching import choose
 
 # A formula as users write it may overflow long before the last of these, so the nearer ones stand in.
-_DISTANCES = (15.0, 40.0, 80.0, 1e12, 1e18)
+_DISTANCES = (15.0, 40.0, 80.0, 1e4, 1e9, 1e12, 1e18)
 
 
 def _far_means(cumulant: Callable[[Array], Array], origin: Array, direction: Array) -> tuple[Array, Array]:

@@ -73,7 +73,7 @@ def survey(definition: Definition, cumulant: Cumulant, starts: np.ndarray) -> Su
         return None
     start, null, _ = found
     bounded, folded = True, False
-    if definition.domain is None:
+    if definition.domain is None and definition.A is not None:
         tangents = compile_on_host(
             definition, jax.vmap(jax.value_and_grad(cumulant), (0, None)), (_PROBES, size)
         )
