@@ -1,6 +1,7 @@
 """Exponential families from T, A and h alone. Derivatives of A give the moments, the fits and the GLMs."""
 
 from expfam_jax import families, glm, special, support
+from expfam_jax._src.core.conjugacy.conjugate import Conjugate
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.fit import Fit
 from expfam_jax._src.core.prior import NormalPrior
@@ -12,6 +13,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AliasingWarning",
+    "Conjugate",
     "ConvergenceWarning",
     "Family",
     "Fit",

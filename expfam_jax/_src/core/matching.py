@@ -1,21 +1,24 @@
 """Moment matching: find the θ at which ∇A(θ) is a given mean."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import vmapped_in_blocks
+from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.form import Form, expand
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.horizon import resistance
-from expfam_jax._src.core.prior import FlatPrior
 from expfam_jax._src.solve.implicit import implicit, shield
 from expfam_jax._src.solve.newton import Expansion, Fence, Problem, newton
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 from expfam_jax._src.special.matrices import factorise
+
+if TYPE_CHECKING:
+    from expfam_jax._src.core.prior import FlatPrior
 
 _MAX_STEPS = 300
 # Rounding in the mean may move θ by this share of itself, or of one observation's information.
@@ -36,30 +39,47 @@ class Target(NamedTuple):
     form: Form
     mean: Array
     nobs: Array | float = 1.0
-    prior: FlatPrior | None = None
+    prior: "FlatPrior | Belief | None" = None
     centre: Array | None = None
 
     def theta(self, point: Array) -> Array:
         """Return the flat θ at a point in the coordinates that are solved for.
 
-        Those are the minimal ones and, under a prior, the null directions too, which it alone decides.
+        Those are the minimal ones and, under a normal prior, the null directions too, which it alone decides.
         """
         shape = geometry(self.form.definition)
         theta = shape.balance(shape.embed(point[: shape.rank]))
-        return theta if self.prior is None else theta + shape.null.astype(point.dtype) @ point[shape.rank :]
+        if len(point) == shape.rank:
+            return theta
+        return theta + shape.null.astype(point.dtype) @ point[shape.rank :]
 
     def size(self) -> int:
         """Return the number of coordinates that are solved for."""
         shape = geometry(self.form.definition)
-        return shape.rank + (0 if self.prior is None else shape.null.shape[1])
+        return shape.rank + (
+            0 if self.prior is None or isinstance(self.prior, Belief) else shape.null.shape[1]
+        )
+
+    def weight(self) -> Array | int:
+        """Return the count that the objective is divided by, so that one tolerance serves any amount of data."""
+        if self.prior is None:
+            return 1
+        return jnp.maximum(self.nobs + (self.prior.totals.n0 if isinstance(self.prior, Belief) else 0), 1)
+
+    def magnitude(self) -> Array:
+        """Return the size of the statistics that ∇A is to match, which sets the gradient's rounding."""
+        if not isinstance(self.prior, Belief):
+            return jnp.abs(self.mean)
+        return (self.nobs * jnp.abs(self.mean) + jnp.abs(self.prior.totals.tau)) / self.weight()
 
     def penalty(self, theta: Array) -> Array | float:
+        if isinstance(self.prior, Belief):
+            return self.prior.penalty(theta, self.centre)
         return 0.0 if self.prior is None else self.prior.penalty(self.form.translate(theta, self.centre))
 
     def expand(self, point: Array) -> Expansion:
-        """Expand the objective, divided by the count so that one tolerance serves any amount of data."""
-        shape = geometry(self.form.definition)
-        whole = jnp.maximum(self.nobs, 1) if self.prior is not None else 1
+        """Expand the objective, divided by its weight."""
+        shape, whole = geometry(self.form.definition), self.weight()
         share = self.nobs / whole if self.prior is not None else 1
 
         def objective(point: Array) -> Array:
@@ -75,6 +95,8 @@ def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
 
     `constant` marks the statistics that never varied, if the mean came from data.
     """
+    if isinstance(target.prior, Belief):
+        target, valid, constant = _pooled(target, target.prior, valid, constant)
     hook = target.form.definition.hooks.natural
     if hook is not None and target.prior is None:
         return _closed_form(hook, target, valid)
@@ -86,13 +108,32 @@ def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
     return Match(live.theta(implicit(live.expand, point, converged)), status, steps)
 
 
+def _pooled(
+    target: Target, prior: Belief, valid: Array, constant: Array | None
+) -> tuple[Target, Array, Array | None]:
+    """Count a conjugate prior as data where that is all it is, so that the mode is a plain match."""
+    ours, theirs = target.form.definition, prior.form.definition
+    if ours != theirs:
+        raise ValueError(
+            f"The prior was made for {theirs.label}, which is not the family being fitted. "
+            "Use one family object throughout."
+        )
+    # At other hyperparameters than the prior's, its n₀A(θ) is not the data's.
+    if not prior.is_plain or target.form.hyper:
+        return target, valid, constant
+    tau, n0, _ = prior.about(target.centre).totals
+    count = target.nobs + n0
+    mean = (target.nobs * target.mean + tau) / jnp.where(count > 0, count, jnp.nan)
+    return Target(target.form, mean), valid, None
+
+
 def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array, Array, Array]:
     """Run Newton's method, and return the point, the status and the number of steps."""
     shape, dtype = geometry(target.form.definition), target.mean.dtype
     cumulant, mean = shape.cumulant(target.form), shape.restrict(target.mean)
     origin = shape.start(target.form, dtype)
     spare = (0, target.size() - shape.rank)
-    noise = jnp.pad(epsilon(mean) * jnp.abs(mean), spare)
+    noise = jnp.pad(epsilon(mean) * shape.restrict(target.magnitude()), spare)
 
     # Data on the edge of the possible means have a constant statistic; data that merely lack digits do not.
     flat = target.prior is None

@@ -1,4 +1,4 @@
-"""A normal prior on the natural parameter."""
+"""The priors that a fit takes: a normal one on the natural parameter, or a conjugate one."""
 
 from typing import Any, NamedTuple
 
@@ -9,6 +9,9 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast
 from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.core.conjugacy.belief import Belief
+from expfam_jax._src.core.conjugacy.conjugate import Conjugate
+from expfam_jax._src.core.conjugacy.inputs import check_not_spoiled
 from expfam_jax._src.core.definition import Layout
 from expfam_jax._src.core.support import is_positive_definite
 from expfam_jax._src.solve.implicit import shield
@@ -50,12 +53,18 @@ class FlatPrior(NamedTuple):
         return jnp.sum(gap**2 / shield(jnp.isfinite(self.variance), self.variance)) / 2
 
 
-def read_prior(prior: Any, dtype: np.dtype) -> NormalPrior | None:
+def read_prior(prior: Any, dtype: np.dtype) -> NormalPrior | Belief | None:
     """Return a user's prior with arrays, or tuples of them, in this precision."""
     if prior is None:
         return None
+    if isinstance(prior, Conjugate):
+        belief = prior._one()
+        check_not_spoiled(belief, "The prior")
+        return cast(belief, dtype)
     if not isinstance(prior, NormalPrior):
-        raise TypeError(f"prior is a {type(prior).__name__}, but must be an ef.NormalPrior.")
+        raise TypeError(
+            f"prior is a {type(prior).__name__}, but must be an ef.NormalPrior or an ef.Conjugate."
+        )
 
     def read(value: Any, name: str) -> Any:
         return (
@@ -65,8 +74,10 @@ def read_prior(prior: Any, dtype: np.dtype) -> NormalPrior | None:
     return cast(NormalPrior(read(prior.mean, "mean"), read(prior.variance, "variance")), dtype)
 
 
-def flatten_prior(prior: NormalPrior, layout: Layout) -> FlatPrior:
+def flatten_prior(prior: NormalPrior | Belief, layout: Layout) -> FlatPrior | Belief:
     """Spread a prior over the entries of θ."""
+    if isinstance(prior, Belief):
+        return prior
 
     def flatten(value: Any, name: str) -> Array:
         whole = jax.tree_util.treedef_is_leaf(layout.structure) or not isinstance(value, tuple)

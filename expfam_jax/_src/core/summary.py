@@ -91,12 +91,12 @@ def check_same_family(form: Form, other: Form) -> None:
     if not same:
         raise ValueError(
             f"This Summary was made by another family than {form.definition.label}, "
-            "or at other hyperparameters. Summarise and fit with one family object."
+            "or at other hyperparameters. Use one family object throughout."
         )
 
 
-def read_sample(form: Form, x: Any, weights: Any) -> tuple[Form, Any, Any]:
-    """Check the shapes of a weighted sample, and bring everything to one precision."""
+def read_sample(form: Form, x: Any, weights: Any, dtype: np.dtype | None = None) -> tuple[Form, Any, Any]:
+    """Check the shapes of a weighted sample, and bring everything to one precision: `dtype`, or its own."""
     observations.check_one_distribution(
         form, "For a value a row, use ef.glm.fit; for a value a fit, jax.vmap."
     )
@@ -106,7 +106,7 @@ def read_sample(form: Form, x: Any, weights: Any) -> tuple[Form, Any, Any]:
         raise ValueError(
             f"weights has shape {np.shape(weights)}, but must be ({len(x)},): one for each row of x."
         )
-    return cast((form, x, weights), float_type(x, weights))
+    return cast((form, x, weights), float_type(x, weights) if dtype is None else dtype)
 
 
 def block_rows(form: Form) -> int:
@@ -163,7 +163,7 @@ def _share(part: Array, whole: Array) -> Array:
     return part / jnp.where(whole > 0, whole, 1)
 
 
-def _blend(a: Array, a_count: Array, b: Array, b_count: Array) -> Array:
+def blend(a: Array, a_count: Array, b: Array, b_count: Array) -> Array:
     """Return the weighted mean of two means. Starting from the heavier keeps its digits."""
     count = a_count + b_count
     return jnp.where(
@@ -174,7 +174,7 @@ def _blend(a: Array, a_count: Array, b: Array, b_count: Array) -> Array:
 def _merge(a: Tally, b: Tally) -> Tally:
     return Tally(
         a.nobs + b.nobs,
-        _blend(a.mean, a.nobs, b.mean, b.nobs),
+        blend(a.mean, a.nobs, b.mean, b.nobs),
         a.log_base + b.log_base,
         jnp.minimum(a.low, b.low),
         jnp.maximum(a.high, b.high),
@@ -182,12 +182,32 @@ def _merge(a: Tally, b: Tally) -> Tally:
     )
 
 
+def displacement(form: Form, total: Array, count: Array | float, by: Array) -> Array:
+    """Return how ΣT(x) over `count` rows changes when every x moves by `by`.
+
+    T(x + by) is an affine map of T(x): `translate`, transposed. Each part of T goes through it alone,
+    so that a small change is not rounded away against a large total.
+    """
+    sizes, origin = form.layout.sizes, form.statistic(jnp.zeros_like(by))
+    _, transposed = jax.vjp(lambda theta: form.translate(theta, -by), total)
+    owner = np.repeat(np.arange(len(sizes)), sizes)
+    parts = [jnp.where(owner == index, total - count * origin, 0) for index in range(len(sizes))]
+    return sum((transposed(part)[0] - part for part in parts), count * (form.statistic(by) - origin))
+
+
 def _recentre(summary: Summary, by: Array) -> Tally:
-    """Return the tally of x + `by`. T(x + by) is an affine map of T(x): `translate`, transposed."""
-    form, tally = summary._form, summary._tally
-    origin = form.statistic(jnp.zeros_like(by))
-    _, transposed = jax.vjp(lambda theta: form.translate(theta, -by), tally.mean)
-    return tally._replace(mean=transposed(tally.mean - origin)[0] + form.statistic(by))
+    """Return the tally of x + `by`."""
+    tally = summary._tally
+    return tally._replace(mean=tally.mean + displacement(summary._form, tally.mean, 1, by))
+
+
+def mean_about(summary: Summary, centre: Array | None) -> Array:
+    """Return the mean of T(x − centre), or of T(x) where the family cannot translate."""
+    if summary._centre is not None and centre is not None:
+        return _recentre(summary, summary._centre - centre).mean
+    # Rounding must not move the mean of equal values off the edge that they are on.
+    _, mean, _, low, high, _ = summary._tally
+    return mean + lax.stop_gradient(jnp.where(low == high, low - mean, 0))
 
 
 @full_precision
@@ -203,7 +223,7 @@ def _add(first: Summary, second: Summary) -> Summary:
         a, b = pair
         if a._centre is None or b._centre is None:
             return dataclasses.replace(a, _tally=_merge(a._tally, b._tally))
-        centre = lax.stop_gradient(_blend(a._centre, a.nobs, b._centre, b.nobs))
+        centre = lax.stop_gradient(blend(a._centre, a.nobs, b._centre, b.nobs))
         return Summary(
             a._form, _merge(_recentre(a, a._centre - centre), _recentre(b, b._centre - centre)), centre
         )

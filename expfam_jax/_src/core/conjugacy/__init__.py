@@ -1,0 +1,1 @@
+"""Conjugate priors: their pseudo-observations, and three ways to normalise their density."""
