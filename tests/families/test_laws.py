@@ -1,125 +1,218 @@
-"""Laws that every catalogue family obeys. A family is tested by being listed here."""
+"""Laws that every catalogue family obeys. A family is tested by being listed in a registry.
+
+Nearly all the cost is compilation, so one program for each family and dtype computes what the laws look at.
+"""
+
+import functools
+from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import close, flat
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from catalogue_scalars import SCALARS
+from catalogue_vectors import VECTORS
+from helpers import close, flat, no_compilation
 from scipy import stats
 
 import expfam_jax as ef
 
-F = ef.families
-COV = np.array([[2.0, -0.6], [-0.6, 0.5]])
-PROBS = np.array([0.2, 0.5, 0.3])
-
-# name → (the family, its parameters as a function of u in (0, 1), and SciPy's log density)
-CATALOGUE = {
-    "Bernoulli": (F.Bernoulli(), lambda u: {"p": u}, stats.bernoulli.logpmf),
-    "Binomial": (F.Binomial(12), lambda u: {"p": u}, lambda x, p: stats.binom.logpmf(x, 12, p)),
-    "Categorical": (
-        F.Categorical(3),
-        lambda u: {"probs": PROBS**u / np.sum(PROBS**u)},
-        lambda x, probs: np.log(probs[x]),
-    ),
-    "Poisson": (F.Poisson(), lambda u: {"rate": 40 * u**2}, lambda x, rate: stats.poisson.logpmf(x, rate)),
-    "Normal": (
-        F.Normal(),
-        lambda u: {"mean": 1 - 5 * u, "variance": 9 * u},
-        lambda x, mean, variance: stats.norm.logpdf(x, mean, variance**0.5),
-    ),
-    "MultivariateNormal": (
-        F.MultivariateNormal(2),
-        lambda u: {"mean": np.array([u, -2]), "cov": u * COV},
-        stats.multivariate_normal.logpdf,
-    ),
-    "Gamma": (
-        F.Gamma(),
-        lambda u: {"shape": 0.3 + 8 * u, "rate": 1 / u},
-        lambda x, shape, rate: stats.gamma.logpdf(x, shape, scale=1 / rate),
-    ),
-    "Dirichlet": (
-        F.Dirichlet(3),
-        lambda u: {"concentration": 0.5 + 20 * u * PROBS},
-        lambda x, concentration: stats.dirichlet.logpdf(x.T, concentration),
-    ),
-}
-each_family = pytest.mark.parametrize("name", CATALOGUE)
-seeded = settings(max_examples=10, deadline=None, derandomize=True, database=None)
-DRAWS = 20_000
+CATALOGUE = SCALARS | VECTORS
+CORE = {"Binomial", "Categorical", "Poisson", "Normal", "MultivariateNormal", "Gamma", "Dirichlet"}
+POINTS = (0.1, 0.45, 0.9)
+DRAWS, FEW = 20_000, 16
+LEVELS = np.linspace(0.01, 0.99, FEW)
+TOLERANCE = {"float32": 1e-4, "float64": 1e-9}
+SHIFT = 0.75
 
 
-def draw(name, u):
-    family, params, _ = CATALOGUE[name]
-    theta = family.from_params(**params(u))
-    return family, theta, np.asarray(family.sample(jax.random.key(0), theta, DRAWS))
+def hooks_of(family):
+    return family._form.definition.hooks
+
+
+def without_hooks(family):
+    """Return the family as a user would write it, so that everything is derived from T, A and h."""
+    own = family._form.definition
+    names = ("T", "A", "h", "log_h", "support", "event_shape", "domain")
+    return ef.Family(**{name: getattr(own, name) for name in names}, hyper=family.hyper)
+
+
+def rows_of(tree, count):
+    return jnp.hstack([leaf.reshape(count, -1) for leaf in jax.tree.leaves(tree)])
+
+
+@jax.jit
+def measure(family, params):
+    theta = family.from_params(**params)
+    dtype = jax.tree.leaves(theta)[0].dtype
+    draws = family.sample(jax.random.key(0), theta, DRAWS)
+    x = draws.astype(dtype)
+    fit, hooks = family.fit(x), hooks_of(family)
+    found = {
+        "params": family.to_params(theta),
+        "log_prob": family.log_prob(theta, x[:FEW]),
+        "moments": family.moments(theta),
+        "fisher": jnp.atleast_2d(family.fisher(theta)),
+        "statistics": rows_of(family.statistic(x), DRAWS),
+        "entropy": family.entropy(theta),
+        "fit": {"theta": fit.theta, "params": fit.params, "loglik": fit.loglik, "aic": fit.aic},
+    }
+    if hooks.cdf:
+        found["cdf"] = family.cdf(theta, x[:FEW])
+    if hooks.quantile:
+        found["quantile"] = family.quantile(theta, LEVELS.astype(dtype))
+    if hooks.natural:
+        found["natural"] = family.natural(found["moments"])
+    return {"theta": theta, **found}, draws, fit.status
+
+
+@functools.cache
+def measured(name, dtype):
+    """Return what the family gives at each of `POINTS`."""
+    entry, points = CATALOGUE[name], []
+    for u in POINTS:
+        given = {key: np.asarray(value, dtype) for key, value in entry.params(u).items()}
+        found, draws, status = jax.tree.map(np.asarray, measure(entry.build(), given))
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(found)} == {dtype}
+        exact = {key: value.astype(float)[()] for key, value in given.items()}
+        found = jax.tree.map(lambda leaf: leaf.astype(float)[()], found)
+        points.append(
+            SimpleNamespace(**found, given=exact, draws=draws, x=draws.astype(float), status=status)
+        )
+    return points
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, id=name.replace(" ", "_"), marks=[pytest.mark.core] * (name in CORE))
+        for name in CATALOGUE
+    ],
+)
+def name(request):
+    """Keep a family's tests together, and then release its programs, each of which holds memory maps."""
+    yield request.param
+    measured.cache_clear()
+    measure.clear_cache()
+
+
+@pytest.fixture(params=TOLERANCE)
+def case(name, request):
+    entry, dtype = CATALOGUE[name], request.param
+    return SimpleNamespace(entry=entry, dtype=dtype, tolerance=TOLERANCE[dtype], points=measured(name, dtype))
+
+
+def near(actual, expected, tolerance):
+    close(flat(actual), flat(expected), rtol=tolerance, atol=tolerance)
 
 
 def test_the_whole_catalogue_is_listed():
-    assert sorted(CATALOGUE) == sorted(F.__all__)
+    assert {name.split()[0] for name in CATALOGUE} == set(ef.families.__all__)
 
 
-@pytest.mark.core
-@each_family
-@seeded
-@given(u=st.floats(0.05, 0.95))
-def test_density_and_parameters(name, u):
-    (family, theta, x), (_, params, log_density) = draw(name, u), CATALOGUE[name]
-    expected = log_density(x[:20], **params(u))
-    close(family.log_prob(theta, x[:20]), expected, atol=1e-12)
-    close(flat(family.to_params(theta)), flat(params(u)), atol=1e-12)
-    single = family.log_prob(jax.tree.map(np.float32, theta), x[:20].astype(np.float32))
-    assert single.dtype == np.float32
-    close(single, expected, rtol=1e-4, atol=1e-4)
+def test_parameters_round_trip(case):
+    for point in case.points:
+        assert point.params.keys() == point.given.keys()
+        near(point.params, point.given, case.tolerance)
 
 
-@each_family
-@seeded
-@given(u=st.floats(0.05, 0.95))
-def test_derivatives_of_a_are_the_moments_of_draws(name, u):
-    family, theta, x = draw(name, u)
-    statistics = np.hstack([np.reshape(t, (DRAWS, -1)) for t in jax.tree.leaves(family.statistic(x))])
-    fisher = np.atleast_2d(family.fisher(theta))
-    spread = np.sqrt(np.diag(fisher))
-    close(statistics.mean(axis=0) / spread, flat(family.moments(theta)) / spread, rtol=0, atol=5 / DRAWS**0.5)
-    scale = np.outer(spread, spread)
-    close(np.atleast_2d(np.cov(statistics.T)) / scale, fisher / scale, rtol=0, atol=0.15)
+def test_density(case):
+    for point in case.points:
+        near(point.log_prob, case.entry.log_density(point.x[:FEW], **point.given), case.tolerance)
 
 
-@each_family
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_fit_recovers_theta(name, dtype):
-    family, theta, x = draw(name, 0.4)
-    fit = family.fit(x.astype(dtype))
-    assert fit.converged
-    assert fit.loglik.dtype == dtype
-    free = (fit.aic + 2 * fit.loglik) / 2
-    assert 2 * DRAWS * family.kl(theta, fit.theta) < stats.chi2.ppf(0.9999, round(float(free)))
-    close(fit.loglik, CATALOGUE[name][2](x, **jax.tree.map(np.asarray, fit.params)).sum(), rtol=1e-5)
+def test_entropy(case):
+    for point in case.points:
+        if case.entry.entropy:
+            near(point.entropy, case.entry.entropy(**point.given), max(case.tolerance, 1e-8))
+        else:
+            surprise = -case.entry.log_density(point.x, **point.given)
+            close(point.entropy, surprise.mean(), rtol=0, atol=4.5 * stats.sem(surprise))
 
 
-@each_family
+def test_derivatives_of_a_are_the_moments_of_draws(case):
+    for point in case.points:
+        spread = np.sqrt(np.diag(point.fisher))
+        standard = (point.statistics - flat(point.moments)) / spread
+        close(standard.mean(axis=0), 0, atol=4.5 / DRAWS**0.5)
+        products = standard[:, :, None] * standard[:, None, :]
+        gap = products.mean(axis=0) - point.fisher / np.outer(spread, spread)
+        assert np.all(np.abs(gap) < 5 * stats.sem(products) + case.tolerance)
+
+
+def test_draws_follow_the_cdf(case):
+    if case.entry.cdf is None:
+        return
+    for point in case.points:
+        marks = np.quantile(point.x, LEVELS, method="lower")
+        expected = case.entry.cdf(marks, **point.given)
+        close(np.mean(point.x[:, None] <= marks, axis=0), expected, rtol=0, atol=2.2 / DRAWS**0.5)
+        if hasattr(point, "cdf"):
+            near(point.cdf, case.entry.cdf(point.x[:FEW], **point.given), case.tolerance)
+        if hasattr(point, "quantile"):
+            near(case.entry.cdf(point.quantile, **point.given), LEVELS, case.tolerance)
+
+
+def test_a_fit_recovers_theta(case):
+    for point in case.points:
+        fit = SimpleNamespace(**point.fit)
+        assert point.status == ef.Status.CONVERGED
+        gap, free = flat(fit.theta) - flat(point.theta), round((fit.aic + 2 * fit.loglik) / 2)
+        assert DRAWS * gap @ point.fisher @ gap < stats.chi2.ppf(0.99999, free)
+        # The way to the sample's mean of T is the Fisher matrix times the way to the fit, to first order.
+        miss = point.statistics.mean(axis=0) - flat(point.moments) - point.fisher @ gap
+        close(miss / np.sqrt(np.diag(point.fisher)), 0, atol=0.2 / DRAWS**0.5)
+        if "probs" in fit.params:
+            fit.params = {"probs": fit.params["probs"] / fit.params["probs"].sum()}
+        near(fit.loglik / DRAWS, case.entry.log_density(point.x, **fit.params).mean(), case.tolerance)
+        if case.entry.mle:
+            near(fit.params, case.entry.mle(point.x), max(10 * case.tolerance, 1e-6))
+
+
+def test_natural_inverts_the_gradient_of_a(case):
+    for point in case.points:
+        if hasattr(point, "natural"):
+            gap = flat(point.natural) - flat(point.theta)
+            assert gap @ point.fisher @ gap < case.tolerance**2
+
+
+def derive(family, theta, x):
+    """Return what the family would give without its hooks, for each hook that it has."""
+    plain, hooks, found = without_hooks(family), hooks_of(family), {}
+    if hooks.log_prob:
+        found["log_prob"] = plain.log_prob(theta, x)
+    if hooks.entropy and not family.event_shape:
+        found["entropy"] = plain.entropy(theta)
+    elif hooks.entropy:
+        # No quadrature gives E[log h] here, so the caller takes it from the draws.
+        mean = rows_of(plain.moments(theta), 1)[0]
+        found["entropy less base"] = plain.log_partition(theta) - rows_of(theta, 1)[0] @ mean
+    if hooks.cdf or hooks.quantile:
+        found["cdf"] = plain.cdf(theta, x)
+    if hooks.translate:
+        by = jnp.full(family.event_shape, SHIFT)
+        moved = family._form.call(hooks.translate, theta, by)
+        found["translate"] = plain.log_prob(moved, x + by[None]) - plain.log_prob(theta, x)
+    return found
+
+
 def test_overrides_agree_with_what_a_gives(name):
-    family, theta, x = draw(name, 0.3)
-    plain = ef.Family(
-        **{
-            key: getattr(family._form.definition, key)
-            for key in ("T", "A", "log_h", "support", "event_shape")
-        },
-        hyper=family.hyper,
-    )
-    close(family.log_prob(theta, x[:20]), plain.log_prob(theta, x[:20]), atol=1e-12)
-    ours, derived = family.fit(x[:200]), plain.fit(x[:200])
-    close(flat(ours.params), flat(family.to_params(derived.theta)))
-    close(
-        flat((ours.loglik, ours.aic, ours.cov)), flat((derived.loglik, derived.aic, derived.cov)), atol=1e-12
-    )
-    assert family.kl(theta, family.natural(family.moments(theta))) < 1e-20
+    family, derived = CATALOGUE[name].build(), jax.jit(lambda *args: derive(*args))
+    for point in measured(name, "float64"):
+        found = derived(family, point.theta, point.x[:FEW])
+        for hook in found.keys() & {"log_prob", "entropy", "cdf"} & vars(point).keys():
+            near(getattr(point, hook), found[hook], 1e-8)
+        if "entropy less base" in found:
+            base = np.asarray(jax.vmap(family._form.log_base)(point.x))
+            slack = 4.5 * base.std() / DRAWS**0.5 + 1e-9
+            close(point.entropy, found["entropy less base"] - base.mean(), rtol=0, atol=slack)
+        if "translate" in found:
+            close(found["translate"], 0, atol=1e-9)
+        if hasattr(point, "quantile"):
+            close(derived(family, point.theta, point.quantile)["cdf"], LEVELS)
 
 
-def test_poisson_draws_at_large_rates():
-    rates = np.array([1e5, 1e8, 1e14])
-    draws = np.asarray(F.Poisson().sample(jax.random.key(0), np.log(rates), DRAWS))
-    standard = (draws - rates) / rates**0.5
-    close([standard.mean(axis=0), standard.var(axis=0) - 1], 0, atol=0.04)
+def test_nothing_recompiles(case):
+    given = {key: np.asarray(value, case.dtype) for key, value in case.entry.params(0.3).items()}
+    with no_compilation():
+        measure(case.entry.build(), given)

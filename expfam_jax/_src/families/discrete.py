@@ -1,22 +1,33 @@
-"""Families of counts and classes."""
+"""Families with finitely many outcomes."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.scipy.special import gammaln
 
-from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.support import Counts, check_size
+from expfam_jax._src.families import priors
+from expfam_jax._src.families.draws import as_count, log_concave_count
+from expfam_jax._src.families.ranges import checked
 from expfam_jax._src.special.logspace import log_softmax, logsumexp, sigmoid, softmax, softplus
-from expfam_jax._src.special.saddlepoint import log_poisson
+from expfam_jax._src.special.products import inner
+from expfam_jax._src.special.saddlepoint import log_binomial
+from expfam_jax._src.special.stirling import log_beta
 
 
-def _logit(p: Array) -> Array:
+def logit(p: Array) -> Array:
+    """Return log(p / (1 − p))."""
     return jnp.log(p) - jnp.log1p(-p)
+
+
+def _bernoulli_entropy(theta: Array) -> Array:
+    both = jnp.stack([theta, -theta])
+    return inner(sigmoid(both), softplus(-both))
 
 
 _BERNOULLI = Family(
@@ -25,10 +36,12 @@ _BERNOULLI = Family(
     support=Counts(0, 1),
     name="Bernoulli",
     to_params=lambda theta: {"p": sigmoid(theta)},
-    from_params=_logit,
-    natural=_logit,
+    from_params=logit,
+    natural=logit,
     log_prob=lambda theta, x: -softplus((1 - 2 * x) * theta),
-    sample=lambda key, theta: jax.random.bernoulli(key, sigmoid(theta)).astype(int),
+    entropy=_bernoulli_entropy,
+    sample=lambda key, theta: jax.random.bernoulli(key, sigmoid(theta), mode="high").astype(int),
+    conjugate=priors.BERNOULLI,
 )
 
 
@@ -41,28 +54,54 @@ def Bernoulli() -> Family:
     return _BERNOULLI
 
 
-def _binomial_log_prob(theta: Array, x: Array, trials: Array) -> Array:
-    # Successes and failures are two Poisson counts, given their sum. No large terms cancel in that form.
+def _split(x: Array, trials: Array) -> tuple[Array, Array, Array]:
+    """Return whether there are both successes and failures, and their numbers if so, or else ones."""
     mixed = (x > 0) & (x < trials)
-    log_trials = jnp.log(jnp.where(mixed, trials, 1))
-    successes = log_poisson(x, log_trials - softplus(-theta))
-    failures = log_poisson(trials - x, log_trials - softplus(theta))
-    unanimous = -trials * softplus(jnp.where(trials == 0, 0, jnp.where(x == 0, theta, -theta)))
-    return jnp.where(mixed, successes + failures - log_poisson(trials, log_trials), unanimous)
+    return mixed, jnp.where(mixed, x, 1), jnp.where(mixed, trials - x, 1)
+
+
+def _binomial_cumulant(theta: Array, trials: Array) -> Array:
+    void = (trials == 0) & (theta == jnp.inf)
+    return jnp.where(trials < 0, jnp.nan, trials) * softplus(jnp.where(void, 0, theta))
+
+
+def _log_choose(x: Array, trials: Array) -> Array:
+    mixed, successes, failures = _split(x, trials)
+    return jnp.where(mixed, jnp.log(1 / successes + 1 / failures) - log_beta(successes, failures), 0)
+
+
+def _binomial_log_prob(theta: Array, x: Array, trials: Array) -> Array:
+    mixed, successes, failures = _split(x, trials)
+    log_p, log_q = -softplus(-theta), -softplus(theta)
+    unanimous = trials * jnp.where(trials == 0, 0, jnp.where(x == 0, log_q, log_p))
+    # The idle branch gets p = ½, since an infinite θ would spoil the gradient through it.
+    log_p, log_q = (jnp.where(mixed, value, math.log(0.5)) for value in (log_p, log_q))
+    return jnp.where(mixed, log_binomial(successes, failures, log_p, log_q), unanimous)
+
+
+def binomial_sample(key: Array, theta: Array, trials: Array) -> Array:
+    """Draw a binomial count. JAX's own sampler cancels terms as large as `trials` when it accepts a draw."""
+    # Counting the rarer outcome keeps its probability from rounding to 0.
+    rare, trials = jax.lax.stop_gradient((-jnp.abs(theta), trials))
+    p = sigmoid(rare)
+    mode, spread = jnp.minimum(jnp.floor((trials + 1) * p), trials), jnp.sqrt(trials * p * (1 - p))
+    count = log_concave_count(key, lambda x: _binomial_log_prob(rare, x, trials), mode, spread, trials)
+    return jnp.where((theta > 0) & (count >= 0), as_count(trials, -count), count)
 
 
 _BINOMIAL = Family(
     T=lambda x: x,
-    A=lambda theta, trials: trials * softplus(theta),
-    log_h=lambda x, trials: gammaln(trials + 1) - gammaln(x + 1) - gammaln(trials - x + 1),
+    A=_binomial_cumulant,
+    log_h=_log_choose,
     support=Counts(0, "trials"),
     hyper={"trials": 1},
     name="Binomial",
     to_params=lambda theta: {"p": sigmoid(theta)},
-    from_params=_logit,
+    from_params=logit,
     natural=lambda mean, trials: jnp.log(mean) - jnp.log(trials - mean),
     log_prob=_binomial_log_prob,
-    sample=lambda key, theta, trials: jax.random.binomial(key, trials, sigmoid(theta)).astype(int),
+    sample=binomial_sample,
+    conjugate=priors.BINOMIAL,
 )
 
 
@@ -74,11 +113,11 @@ def Binomial(trials: Any = 1) -> Family:
     >>> round(float(ef.families.Binomial(10).fit([2, 4]).params["p"]), 10)
     0.3
     """
-    family = _BINOMIAL.with_hyper(trials=trials)
-    known = concrete(family.hyper["trials"])
-    if known is not None and not ((known >= 0) & (known == known.round())).all():
-        raise ValueError(f"trials is {trials}, but must hold whole numbers from 0.")
-    return family
+    return checked(_BINOMIAL.with_hyper(trials=trials), "trials", _is_count, "hold whole numbers from 0")
+
+
+def _is_count(values: np.ndarray) -> np.ndarray:
+    return np.isfinite(values) & (values >= 0) & (values == values.round())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +141,9 @@ _CATEGORICAL: dict[str, Any] = {
     "from_params": _logits,
     "natural": _logits,
     "log_prob": lambda theta, x: log_softmax(theta)[x.astype(int)],
+    "entropy": lambda theta: inner(softmax(theta), -log_softmax(theta)),
     "sample": lambda key, theta: jax.random.categorical(key, theta),
+    "conjugate": priors.CATEGORICAL,
 }
 
 
@@ -114,41 +155,3 @@ def Categorical(k: int) -> Family:
     """
     k = check_size("k", k, 2)
     return Family(T=_OneHot(k), support=Counts(0, k - 1), **_CATEGORICAL)
-
-
-def _poisson_sample(key: Array, theta: Array) -> Array:
-    # JAX's sampler works in float32, and is wrong for large rates. So first skip to an event that is all but
-    # sure to come in time, whose arrival is gamma distributed, until the time left is short.
-    def skip(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        key, events, rate = state
-        key, own = jax.random.split(key)
-        sure = jnp.floor(rate - 10 * jnp.sqrt(rate))
-        return key, events + sure, rate - jax.random.gamma(own, sure, dtype=rate.dtype)
-
-    start = key, jnp.zeros_like(theta), jnp.exp(theta)
-    key, events, rate = jax.lax.while_loop(lambda state: state[2] > 1e4, skip, start)
-    fits = events + 2e4 < float(jnp.iinfo(jnp.result_type(int)).max)
-    return jnp.where(fits, events.astype(int) + jax.random.poisson(key, rate), -1)
-
-
-_POISSON = Family(
-    T=lambda x: x,
-    A=jnp.exp,
-    log_h=lambda x: -gammaln(x + 1),
-    support=Counts(),
-    name="Poisson",
-    to_params=lambda theta: {"rate": jnp.exp(theta)},
-    from_params=lambda rate: jnp.log(rate),
-    natural=jnp.log,
-    log_prob=lambda theta, x: log_poisson(x, theta),
-    sample=_poisson_sample,
-)
-
-
-def Poisson() -> Family:
-    """Counts, with parameter `rate`. T = x and θ = log(rate).
-
-    >>> round(float(ef.families.Poisson().fit([1, 2, 6]).params["rate"]), 10)
-    3.0
-    """
-    return _POISSON

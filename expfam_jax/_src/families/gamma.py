@@ -1,33 +1,64 @@
-"""The gamma family, and the Dirichlet family of gammas divided by their sum."""
+"""The gamma family, and the families of a power of a gamma variable."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln
 
 from expfam_jax._src.core.family import Family
-from expfam_jax._src.core.support import Positive, Simplex, check_size
+from expfam_jax._src.core.support import Positive
+from expfam_jax._src.families.draws import as_positive, gamma_factors
+from expfam_jax._src.families.ranges import is_positive
 from expfam_jax._src.special.saddlepoint import log_poisson
+from expfam_jax._src.special.stirling import digamma_gap, gamma_entropy
 
 
-def _gamma_log_prob(theta: tuple[Array, Array], x: Array) -> Array:
-    # As a Poisson probability of `shape` events, the density has no large terms that cancel.
-    rate, shape = -theta[0], theta[1] + 1
-    return log_poisson(shape, jnp.log(rate) + jnp.log(x)) + jnp.log(shape) - jnp.log(x)
+def _power_of_gamma(power: int, gamma: Callable[[Any], tuple[Array, Array]], **arguments: Any) -> Family:
+    """Return the family in which x ** `power` is gamma distributed, with shape and rate `gamma(theta)`."""
+    log_power = math.log(abs(power))
+
+    def cumulant(theta: Any) -> Array:
+        shape, rate = gamma(theta)
+        return gammaln(shape) - shape * jnp.log(rate) - log_power
+
+    def log_prob(theta: Any, x: Array) -> Array:
+        # As a Poisson probability of `shape` events, the density has no large terms that cancel.
+        shape, rate = gamma(theta)
+        return (
+            log_poisson(shape, jnp.log(rate) + power * jnp.log(x)) + jnp.log(shape) - jnp.log(x) + log_power
+        )
+
+    def entropy(theta: Any) -> Array:
+        shape, rate = gamma(theta)
+        mean_log = jnp.log(shape) + digamma_gap(shape)
+        return gamma_entropy(shape) + (1 / power - 1) * mean_log - jnp.log(rate) / power - log_power
+
+    def sample(key: Array, theta: Any) -> Array:
+        shape, rate = gamma(theta)
+        bulk, log_rest = gamma_factors(key, shape)
+        return as_positive(as_positive((bulk / rate) ** (1 / power)) * jnp.exp(log_rest / power))
+
+    return Family(
+        A=cumulant,
+        support=Positive(),
+        domain=lambda theta: is_positive(*gamma(theta)),
+        log_prob=log_prob,
+        entropy=entropy,
+        sample=sample,
+        **arguments,
+    )
 
 
-_GAMMA = Family(
+_GAMMA = _power_of_gamma(
+    1,
+    lambda theta: (theta[1] + 1, -theta[0]),
     T=lambda x: (x, jnp.log(x)),
-    A=lambda theta: gammaln(theta[1] + 1) - (theta[1] + 1) * jnp.log(-theta[0]),
-    support=Positive(),
-    domain=lambda theta: (theta[0] < 0) & (theta[1] > -1),
     name="Gamma",
     to_params=lambda theta: {"shape": theta[1] + 1, "rate": -theta[0]},
     from_params=lambda shape, rate: (-rate, shape - 1),
-    log_prob=_gamma_log_prob,
-    sample=lambda key, theta: jax.random.gamma(key, theta[1] + 1, dtype=theta[0].dtype) / -theta[0],
     dispersed=lambda eta, dispersion: (eta / dispersion, 1 / dispersion - 1),
     default_link="inverse",
 )
@@ -42,21 +73,60 @@ def Gamma() -> Family:
     return _GAMMA
 
 
-_DIRICHLET: dict[str, Any] = {
-    "T": jnp.log,
-    "A": lambda theta: jnp.sum(gammaln(theta + 1)) - gammaln(jnp.sum(theta + 1)),
-    "domain": lambda theta: jnp.all(theta > -1),
-    "name": "Dirichlet",
-    "to_params": lambda theta: {"concentration": theta + 1},
-    "from_params": lambda concentration: concentration - 1,
-    "sample": lambda key, theta: jax.random.dirichlet(key, theta + 1, dtype=theta.dtype),
-}
+_INVERSE_GAMMA = _power_of_gamma(
+    -1,
+    lambda theta: (-theta[1] - 1, -theta[0]),
+    T=lambda x: (1 / x, jnp.log(x)),
+    name="InverseGamma",
+    to_params=lambda theta: {"shape": -theta[1] - 1, "scale": -theta[0]},
+    from_params=lambda shape, scale: (-scale, -shape - 1),
+)
 
 
-def Dirichlet(k: int) -> Family:
-    """Vectors of `k` proportions, with parameter `concentration`. T = log x and θ = concentration − 1.
+def InverseGamma() -> Family:
+    """Reciprocals of gamma variables, with `shape` and `scale`. T = (1/x, log x), θ = (−scale, −shape − 1).
 
-    >>> float(ef.families.Dirichlet(2).log_prob([0.0, 0.0], [0.3, 0.7]).round(10))
-    0.0
+    >>> [float(part) for part in ef.families.InverseGamma().from_params(shape=2.0, scale=5.0)]
+    [-5.0, -3.0]
     """
-    return Family(support=Simplex(check_size("k", k, 2)), **_DIRICHLET)
+    return _INVERSE_GAMMA
+
+
+_CHI_SQUARE = _power_of_gamma(
+    1,
+    lambda theta: (theta + 1, jnp.full_like(theta, 0.5)),
+    T=jnp.log,
+    log_h=lambda x: -x / 2,
+    name="ChiSquare",
+    to_params=lambda theta: {"df": 2 * (theta + 1)},
+    from_params=lambda df: df / 2 - 1,
+)
+
+
+def ChiSquare() -> Family:
+    """Sums of `df` squared standard normals, for any real `df` > 0. T = log x and θ = df / 2 − 1.
+
+    >>> float(ef.families.ChiSquare().from_params(df=5.0))
+    1.5
+    """
+    return _CHI_SQUARE
+
+
+_CHI = _power_of_gamma(
+    2,
+    lambda theta: ((theta + 1) / 2, jnp.full_like(theta, 0.5)),
+    T=jnp.log,
+    log_h=lambda x: -(x**2) / 2,
+    name="Chi",
+    to_params=lambda theta: {"df": theta + 1},
+    from_params=lambda df: df - 1,
+)
+
+
+def Chi() -> Family:
+    """Lengths of vectors of `df` standard normals, for any real `df` > 0. T = log x and θ = df − 1.
+
+    >>> float(ef.families.Chi().from_params(df=3.0))
+    2.0
+    """
+    return _CHI

@@ -1,0 +1,78 @@
+"""Samplers that stay exact at extreme parameters, and whose draws lie inside the support."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.special.saddlepoint import log_poisson
+
+
+def as_positive(x: Array) -> Array:
+    """Return the nearest normal positive number to a draw that may have underflowed or overflowed."""
+    limits = jnp.finfo(x.dtype)
+    return jnp.clip(x, limits.tiny, limits.max)
+
+
+def as_count(whole: Array, offset: Array | int = 0) -> Array:
+    """Return `whole` + `offset` as an integer, or −1 if it would overflow."""
+    fits = whole + offset < float(jnp.iinfo(jnp.result_type(int)).max)
+    return jnp.where(fits, whole.astype(int) + jnp.asarray(offset).astype(int), -1)
+
+
+def gamma_factors(key: Array, shape: Array) -> tuple[Array, Array]:
+    """Return (g, s) such that g · exp(s) is gamma distributed. Neither underflows when the shape is tiny."""
+    gamma_key, key = jax.random.split(key)
+    bulk = jax.random.gamma(gamma_key, shape + 1, dtype=shape.dtype)
+    return bulk, -jax.random.exponential(key, shape.shape, shape.dtype) / shape
+
+
+def log_concave_count(
+    key: Array, log_mass: Callable[[Array], Array], mode: Array, spread: Array, last: Array | float = jnp.inf
+) -> Array:
+    """Draw a count up to `last` by rejection, where `log_mass` is concave and known up to a constant.
+
+    The envelope is flat around the mode and geometric beyond, along the chords from the mode. It is valid for
+    any `spread`, and about two in three proposals pass when that is the standard deviation.
+    """
+
+    def drop(offset: Array) -> Array:
+        count = mode + offset
+        inside = (offset >= -mode) & (offset <= last - mode)
+        return jnp.where(inside, log_mass(jnp.where(inside, count, mode)), -jnp.inf) - peak
+
+    peak = log_mass(mode)
+    # A side's tail starts next to the mode or 1.4 deviations out, whichever leaves less under the envelope.
+    signs = jnp.array([-1, 1], mode.dtype)
+    reach = jnp.floor(1.4 * jnp.maximum(spread, 32 * epsilon(mode) * mode)) + 2
+    options = jnp.stack([jnp.ones_like(signs), jnp.full_like(signs, reach)])
+    drops = jax.vmap(jax.vmap(drop))(options * signs[None])
+    tails = jnp.where(drops < 0, jnp.exp(drops) / -jnp.expm1(drops / options), jnp.inf)
+    is_near = 1 + tails[0] < options[1] + tails[1]
+    starts, slopes, tails = (jnp.where(is_near, *rows) for rows in (options, drops / options, tails))
+    flat = jnp.sum(starts) - 1
+
+    def propose(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        key, own = jax.random.split(state[0])
+        piece, place, height = jax.random.uniform(own, (3,), mode.dtype)
+        piece *= flat + jnp.sum(tails)
+        is_tail, is_left = piece >= flat, piece < flat + tails[0]
+        sign, start, slope = (jnp.where(is_left, *sides) for sides in (signs, starts, slopes))
+        distance = start + jnp.floor(jnp.log1p(-place) / slope)
+        offset = jnp.where(is_tail, sign * distance, jnp.floor(place * flat) + 1 - starts[0])
+        envelope = jnp.where(is_tail, slope * distance, 0)
+        # NaN counts as accepted, so that an invalid θ ends the loop.
+        return key, offset, jnp.log1p(-height) + envelope > drop(offset)
+
+    usable = jnp.isfinite(peak + flat + jnp.sum(tails))
+    _, offset, _ = jax.lax.while_loop(lambda state: state[2], propose, (key, jnp.zeros_like(mode), usable))
+    return jnp.where(usable, as_count(mode, offset), -1)
+
+
+def poisson(key: Array, log_rate: Array) -> Array:
+    """Draw a Poisson count. JAX's own sampler works in float32, and is wrong for large rates."""
+    log_rate = jax.lax.stop_gradient(log_rate)
+    rate = jnp.exp(log_rate)
+    return log_concave_count(key, lambda x: log_poisson(x, log_rate), jnp.floor(rate), jnp.sqrt(rate))

@@ -1,0 +1,152 @@
+"""Skewed relatives of the normal family, on the positive numbers."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import ndtr, ndtri
+
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.support import Positive
+from expfam_jax._src.families.draws import as_positive
+from expfam_jax._src.families.ranges import if_positive, is_positive, resolved_difference
+from expfam_jax._src.special.exponentials import scaled_exp1
+from expfam_jax._src.special.stirling import LOG_2PI
+
+Pair = tuple[Array, Array]
+
+
+def _location(theta: Pair) -> Array:
+    return -theta[0] / (2 * theta[1])
+
+
+def _scale(theta: Pair) -> Array:
+    return jnp.sqrt(-0.5 / theta[1])
+
+
+def _standardise(theta: Pair, x: Array) -> Array:
+    return (jnp.log(x) - _location(theta)) / _scale(theta)
+
+
+def _unstandardise(theta: Pair, z: Array) -> Array:
+    # Two factors, since the sum of the exponents would round a small spread away.
+    spread = _scale(theta) * z
+    near = jnp.abs(spread) < 1
+    return jnp.exp(_location(theta) + jnp.where(near, 0, spread)) * jnp.exp(jnp.where(near, spread, 0))
+
+
+def _log_normal_natural(moments: Pair) -> Pair:
+    variance = resolved_difference(moments[1], moments[0] ** 2)
+    return moments[0] / variance, -0.5 / variance
+
+
+_LOG_NORMAL = Family(
+    T=lambda x: (jnp.log(x), jnp.log(x) ** 2),
+    A=lambda theta: (theta[0] * _location(theta) - jnp.log(-2 * theta[1])) / 2,
+    log_h=lambda x: -jnp.log(x) - LOG_2PI / 2,
+    support=Positive(),
+    domain=lambda theta: jnp.isfinite(theta[0]) & is_positive(-theta[1]),
+    name="LogNormal",
+    to_params=lambda theta: {"location": _location(theta), "scale": _scale(theta)},
+    from_params=lambda location, scale: (location / scale**2, -0.5 / if_positive(scale) ** 2),
+    natural=_log_normal_natural,
+    log_prob=lambda theta, x: (
+        -(_standardise(theta, x) ** 2 + LOG_2PI) / 2 - jnp.log(_scale(theta)) - jnp.log(x)
+    ),
+    entropy=lambda theta: _location(theta) + jnp.log(_scale(theta)) + (1 + LOG_2PI) / 2,
+    cdf=lambda theta, x: jnp.where(x <= 0, 0, ndtr(_standardise(theta, jnp.where(x <= 0, 1, x)))),
+    quantile=lambda theta, q: _unstandardise(theta, ndtri(q)),
+    sample=lambda key, theta: as_positive(_unstandardise(theta, jax.random.normal(key, (), theta[0].dtype))),
+)
+
+
+def LogNormal() -> Family:
+    """Numbers whose logarithm is normal, with mean `location` and standard deviation `scale`.
+
+    T = (log x, (log x)²) and θ = (location, −1/2) / scale².
+
+    >>> [float(part) for part in ef.families.LogNormal().from_params(location=3.0, scale=0.5)]
+    [12.0, -2.0]
+    """
+    return _LOG_NORMAL
+
+
+def _mean_and_shape(theta: Pair) -> Pair:
+    return jnp.sqrt(-theta[1]) / jnp.sqrt(-theta[0]), -2 * theta[1]
+
+
+def _from_mean_and_shape(mean: Array, shape: Array) -> Pair:
+    return -shape / if_positive(mean) / (2 * mean), -shape / 2
+
+
+def _inverse_gaussian_log_prob(theta: Pair, x: Array) -> Array:
+    mean, shape = _mean_and_shape(theta)
+    gap = (x - mean) / mean
+    return theta[1] * gap * (gap / x) + (jnp.log(shape) - LOG_2PI - 3 * jnp.log(x)) / 2
+
+
+def _inverse_gaussian_entropy(theta: Pair) -> Array:
+    mean, shape = _mean_and_shape(theta)
+    mean_log = jnp.log(mean) - scaled_exp1(2 * shape / mean)
+    return (1 + LOG_2PI - jnp.log(shape) + 3 * mean_log) / 2
+
+
+def _inverse_gaussian_sample(key: Array, theta: Pair) -> Array:
+    # shape (x − mean)² / (mean² x) is a squared normal. Its two roots are the mean times and over `ratio`.
+    (mean, shape), (normal_key, key) = _mean_and_shape(theta), jax.random.split(key)
+    half = jnp.abs(jax.random.normal(normal_key, (), mean.dtype)) * jnp.sqrt(mean / shape) / 2
+    ratio = (half + jnp.sqrt(1 + half**2)) ** 2
+    is_larger = jax.random.bernoulli(key, 1 / (1 + ratio), mode="high")
+    return as_positive(jnp.where(is_larger, mean * ratio, mean / ratio))
+
+
+_INVERSE_GAUSSIAN = Family(
+    T=lambda x: (x, 1 / x),
+    A=lambda theta: -2 * jnp.sqrt(-theta[0]) * jnp.sqrt(-theta[1]) - jnp.log(-2 * theta[1]) / 2,
+    log_h=lambda x: -(LOG_2PI + 3 * jnp.log(x)) / 2,
+    support=Positive(),
+    domain=lambda theta: is_positive(-theta[0], -theta[1]),
+    name="InverseGaussian",
+    to_params=lambda theta: dict(zip(("mean", "shape"), _mean_and_shape(theta), strict=True)),
+    from_params=_from_mean_and_shape,
+    natural=lambda moments: _from_mean_and_shape(
+        moments[0], 1 / resolved_difference(moments[1], 1 / moments[0])
+    ),
+    log_prob=_inverse_gaussian_log_prob,
+    entropy=_inverse_gaussian_entropy,
+    sample=_inverse_gaussian_sample,
+    dispersed=lambda eta, dispersion: (eta / dispersion, -0.5 / dispersion),
+    default_link="inverse_squared",
+)
+
+
+def InverseGaussian() -> Family:
+    """First passage times of a Brownian motion, with parameters `mean` and `shape`.
+
+    T = (x, 1/x) and θ = −(1 / mean², 1) shape / 2. The variance is mean³ / shape.
+
+    >>> [float(part) for part in ef.families.InverseGaussian().from_params(mean=2.0, shape=8.0)]
+    [-1.0, -4.0]
+    """
+    return _INVERSE_GAUSSIAN
+
+
+_GENERALIZED_INVERSE_GAUSSIAN = Family(
+    T=lambda x: (x, 1 / x, jnp.log(x)),
+    support=Positive(),
+    domain=lambda theta: is_positive(-theta[0], -theta[1]) & jnp.isfinite(theta[2]),
+    init=(-0.5, -0.5, -1.0),
+    name="GeneralizedInverseGaussian",
+    to_params=lambda theta: {"p": theta[2] + 1, "a": -2 * theta[0], "b": -2 * theta[1]},
+    from_params=lambda p, a, b: (-a / 2, -b / 2, p - 1),
+)
+
+
+def GeneralizedInverseGaussian() -> Family:
+    """Positive numbers with density in proportion to xᵖ⁻¹ exp(−(ax + b/x) / 2), whose integral is computed.
+
+    The parameters are `p`, `a` and `b`. T = (x, 1/x, log x) and θ = (−a/2, −b/2, p − 1).
+
+    >>> [float(part) for part in ef.families.GeneralizedInverseGaussian().from_params(p=3.0, a=2.0, b=1.0)]
+    [-1.0, -0.5, 2.0]
+    """
+    return _GENERALIZED_INVERSE_GAUSSIAN

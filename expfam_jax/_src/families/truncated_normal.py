@@ -1,0 +1,136 @@
+"""The normal family on an interval.
+
+As a difference of normal cdfs, A underflows far in a tail and its derivatives cancel long before. So it is
+taken by Gauss's rule over the two stretches on which the density falls away from its maxima.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy.special import roots_sh_legendre
+
+from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.base.text import number
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.support import Interval
+from expfam_jax._src.families.ranges import if_positive, resolved_difference
+
+Pair = tuple[Array, Array]
+
+# A stretch ends where the log density has fallen this far, which leaves nothing out of a fourth cumulant.
+_DEPTH = 55.0
+_NODES, _WEIGHTS = roots_sh_legendre(36)
+
+
+class _Hump(NamedTuple):
+    """The density, measured from where it is highest so that no large terms cancel."""
+
+    peak: Array
+    log_mass: Array
+    """log ∫ p(x) / p(peak) dx."""
+    entropy: Array
+
+
+def _rise(theta: Pair, origin: Array, step: Array) -> Array:
+    """Return log p(origin + step) − log p(origin)."""
+    return step * ((theta[0] + 2 * theta[1] * origin) + theta[1] * step)
+
+
+def _hump(theta: Pair, low: Array, high: Array) -> _Hump:
+    linear, square = fixed = lax.stop_gradient(theta)
+    vertex = jnp.where(square == 0, jnp.where(linear > 0, high, low), -linear / (2 * square))
+    vertex = lax.stop_gradient(jnp.clip(vertex, low, high))
+    # The density falls from the vertex to the ends, or if it curves upwards, from the ends to the vertex.
+    origins = jnp.where(square > 0, jnp.stack([low, high]), vertex)
+    signs = jnp.where(square > 0, -1, 1) * jnp.array([-1, 1], low.dtype)
+    peak = lax.stop_gradient(jnp.where(_rise(fixed, origins[0], origins[1] - origins[0]) > 0, *origins[::-1]))
+
+    slopes = jnp.abs(linear + 2 * square * lax.stop_gradient(origins))
+    reach = 2 * _DEPTH / (slopes + jnp.sqrt(slopes**2 - 4 * square * _DEPTH))
+    rooms = jnp.stack([vertex - low, high - vertex])
+    lengths = jnp.where(reach < rooms, reach, rooms)
+
+    steps = (origins - peak)[:, None] + jnp.outer(signs * lengths, _NODES.astype(low.dtype))
+    heights, unit = _rise(theta, peak, steps), lax.stop_gradient(jnp.sum(lengths))
+    masses = jnp.outer(lengths / unit, _WEIGHTS.astype(low.dtype)) * jnp.exp(heights)
+    log_mass = jnp.log(unit) + jnp.log(jnp.sum(masses))
+    return _Hump(peak, log_mass, log_mass - jnp.sum(masses * heights) / jnp.sum(masses))
+
+
+def _cumulant(theta: Pair, low: Array, high: Array) -> Array:
+    peak, log_mass, _ = _hump(theta, low, high)
+    return peak * (theta[0] + theta[1] * peak) + log_mass
+
+
+def _log_prob(theta: Pair, x: Array, low: Array, high: Array) -> Array:
+    peak, log_mass, _ = _hump(theta, low, high)
+    return _rise(theta, peak, x - peak) - log_mass
+
+
+def _cdf(theta: Pair, x: Array, low: Array, high: Array) -> Array:
+    whole = _hump(theta, low, high)
+    outside = (x <= low) | (x >= high)
+    part = _hump(theta, low, jnp.where(outside, high, x))
+    share = jnp.exp(_rise(theta, whole.peak, part.peak - whole.peak) + (part.log_mass - whole.log_mass))
+    return jnp.where(x <= low, 0, jnp.where(share > 1, 1, share))
+
+
+def _domain(theta: Pair, low: Array, high: Array) -> Array:
+    bounded = jnp.isfinite(low) & jnp.isfinite(high)
+    return (low < high) & jnp.isfinite(theta[0]) & jnp.isfinite(theta[1]) & ((theta[1] < 0) | bounded)
+
+
+_SHARED: dict[str, Any] = {
+    "T": lambda x: (x, x**2),
+    "A": _cumulant,
+    "support": Interval("low", "high"),
+    "domain": _domain,
+    "hyper": {"low": 0, "high": math.inf},
+    "init": (0.0, -0.5),
+    "name": "TruncatedNormal",
+}
+_WITHOUT_HOOKS = Family(**_SHARED)
+
+
+def _natural(moments: Pair, low: Array, high: Array) -> Pair:
+    """Match the moments of standardised x, for which one start suits data of any location and scale."""
+    mean, square = moments
+    spread = jnp.sqrt(resolved_difference(square, mean**2))
+
+    def standardise(end: Array) -> Array:
+        return jnp.where(jnp.isinf(end), end, (jnp.where(jnp.isinf(end), 0, end) - mean) / spread)
+
+    standard = _WITHOUT_HOOKS.with_hyper(low=standardise(low), high=standardise(high))
+    linear, square = standard.natural((jnp.zeros_like(mean), jnp.ones_like(mean)))
+    return (linear - 2 * square * mean / spread) / spread, square / spread**2
+
+
+_TRUNCATED_NORMAL = Family(
+    to_params=lambda theta: {"mean": -theta[0] / (2 * theta[1]), "variance": -0.5 / theta[1]},
+    from_params=lambda mean, variance: (mean / variance, -0.5 / if_positive(variance)),
+    natural=_natural,
+    log_prob=_log_prob,
+    entropy=lambda theta, low, high: _hump(theta, low, high).entropy,
+    cdf=_cdf,
+    **_SHARED,
+)
+
+
+def TruncatedNormal(low: Any = 0.0, high: Any = math.inf) -> Family:
+    """Normal numbers given that they lie from `low` to `high`. T = (x, x²) and θ = (mean, −1/2) / variance.
+
+    `mean` and `variance` are those before truncation. Between finite ends every θ is valid, so data that
+    are flat or pile up at both ends have a fit too: a log density that curves upwards, and `variance` < 0.
+
+    >>> half = ef.families.TruncatedNormal(low=0.0)
+    >>> round(float(half.moments(half.from_params(mean=0.0, variance=1.0))[0]), 6)
+    0.797885
+    """
+    family = _TRUNCATED_NORMAL.with_hyper(low=low, high=high)
+    low, high = (concrete(family.hyper[end]) for end in ("low", "high"))
+    if low is not None and high is not None and not np.all(low < high):
+        raise ValueError(f"low is {number(low)} and high is {number(high)}, but low must be below high.")
+    return family
