@@ -1,16 +1,59 @@
 """The catalogue of ready-made families."""
 
-from expfam_jax._src.families.discrete import Bernoulli, Binomial, Categorical, Poisson
-from expfam_jax._src.families.gamma import Dirichlet, Gamma
+from expfam_jax._src.families.counts import (
+    ConwayMaxwellPoisson,
+    Geometric,
+    Logarithmic,
+    NegativeBinomial,
+    Poisson,
+    ZeroTruncatedPoisson,
+)
+from expfam_jax._src.families.directional import VonMises, VonMisesFisher
+from expfam_jax._src.families.discrete import Bernoulli, Binomial, Categorical
+from expfam_jax._src.families.exponential import Exponential, Laplace, Pareto, Rayleigh, Weibull
+from expfam_jax._src.families.gamma import Chi, ChiSquare, Gamma, InverseGamma
 from expfam_jax._src.families.normal import MultivariateNormal, Normal
+from expfam_jax._src.families.normal_scale import NormalGamma, NormalWishart
+from expfam_jax._src.families.proportions import Beta, ContinuousBernoulli
+from expfam_jax._src.families.simplex import Dirichlet, GeneralizedDirichlet, Multinomial
+from expfam_jax._src.families.skewed import GeneralizedInverseGaussian, InverseGaussian, LogNormal
+from expfam_jax._src.families.truncated_normal import TruncatedNormal
+from expfam_jax._src.families.wishart import InverseWishart, Wishart
 
 __all__ = [
     "Bernoulli",
+    "Beta",
     "Binomial",
     "Categorical",
+    "Chi",
+    "ChiSquare",
+    "ContinuousBernoulli",
+    "ConwayMaxwellPoisson",
     "Dirichlet",
+    "Exponential",
     "Gamma",
+    "GeneralizedDirichlet",
+    "GeneralizedInverseGaussian",
+    "Geometric",
+    "InverseGamma",
+    "InverseGaussian",
+    "InverseWishart",
+    "Laplace",
+    "LogNormal",
+    "Logarithmic",
+    "Multinomial",
     "MultivariateNormal",
+    "NegativeBinomial",
     "Normal",
+    "NormalGamma",
+    "NormalWishart",
+    "Pareto",
     "Poisson",
+    "Rayleigh",
+    "TruncatedNormal",
+    "VonMises",
+    "VonMisesFisher",
+    "Weibull",
+    "Wishart",
+    "ZeroTruncatedPoisson",
 ]

@@ -5,45 +5,66 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.special import ndtr, ndtri
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.support import Reals, check_size, is_positive_definite
-from expfam_jax._src.special.matrices import factorise, inverse_and_logdet, smallest_relative_pivot
+from expfam_jax._src.families import priors
+from expfam_jax._src.special.matrices import factorise, inverse_and_logdet, roots, smallest_relative_pivot
+from expfam_jax._src.special.stirling import LOG_2PI
 
 Pair = tuple[Array, Array]
-_LOG_2PI = 1.8378770664093453
 
 
+# These serve one number, or a vector of independent ones whose variances differ or are shared.
 def _mean(theta: Pair) -> Array:
     return -theta[0] / (2 * theta[1])
+
+
+def _deviation(theta: Pair) -> Array:
+    return 1 / jnp.sqrt(-2 * theta[1])
 
 
 def _from_mean_and_variance(mean: Array, variance: Array) -> Pair:
     return mean / variance, -0.5 / variance
 
 
-def _natural(moments: Pair) -> Pair:
-    mean, square = moments
-    variance = square - mean**2
-    return _from_mean_and_variance(mean, jnp.where(variance > 4 * epsilon(mean) * square, variance, jnp.nan))
+def _variance(square: Array, squared_mean: Array) -> Array:
+    """Return the difference, or NaN where it is only rounding."""
+    variance = square - squared_mean
+    return jnp.where(variance > 4 * epsilon(square) * square, variance, jnp.nan)
 
+
+def _log_prob(theta: Pair, x: Array) -> Array:
+    return jnp.sum(theta[1] * (x - _mean(theta)) ** 2 + (jnp.log(-2 * theta[1]) - LOG_2PI) / 2)
+
+
+def _sample(key: Array, theta: Pair) -> Array:
+    return _mean(theta) + _deviation(theta) * jax.random.normal(key, theta[0].shape, theta[0].dtype)
+
+
+_INDEPENDENT: dict[str, Any] = {
+    "T": lambda x: (x, x**2),
+    "A": lambda theta: jnp.sum(theta[0] * _mean(theta) - jnp.log(-2 * theta[1])) / 2,
+    "log_h": lambda x: -x.size * LOG_2PI / 2,
+    "support": Reals(),
+    "domain": lambda theta: jnp.all(theta[1] < 0),
+    "to_params": lambda theta: {"mean": _mean(theta), "variance": -0.5 / theta[1]},
+    "from_params": _from_mean_and_variance,
+    "natural": lambda moments: _from_mean_and_variance(moments[0], _variance(moments[1], moments[0] ** 2)),
+    "translate": lambda theta, by: (theta[0] - 2 * theta[1] * by, theta[1]),
+    "log_prob": _log_prob,
+    "entropy": lambda theta: theta[0].size * jnp.mean(1 + LOG_2PI - jnp.log(-2 * theta[1])) / 2,
+    "sample": _sample,
+}
 
 _NORMAL = Family(
-    T=lambda x: (x, x**2),
-    A=lambda theta: (theta[0] * _mean(theta) - jnp.log(-2 * theta[1])) / 2,
-    log_h=lambda x: -_LOG_2PI / 2,
-    support=Reals(),
-    domain=lambda theta: theta[1] < 0,
+    **_INDEPENDENT,
     name="Normal",
-    to_params=lambda theta: {"mean": _mean(theta), "variance": -0.5 / theta[1]},
-    from_params=_from_mean_and_variance,
-    natural=_natural,
-    translate=lambda theta, by: (theta[0] - 2 * theta[1] * by, theta[1]),
-    log_prob=lambda theta, x: theta[1] * (x - _mean(theta)) ** 2 + (jnp.log(-2 * theta[1]) - _LOG_2PI) / 2,
-    sample=lambda key, theta: (
-        _mean(theta) + jax.random.normal(key, (), theta[0].dtype) / jnp.sqrt(-2 * theta[1])
-    ),
+    cdf=lambda theta, x: ndtr((x - _mean(theta)) / _deviation(theta)),
+    quantile=lambda theta, q: _mean(theta) + _deviation(theta) * ndtri(q),
+    conjugate=priors.NORMAL,
     dispersed=_from_mean_and_variance,
     default_link="identity",
 )
@@ -88,35 +109,56 @@ def _vector_natural(moments: Pair) -> Pair:
 def _vector_log_prob(theta: Pair, x: Array) -> Array:
     cov, logdet = inverse_and_logdet(_precision(theta))
     gap = x - cov @ theta[0]
-    return gap @ theta[1] @ gap + (logdet - len(x) * _LOG_2PI) / 2
+    return gap @ theta[1] @ gap + (logdet - len(x) * LOG_2PI) / 2
+
+
+def _vector_entropy(theta: Pair) -> Array:
+    return (len(theta[0]) * (1 + LOG_2PI) - inverse_and_logdet(_precision(theta))[1]) / 2
 
 
 def _vector_sample(key: Array, theta: Pair) -> Array:
-    params = _vector_params(theta)
-    return jax.random.multivariate_normal(key, params["mean"], params["cov"], dtype=theta[0].dtype)
+    _, whiten = roots(_precision(theta))
+    return (whiten @ theta[0] + jax.random.normal(key, theta[0].shape, theta[0].dtype)) @ whiten
 
 
-_MULTIVARIATE: dict[str, Any] = {
+def _isotropic_natural(moments: Pair) -> Pair:
+    mean, square = moments
+    return _from_mean_and_variance(mean, _variance(square, jnp.sum(mean**2)) / len(mean))
+
+
+_FULL = _INDEPENDENT | {
     "T": lambda x: (x, jnp.outer(x, x)),
     "A": _vector_cumulant,
-    "log_h": lambda x: -len(x) * _LOG_2PI / 2,
-    "support": Reals(),
     "domain": lambda theta: jnp.all(factorise(_precision(theta))[1] > 0),
-    "name": "MultivariateNormal",
     "to_params": _vector_params,
     "from_params": _from_mean_and_cov,
     "natural": _vector_natural,
     "translate": lambda theta, by: (theta[0] + _precision(theta) @ by, theta[1]),
     "log_prob": _vector_log_prob,
+    "entropy": _vector_entropy,
     "sample": _vector_sample,
+    "conjugate": priors.MULTIVARIATE_NORMAL,
 }
+_ISOTROPIC = _INDEPENDENT | {"T": lambda x: (x, jnp.sum(x**2)), "natural": _isotropic_natural}
+_COVARIANCES = {"full": _FULL, "diagonal": _INDEPENDENT, "isotropic": _ISOTROPIC}
 
 
-def MultivariateNormal(d: int) -> Family:
-    """Vectors of `d` numbers, with parameters `mean` and `cov`. T = (x, xxᵀ), θ = (cov⁻¹ mean, −cov⁻¹ / 2).
+def MultivariateNormal(d: int, covariance: str = "full") -> Family:
+    """Vectors of `d` real numbers.
+
+    | `covariance` | Parameters | T | θ |
+    |---|---|---|---|
+    | "full" | `mean`, `cov` | (x, xxᵀ) | (cov⁻¹ mean, −cov⁻¹ / 2) |
+    | "diagonal" | `mean`, a `variance` for each entry | (x, x²) | (mean, −1/2) / variance |
+    | "isotropic" | `mean`, one `variance` | (x, ‖x‖²) | (mean, −1/2) / variance |
 
     >>> fit = ef.families.MultivariateNormal(2).fit([[0, 0], [2, 0], [0, 4], [2, 4]])
     >>> fit.params["cov"].tolist()
     [[1.0, 0.0], [0.0, 4.0]]
     """
-    return Family(event_shape=(check_size("d", d, 1),), **_MULTIVARIATE)
+    if not isinstance(covariance, str) or covariance not in _COVARIANCES:
+        raise ValueError(
+            f"covariance is {covariance!r}, but must be 'full', 'diagonal' or 'isotropic'. "
+            "For a given matrix, use from_params(mean=..., cov=...)."
+        )
+    return Family(event_shape=(check_size("d", d, 1),), name="MultivariateNormal", **_COVARIANCES[covariance])

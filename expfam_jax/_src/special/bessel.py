@@ -46,7 +46,7 @@ def _log_bessel_i(order: float, x: Array) -> Array:
         switch = max(math.sqrt(_DEBYE_RADIUS**2 - order**2), 1.0)
         is_small, is_large = x < 1, x >= switch
         # A branch that is not taken gets a harmless argument, or its NaN would reach the gradient.
-        series = _series(order, jnp.where(is_small, x, 1))
+        series = _series(order, jnp.where(is_small, x, 1) ** 2)
         quadrature = _quadrature(order, jnp.where(is_small | is_large, 1, x))
         debye = _debye(order, jnp.where(is_large, x, switch))
         value = jnp.where(is_large, debye, jnp.where(is_small, series, quadrature))
@@ -56,11 +56,44 @@ def _log_bessel_i(order: float, x: Array) -> Array:
     return jnp.where(x < 0, jnp.nan, jnp.where(x == jnp.inf, jnp.inf, value))
 
 
-def _series(order: float, x: Array) -> Array:
-    """Return log(I_ν(x) Γ(ν + 1) / (x/2)^ν) for x ≤ 1."""
+@partial(jax.jit, static_argnums=0)
+def log_bessel_of_length(order: float, vector: Array) -> tuple[Array, Array]:
+    """Return two terms whose sum is log(I_ν(κ) / κ^ν) at κ = ‖vector‖, which is smooth even at 0.
+
+    The first is κ where the sum grows like κ, and 0 before. So a caller can cancel κ on paper.
+    """
+    square, reach = jnp.sum(vector**2), max(order, _DEBYE_RADIUS)
+    is_small, is_far = square < 1, square >= reach**2
+    size = length(jnp.where(is_small, 1, vector))
+    far = jnp.where(is_far, size, reach)
+    radius = _hypot(order, far)
+    if order >= _DEBYE_RADIUS:
+        radius = jnp.where(is_far, radius, jnp.sqrt(order**2 + jnp.where(is_far, 0, square)))
+    rest = jnp.where(is_far, order**2 / (radius + far), radius) - order * jnp.log(order + radius)
+    rest += _debye_amplitude(order, radius)
+    if order < _DEBYE_RADIUS:
+        series = _series(order, jnp.where(is_small, square, 1))
+        quadrature = _quadrature(order, jnp.where(is_small | is_far, 1, size))
+        at_zero = -order * math.log(2) - math.lgamma(order + 1)
+        rest = jnp.where(is_far, rest, at_zero + jnp.where(is_small, series, quadrature))
+    return jnp.where(is_far, size, 0), rest
+
+
+def length(vector: Array) -> Array:
+    """Return ‖vector‖ without overflow. Near an axis, the small curvature along it keeps its digits."""
+    sizes = jnp.abs(jax.lax.stop_gradient(vector))
+    scale, is_peak = jnp.max(sizes), jnp.arange(len(vector)) == jnp.argmax(sizes)
+    scaled = vector / jnp.where(scale > 0, scale, 1)
+    peak = jnp.where(scale > 0, jnp.abs(jnp.sum(jnp.where(is_peak, scaled, 0))), 1)
+    others = jnp.sum(jnp.where(is_peak, 0, scaled) ** 2)
+    return scale * (peak + others / (peak + jnp.sqrt(peak**2 + others)))
+
+
+def _series(order: float, square: Array) -> Array:
+    """Return log(I_ν(x) Γ(ν + 1) / (x/2)^ν) from x² ≤ 1."""
     k = np.arange(1, _SERIES_TERMS + 1)
-    coefficients = np.cumprod(1 / (4 * k * (k + order)))[::-1].astype(x.dtype)
-    return jnp.log1p(x * x * jnp.polyval(coefficients, x * x))
+    coefficients = np.cumprod(1 / (4 * k * (k + order)))[::-1].astype(square.dtype)
+    return jnp.log1p(square * jnp.polyval(coefficients, square))
 
 
 def _quadrature(order: float, x: Array) -> Array:
@@ -79,12 +112,17 @@ def _quadrature(order: float, x: Array) -> Array:
 
 def _debye(order: float, x: Array) -> Array:
     """Return log I_ν(x) from Debye's uniform expansion."""
+    return _exponent(order, x) + _debye_amplitude(order, _hypot(order, x))
+
+
+def _debye_amplitude(order: float, radius: Array) -> Array:
+    """Return the log of the factor before the exponential, which depends on x only through √(ν² + x²)."""
     coefficients = _debye_coefficients(order)
-    powers = np.flatnonzero(np.abs(coefficients) > 1e-6 * jnp.finfo(x.dtype).eps)
-    log_radius = jnp.log(_hypot(order, x))
+    powers = np.flatnonzero(np.abs(coefficients) > 1e-6 * jnp.finfo(radius.dtype).eps)
+    log_radius = jnp.log(radius)
     log_ratio = math.log(max(order, _DEBYE_RADIUS)) - log_radius
-    terms = _row(coefficients[powers], x) * jnp.exp(_row(powers, x) * log_ratio[..., None])
-    return _exponent(order, x) - (log_radius + math.log(2 * math.pi)) / 2 + jnp.log1p(jnp.sum(terms, -1))
+    terms = _row(coefficients[powers], radius) * jnp.exp(_row(powers, radius) * log_ratio[..., None])
+    return jnp.log1p(jnp.sum(terms, -1)) - (log_radius + math.log(2 * math.pi)) / 2
 
 
 @cache

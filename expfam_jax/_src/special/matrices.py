@@ -27,6 +27,13 @@ def factorise(matrix: Array) -> tuple[Array, Array]:
     if size > LARGEST_SWEEP:
         root = jnp.linalg.cholesky(matrix)
         return cho_solve((root, True), jnp.eye(size, dtype=matrix.dtype)), jnp.diag(root) ** 2
+    inverse, pivots, _ = _sweep(matrix)
+    return inverse, pivots
+
+
+def _sweep(matrix: Array) -> tuple[Array, Array, Array]:
+    """Return the inverse, the pivots, and each row as it stood at its turn, with −1 for its pivot."""
+    size = len(matrix)
 
     def pivot_row(swept: Array, k: Array | int) -> tuple[Array, Array, Array]:
         row = lax.dynamic_index_in_dim(swept, k, keepdims=False)
@@ -35,14 +42,37 @@ def factorise(matrix: Array) -> tuple[Array, Array]:
         return row, row / pivot, pivot
 
     # The pivot row is carried from the turn before, or XLA would divide once for each entry of the matrix.
-    def sweep(state: tuple[Array, tuple], k: Array) -> tuple[tuple[Array, tuple], Array]:
+    def sweep(state: tuple[Array, tuple], k: Array) -> tuple[tuple[Array, tuple], tuple[Array, Array]]:
         swept, (row, divided, pivot) = state
         others = (jnp.arange(size) != k).astype(matrix.dtype)
         swept = swept * jnp.outer(others, others) - jnp.outer(row, divided)
-        return (swept, pivot_row(swept, jnp.minimum(k + 1, size - 1))), pivot
+        return (swept, pivot_row(swept, jnp.minimum(k + 1, size - 1))), (pivot, row)
 
-    (swept, _), pivots = lax.scan(sweep, (matrix, pivot_row(matrix, 0)), jnp.arange(size))
-    return -swept, pivots
+    (swept, _), (pivots, rows) = lax.scan(sweep, (matrix, pivot_row(matrix, 0)), jnp.arange(size))
+    return -swept, pivots, rows
+
+
+def roots(matrix: Array) -> tuple[Array, Array]:
+    """Return the lower triangular L with LLᵀ = `matrix`, and L⁻¹. No size calls LAPACK."""
+    _, pivots, rows = _sweep(matrix)
+    # After its pivot, a row holds what earlier rows leave unexplained; before it, their coefficients.
+    diagonal = jnp.sqrt(pivots)
+    rows /= diagonal[:, None]
+    return jnp.triu(rows, 1).T + jnp.diag(diagonal), -jnp.tril(rows)
+
+
+def solve_lower(triangle: Array, targets: Array) -> Array:
+    """Return triangle⁻¹ · targets for a lower triangular matrix, by substitution."""
+
+    def substitute(k: Array, found: Array) -> Array:
+        return found.at[k].set((targets[k] - triangle[k] @ found) / triangle[k, k])
+
+    return lax.fori_loop(0, len(triangle), substitute, jnp.zeros_like(targets))
+
+
+def symmetric(matrix: Array) -> Array:
+    """Return the symmetric part of a matrix."""
+    return matrix / 2 + matrix.T / 2
 
 
 @jax.custom_jvp
@@ -50,7 +80,7 @@ def inverse_and_logdet(matrix: Array) -> tuple[Array, Array]:
     """Return M⁻¹ and log det M of a symmetric matrix; both are NaN unless M is positive definite."""
     inverse, pivots = factorise(matrix)
     definite = jnp.all(pivots > 0)
-    inverse = (inverse + inverse.T) / 2
+    inverse = symmetric(inverse)
     return jnp.where(definite, inverse, jnp.nan), jnp.where(definite, jnp.sum(jnp.log(pivots)), jnp.nan)
 
 

@@ -1,0 +1,141 @@
+"""Families of angles and of unit vectors. An angle is the unit vector (cos x, sin x)."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.support import Circle, Sphere, check_size
+from expfam_jax._src.special.bessel import length, log_bessel_of_length
+
+Pair = tuple[Array, Array]
+
+
+def _split_cumulant(theta: Array) -> Pair:
+    """Return A as two terms. The first is ‖θ‖ where that is large, and 0 elsewhere."""
+    half = len(theta) / 2
+    growth, rest = log_bessel_of_length(half - 1, theta)
+    return growth, rest + half * math.log(2 * math.pi)
+
+
+def _cumulant(theta: Array) -> Array:
+    return jnp.add(*_split_cumulant(theta))
+
+
+def _unit(x: Array) -> Array:
+    # The support lets a length be off by 1e-5, which a concentrated fit would take for spread.
+    return x / jnp.sqrt(jnp.sum(x**2))
+
+
+def _log_prob(theta: Array, x: Array) -> Array:
+    # On the sphere, θ·x − ‖θ‖ is −‖θ‖ / 2 times the squared distance from x to the mode.
+    growth, rest = _split_cumulant(theta)
+    chord = x - theta / jnp.where(growth > 0, growth, 1)
+    return jnp.where(growth > 0, -growth * jnp.sum(chord**2) / 2, theta @ x) - rest
+
+
+def _entropy(theta: Array) -> Array:
+    # ‖θ‖ drops out of A − θ·∇A.
+    rest, slope = jax.jvp(lambda point: _split_cumulant(point)[1], (theta,), (theta,))
+    return rest - slope
+
+
+def _params(theta: Array) -> dict[str, Array]:
+    concentration, first_axis = length(theta), jnp.zeros_like(theta).at[0].set(1)
+    location = jnp.where(
+        concentration == 0, first_axis, theta / jnp.where(concentration == 0, 1, concentration)
+    )
+    return {"location": location, "concentration": concentration}
+
+
+def _from_params(location: Array, concentration: Array) -> Array:
+    valid = Sphere(len(location)).contains(location) & (concentration >= 0) & (concentration < jnp.inf)
+    return jnp.where(valid, concentration * _unit(location), jnp.nan)
+
+
+def _sample(key: Array, theta: Array) -> Array:
+    """Draw by Wood's rejection method, whose proposal is a uniform direction pulled towards the mode.
+
+    It is written in distances from the two poles, since 1 − cos rounds to 0 at a high concentration.
+    """
+    params, tangents = _params(lax.stop_gradient(theta)), len(theta) - 1
+    mode, concentration = params["location"], params["concentration"]
+    pull = tangents / 2 / (concentration + jnp.hypot(concentration, tangents / 2))
+
+    def propose(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        key, for_direction, for_test = jax.random.split(state[0], 3)
+        uniform = _unit(jax.random.normal(for_direction, theta.shape, theta.dtype))
+        near, far = jnp.sum((uniform - mode) ** 2) / 4, jnp.sum((uniform + mode) ** 2) / 4
+        stretch = far + pull * near
+        x = (far - pull * near) * mode + jnp.sqrt(pull) * (uniform - (far - near) * mode)
+        tilt = concentration * pull * (far - near) * 2 / ((1 + pull) * stretch)
+        log_ratio = tilt + tangents * jnp.log((1 + pull) / (2 * stretch))
+        return key, x / stretch, -jax.random.exponential(for_test, (), theta.dtype) > log_ratio
+
+    return _unit(lax.while_loop(lambda state: state[2], propose, (key, mode, jnp.array(True)))[1])
+
+
+_SPHERICAL: dict[str, Any] = {
+    "T": _unit,
+    "A": _cumulant,
+    "name": "VonMisesFisher",
+    "to_params": _params,
+    "from_params": _from_params,
+    "log_prob": lambda theta, x: _log_prob(theta, _unit(x)),
+    "entropy": _entropy,
+    "sample": _sample,
+}
+
+
+def VonMisesFisher(d: int) -> Family:
+    """Unit vectors of `d` entries, with parameters `location`, a unit vector, and `concentration`.
+
+    T = x and θ = concentration · location. The density is with respect to area on the sphere, and θ = 0 is
+    uniform. Draws carry no gradient.
+
+    >>> sphere = ef.families.VonMisesFisher(3)
+    >>> sphere.from_params(location=[0, 0, 1], concentration=5.0).tolist()
+    [0.0, 0.0, 5.0]
+    """
+    return Family(support=Sphere(check_size("d", d, 2)), **_SPHERICAL)
+
+
+def _point(angle: Array) -> Array:
+    return jnp.stack([jnp.cos(angle), jnp.sin(angle)])
+
+
+def _angle(point: Array) -> Array:
+    return jnp.arctan2(point[1], point[0])
+
+
+def _angular_params(theta: Pair) -> dict[str, Array]:
+    params = _params(jnp.stack(theta))
+    return params | {"location": _angle(params["location"])}
+
+
+_VON_MISES = Family(
+    T=lambda x: (jnp.cos(x), jnp.sin(x)),
+    A=lambda theta: _cumulant(jnp.stack(theta)),
+    support=Circle(),
+    name="VonMises",
+    to_params=_angular_params,
+    from_params=lambda location, concentration: tuple(_from_params(_point(location), concentration)),
+    log_prob=lambda theta, x: _log_prob(jnp.stack(theta), _point(x)),
+    entropy=lambda theta: _entropy(jnp.stack(theta)),
+    sample=lambda key, theta: _angle(_sample(key, jnp.stack(theta))),
+)
+
+
+def VonMises() -> Family:
+    """Angles in radians, with parameters `location` and `concentration`.
+
+    T = (cos x, sin x) and θ = concentration · (cos location, sin location); θ = 0 is uniform.
+    Draws lie in [−π, π] and carry no gradient.
+
+    >>> float(ef.families.VonMises().to_params((3.0, 4.0))["concentration"].round(10))
+    5.0
+    """
+    return _VON_MISES

@@ -1,0 +1,82 @@
+"""Families of positive definite matrices. Densities are with respect to the entries of one triangle."""
+
+from typing import Any
+
+from jax import Array
+
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.support import PositiveDefinite
+from expfam_jax._src.families.matrix_gamma import MatrixGamma, checked_matrix, half_inverse
+from expfam_jax._src.special.matrices import inverse_and_logdet, symmetric
+
+Pair = tuple[Array, Array]
+
+
+def _of_matrix(theta: Pair) -> MatrixGamma:
+    """Return the distribution of a Wishart X."""
+    return MatrixGamma(theta[1] + 1, -symmetric(theta[0]))
+
+
+def _wishart_theta(gamma: MatrixGamma) -> Pair:
+    return -gamma.rate, gamma.shape - 1
+
+
+_WISHART: dict[str, Any] = {
+    "T": lambda x: (x, inverse_and_logdet(symmetric(x))[1]),
+    "A": lambda theta: _of_matrix(theta).cumulant(),
+    "domain": lambda theta: _of_matrix(theta).is_valid(),
+    "name": "Wishart",
+    "to_params": lambda theta: {"df": _of_matrix(theta).df, "scale": half_inverse(_of_matrix(theta).rate)},
+    "from_params": lambda df, scale: _wishart_theta(
+        MatrixGamma.with_df(df, half_inverse(checked_matrix(scale)))
+    ),
+    "natural": lambda moments: _wishart_theta(MatrixGamma.with_moments(*moments)),
+    "log_prob": lambda theta, x: _of_matrix(theta).log_prob(x),
+    "entropy": lambda theta: _of_matrix(theta).entropy(),
+    "sample": lambda key, theta: _of_matrix(theta).sample(key),
+}
+
+
+def Wishart(d: int) -> Family:
+    """Positive definite `d` × `d` matrices of mean df · scale, with parameters `df` > d − 1 and `scale`.
+
+    T = (X, log det X) and θ = (−scale⁻¹ / 2, (df − d − 1) / 2).
+
+    >>> float(ef.families.Wishart(2).from_params(df=7.0, scale=jnp.eye(2))[1])
+    2.0
+    """
+    return Family(support=PositiveDefinite(d), **_WISHART)
+
+
+def _of_inverse(theta: Pair) -> MatrixGamma:
+    """Return the distribution of X⁻¹, for an inverse Wishart X."""
+    return MatrixGamma(-theta[1] - len(theta[0]), -symmetric(theta[0]))
+
+
+def _inverse_theta(gamma: MatrixGamma) -> Pair:
+    return -gamma.rate, -gamma.shape - len(gamma.rate)
+
+
+_INVERSE: dict[str, Any] = {
+    "T": lambda x: inverse_and_logdet(symmetric(x)),
+    "A": lambda theta: _of_inverse(theta).cumulant(),
+    "domain": lambda theta: _of_inverse(theta).is_valid(),
+    "name": "InverseWishart",
+    "to_params": lambda theta: {"df": _of_inverse(theta).df, "scale": 2 * _of_inverse(theta).rate},
+    "from_params": lambda df, scale: _inverse_theta(MatrixGamma.with_df(df, checked_matrix(scale) / 2)),
+    "natural": lambda moments: _inverse_theta(MatrixGamma.with_moments(moments[0], -moments[1])),
+    "log_prob": lambda theta, x: _of_inverse(theta).log_prob(x, inverted=True),
+    "entropy": lambda theta: _of_inverse(theta).entropy(inverted=True),
+    "sample": lambda key, theta: _of_inverse(theta).sample(key, inverted=True),
+}
+
+
+def InverseWishart(d: int) -> Family:
+    """Matrices whose inverse is Wishart(df, scale⁻¹), with parameters `df` > d − 1 and `scale`.
+
+    T = (X⁻¹, log det X) and θ = (−scale / 2, −(df + d + 1) / 2).
+
+    >>> float(ef.families.InverseWishart(2).from_params(df=7.0, scale=jnp.eye(2))[1])
+    -5.0
+    """
+    return Family(support=PositiveDefinite(d), **_INVERSE)
