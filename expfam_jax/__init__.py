@@ -1,6 +1,10 @@
 """Exponential families from T, A and h alone. Derivatives of A give the moments, the fits and the GLMs."""
 
 from expfam_jax import families, glm, special, support
+from expfam_jax._src.core.combinators.product import product
+from expfam_jax._src.core.combinators.transform import transform
+from expfam_jax._src.core.combinators.truncate import truncate
+from expfam_jax._src.core.comparison import lr_test
 from expfam_jax._src.core.conjugacy.conjugate import Conjugate
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.fit import Fit
@@ -22,6 +26,10 @@ __all__ = [
     "Summary",
     "families",
     "glm",
+    "lr_test",
+    "product",
     "special",
     "support",
+    "transform",
+    "truncate",
 ]

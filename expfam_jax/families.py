@@ -1,7 +1,7 @@
 """The catalogue of ready-made families."""
 
+from expfam_jax._src.families.conway_maxwell import ConwayMaxwellPoisson
 from expfam_jax._src.families.counts import (
-    ConwayMaxwellPoisson,
     Geometric,
     Logarithmic,
     NegativeBinomial,
@@ -12,11 +12,12 @@ from expfam_jax._src.families.directional import VonMises, VonMisesFisher
 from expfam_jax._src.families.discrete import Bernoulli, Binomial, Categorical
 from expfam_jax._src.families.exponential import Exponential, Laplace, Pareto, Rayleigh, Weibull
 from expfam_jax._src.families.gamma import Chi, ChiSquare, Gamma, InverseGamma
+from expfam_jax._src.families.generalized_inverse_gaussian import GeneralizedInverseGaussian
 from expfam_jax._src.families.normal import MultivariateNormal, Normal
 from expfam_jax._src.families.normal_scale import NormalGamma, NormalWishart
 from expfam_jax._src.families.proportions import Beta, ContinuousBernoulli
 from expfam_jax._src.families.simplex import Dirichlet, GeneralizedDirichlet, Multinomial
-from expfam_jax._src.families.skewed import GeneralizedInverseGaussian, InverseGaussian, LogNormal
+from expfam_jax._src.families.skewed import InverseGaussian, LogNormal
 from expfam_jax._src.families.truncated_normal import TruncatedNormal
 from expfam_jax._src.families.wishart import InverseWishart, Wishart
 

@@ -62,3 +62,17 @@ wishart = ef.Family(
     A=lambda t: multigammaln(t[1] + 1.5, 2) - (t[1] + 1.5) * jnp.linalg.slogdet(-t[0])[1],
     event_shape=(2, 2),
 )
+
+
+class computed:
+    """Families with a support in place of A."""
+
+    normal = ef.Family(T=lambda x: (x, x**2), support=ef.support.Reals())
+    gamma = ef.Family(T=lambda x: (x, jnp.log(x)), support=ef.support.Positive())
+    beta = ef.Family(T=lambda x: (jnp.log(x), jnp.log1p(-x)), support=ef.support.Interval(0, 1))
+    von_mises = ef.Family(T=lambda x: (jnp.cos(x), jnp.sin(x)), support=ef.support.Circle())
+    poisson = ef.Family(T=lambda x: x, log_h=lambda x: -gammaln(x + 1), support=ef.support.Counts())
+    geometric = ef.Family(T=lambda x: x, support=ef.support.Counts())
+    com_poisson = ef.Family(T=lambda x: (x, -gammaln(x + 1)), support=ef.support.Counts())
+    quartic = ef.Family(T=lambda x: jnp.stack([x, x**2, x**3, x**4]), support=ef.support.Reals())
+    laplace = ef.Family(T=jnp.abs, support=ef.support.Reals())

@@ -8,7 +8,7 @@ from jax import Array, lax
 from scipy.special import roots_sh_jacobi
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.core.form import inner
+from expfam_jax._src.special.products import inner
 
 Cumulant = Callable[[Array], Array]
 

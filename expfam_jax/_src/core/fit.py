@@ -1,5 +1,6 @@
 """Fit one distribution to a sample."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -8,20 +9,20 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import cast, concrete, full_precision
-from expfam_jax._src.base.batching import map_blocks, map_lanes
+from expfam_jax._src.base.batching import map_lanes
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number, table
+from expfam_jax._src.core import hyperparameters
+from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.definition import Natural
-from expfam_jax._src.core.form import Form, expand, inner
+from expfam_jax._src.core.form import Form, expand
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.matching import Target, match
-from expfam_jax._src.core.observations import where_possible
 from expfam_jax._src.core.prior import NormalPrior, flatten_prior, read_prior
 from expfam_jax._src.core.summary import (
     Summary,
-    block_rows,
     check_same_family,
-    is_usable,
+    mean_about,
     raise_for_sample,
     read_sample,
     summarize,
@@ -29,6 +30,7 @@ from expfam_jax._src.core.summary import (
 from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.solve.status import Status, is_converged, stalled_advice, tally, warn
 from expfam_jax._src.special.matrices import inverse_and_logdet
+from expfam_jax._src.special.products import inner
 
 if TYPE_CHECKING:
     from expfam_jax._src.core.family import Family
@@ -43,6 +45,14 @@ class Estimate:
 
     def _parameter_count(self) -> Array | int:
         raise NotImplementedError
+
+    def _is_penalised(self) -> Array | bool:
+        """Return whether a penalty or a prior kept the fit from maximising the likelihood."""
+        raise NotImplementedError
+
+    def _overdispersion(self) -> Array | float:
+        """Return the factor by which the variance is taken to exceed what `loglik` assumes."""
+        return 1.0
 
     @property
     def converged(self) -> Array:
@@ -75,20 +85,29 @@ class Fit(Estimate):
     """The sum of the weights."""
     status: Array
     steps: Array
+    hyper_se: dict[str, Array]
+    """The standard errors of the hyperparameters named in `estimate`. One that is at a limit has NaN."""
     _target: Target
     _centred: Array
     """The flat θ that matches `_target`."""
+    _joint_cov: Array | None
+    """The covariance of θ, if hyperparameters were estimated. It needs the rows, which no fit keeps."""
 
     def _parameter_count(self) -> int:
-        return geometry(self._target.form.definition).rank
+        form = self._target.form
+        return geometry(form.definition).rank + hyperparameters.count(form, self.hyper_se)
+
+    def _is_penalised(self) -> bool:
+        return self._target.prior is not None
 
     @property
     def cov(self) -> Array:
         """The covariance of θ flattened: the inverse of the information, a prior's included.
 
         It is a scalar for a scalar θ, and a pseudo-inverse where the Fisher matrix is singular.
+        It allows for the uncertainty of any hyperparameters that were estimated.
         """
-        return _covariance(self)
+        return _covariance(self) if self._joint_cov is None else self._joint_cov
 
     def __repr__(self) -> str:
         status = concrete(self.status) if isinstance(self.status, jax.Array | np.ndarray) else None
@@ -97,7 +116,8 @@ class Fit(Estimate):
         name = self._target.form.definition.label
         if status.ndim:
             return f"{status.size:,} fits of {name}: {tally(status)}"
-        rows = [[key, number(concrete(value))] for key, value in self.params.items()]
+        shown = [*self.params.items(), *((key, self.family.hyper[key]) for key in self.hyper_se)]
+        rows = [[key, _show(value)] for key, value in shown]
         rows.append(["log-likelihood", number(concrete(self.loglik))])
         heading = (
             f"Fit of {name} to {number(concrete(self.nobs), 12)} observations: {Status(int(status)).name}"
@@ -105,10 +125,21 @@ class Fit(Estimate):
         return heading + table(["", ""], rows)
 
 
+def _show(value: Any) -> str:
+    """Format an array, or a tuple of them such as a θ."""
+    return f"({', '.join(map(_show, value))})" if isinstance(value, tuple) else number(concrete(value))
+
+
 def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = ()) -> Fit:
     """Check the input, fit, and report any failure."""
     form = family._form
+    names = hyperparameters.read_names(form, estimate)
     if isinstance(x, Summary):
+        if names:
+            raise ValueError(
+                f"A Summary holds the statistics at one value of {names[0]!r}, so it cannot estimate it. "
+                "Pass the observations themselves; repeated values can be given once, with weights."
+            )
         if weights is not None:
             raise ValueError("A Summary already holds its weights. Pass them to summarize, not to fit.")
         if jnp.ndim(x.nobs):
@@ -121,13 +152,13 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = ()) 
         form, x, weights = read_sample(form, x, weights)
         dtype = x.dtype
     prior = read_prior(prior, dtype)
-    result = _fit(cast(family, dtype), x, weights, prior)
+    result = _fit(cast(family, dtype), x, weights, prior, names)
 
     status = concrete(result.status)
-    if status is None or status == Status.CONVERGED:
+    if status is None or is_converged(status):
         return result
     if status != Status.INVALID_DATA:
-        warn(_explain(Status(int(status)), dtype))
+        warn(_explain(result, Status(int(status)), dtype))
         return result
     if prior is not None and not flatten_prior(prior, form.layout).is_valid():
         raise ValueError(
@@ -140,61 +171,68 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = ()) 
     raise ValueError("Every weight is 0, so there is nothing to fit. Give some row a positive weight.")
 
 
-def _explain(status: Status, dtype: np.dtype) -> str:
+def _explain(result: Fit, status: Status, dtype: np.dtype) -> str:
     if status == Status.NO_MLE:
         return (
             "No maximum-likelihood estimate exists: the mean of T(x) is on the edge of its range, "
             "as when all values are equal, a class never occurs or columns are collinear. "
             "Add data, or pass prior=ef.NormalPrior(...)."
         )
+    if result.hyper_se:
+        return hyperparameters.explain(result.family._form, tuple(result.hyper_se), status)
     if status == Status.MAX_STEPS:
         return "The fit ran out of steps. Rescale the data, or give the family an init= nearer to the answer."
     return stalled_advice(dtype)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="names")
 @full_precision
-def _fit(family: "Family", x: Array | Summary, weights: Array | None, given: NormalPrior | None) -> Fit:
+def _fit(
+    family: "Family",
+    x: Array | Summary,
+    weights: Array | None,
+    given: NormalPrior | Belief | None,
+    names: tuple[str, ...],
+) -> Fit:
     form = family._form
     prior = None if given is None else flatten_prior(given, form.layout)
     summary = x if isinstance(x, Summary) else summarize(form, x, weights)
     count, mean, log_base, low, high, valid = summary._tally
     valid &= count > 0 if prior is None else prior.is_valid()
-    if summary._centre is None:
-        # Rounding must not move the mean of equal values off the edge that they are on.
-        mean += jax.lax.stop_gradient(jnp.where(low == high, low - mean, 0))
-    target = Target(form, mean, count, prior, summary._centre)
-    centred, status, steps = match(target, valid, constant=low == high)
+    if (centre := summary._centre) is None:
+        mean = mean_about(summary, None)
+    target, inputs = Target(form, mean, count, prior, centre), (family, x, weights, prior)
+    if names and not isinstance(x, Summary):
+        found = hyperparameters.estimate_jointly(names, target, x, weights, valid, constant=low == high)
+    else:
+        found = hyperparameters.Estimates({}, *match(target, valid, constant=low == high))
 
-    converged = is_converged(status)
-    form, mean, count = shield(converged, (form, mean, count))
-    theta = form.translate(centred, summary._centre)
-    if isinstance(x, Summary) or form.definition.hooks.log_prob is None:
+    converged, centred = is_converged(found.status), found.theta
+    form, mean, count = shield(converged, (Form(form.hyper | found.hyper, form.definition), mean, count))
+    if isinstance(x, Summary) or (form.definition.hooks.log_prob is None and not names):
         loglik = count * (inner(centred, mean) - form.cumulant(centred)) + log_base
     else:
-        loglik = _log_likelihood(form, centred, summary._centre, *shield(converged, (x, weights)))
+        loglik = hyperparameters.log_likelihood(form, centred, centre, *shield(converged, (x, weights)))
+    theta = form.translate(centred, centre)
     estimates = form.layout.unravel(theta), params_of(form, theta), loglik, centred
-    estimates = jax.tree.map(lambda value: jnp.where(valid, value, jnp.nan), estimates)
-    theta, params, loglik, centred = mark_failure(converged, estimates, (family, x, weights, prior))
-    return Fit(family, theta, params, loglik, summary.nobs, status, steps, target, centred)
+    theta, params, loglik, centred, hyper, hyper_se, cov = mark_failure(
+        converged & found.smooth,
+        jax.tree.map(
+            lambda value: jnp.where(valid, value, jnp.nan),
+            (*estimates, found.hyper, found.se or {}, found.cov),
+        ),
+        inputs,
+    )
+    family = family.tree_unflatten(None, (Form(family.hyper | hyper, form.definition),))
+    return Fit(
+        family, theta, params, loglik, summary.nobs, found.status, found.steps, hyper_se, target, centred, cov
+    )
 
 
 def params_of(form: Form, theta: Array) -> dict[str, Array]:
     """Return one flat θ in the usual parameters, or as {'theta': θ} if the family names none."""
     hook, shaped = form.definition.hooks.to_params, form.layout.unravel(theta)
     return {"theta": shaped} if hook is None else form.call(hook, shaped)
-
-
-def _log_likelihood(form: Form, theta: Array, centre: Array | None, x: Array, weights: Array | None) -> Array:
-    """Sum over rows, since a family's own `log_prob` keeps digits that the sufficient statistics lose."""
-
-    def log_prob(row: Array) -> Array:
-        return where_possible(
-            is_usable(form, row), Form.log_density, form, theta, row if centre is None else row - centre
-        )
-
-    terms = map_blocks(jax.vmap(log_prob), x, block_rows(form))
-    return jnp.sum(terms) if weights is None else inner(weights, terms)
 
 
 @jax.jit

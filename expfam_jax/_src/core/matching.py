@@ -61,7 +61,7 @@ class Target(NamedTuple):
         )
 
     def weight(self) -> Array | int:
-        """Return the count that the objective is divided by, so that one tolerance serves any amount of data."""
+        """Return the count that divides the objective, so that one tolerance serves any amount of data."""
         if self.prior is None:
             return 1
         return jnp.maximum(self.nobs + (self.prior.totals.n0 if isinstance(self.prior, Belief) else 0), 1)
@@ -124,7 +124,8 @@ def _pooled(
     tau, n0, _ = prior.about(target.centre).totals
     count = target.nobs + n0
     mean = (target.nobs * target.mean + tau) / jnp.where(count > 0, count, jnp.nan)
-    return Target(target.form, mean), valid, None
+    agrees = tau == n0 * target.mean
+    return Target(target.form, mean), valid, None if constant is None else constant & agrees
 
 
 def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array, Array, Array]:
@@ -136,8 +137,7 @@ def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array
     noise = jnp.pad(epsilon(mean) * shape.restrict(target.magnitude()), spare)
 
     # Data on the edge of the possible means have a constant statistic; data that merely lack digits do not.
-    flat = target.prior is None
-    on_edge = jnp.array(flat)
+    on_edge = jnp.array(target.prior is None and constant is not None)
     if constant is not None:
         varies = jnp.diag(expand(target.form.cumulant, shape.embed(origin)).hessian) > 100 * epsilon(mean)
         on_edge &= jnp.any(constant & varies) | jnp.all(constant)
@@ -156,8 +156,7 @@ def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array
 
     short_of_digits = valid & (status != Status.NO_MLE.value) & ~_is_resolved(problem, point - last)
     status = jnp.where(short_of_digits, as_status(Status.STALLED), status)
-    if constant is not None:
-        status = jnp.where(valid & on_edge & ~is_converged(status), as_status(Status.NO_MLE), status)
+    status = jnp.where(valid & on_edge & ~is_converged(status), as_status(Status.NO_MLE), status)
     return point, status, steps
 
 
@@ -166,13 +165,23 @@ def _is_resolved(problem: Problem, point: Array) -> Array:
 
     ∇A may be a difference of larger terms, so its rounding is measured: by how it jumps between close points.
     """
-    nudges = epsilon(point) * jnp.array([0, -61, 37, 103], point.dtype)
-    points = point[None, :] * (1 + nudges[:, None])
-    _, gradients, hessians = lax.map(problem.expand, points)
-    jumps = gradients - gradients[:1] - (points - points[:1]) @ hessians[0]
+
+    def visit(push: Array, nudge: Array) -> tuple[Array, tuple[Array, ...]]:
+        near = jnp.where(jnp.isnan(nudge), point + push, point * (1 + nudge))
+        _, gradient, hessian = problem.expand(near)
+        inverse, pivots = factorise(hessian)
+        worst = jnp.argmax(jnp.diag(inverse) * problem.noise**2)
+        return inverse[worst] * problem.noise[worst], (near, gradient, hessian, inverse, pivots)
+
+    # The last visit is to where the mean's own rounding would move θ.
+    nudges = epsilon(point) * jnp.array([0, -61, 37, 103, jnp.nan], point.dtype)
+    points, gradients, hessians, inverses, pivots = lax.scan(visit, jnp.zeros_like(point), nudges)[1]
+    jumps = gradients[:-1] - gradients[:1] - (points[:-1] - points[:1]) @ hessians[0]
     noise = jnp.maximum(problem.noise, jnp.max(jnp.abs(jumps), axis=0) / 2)
-    spread = jnp.abs(factorise(hessians[0])[0]) @ noise
-    return (spread @ noise <= _RESOLUTION**2) | jnp.all(spread <= _RESOLUTION * jnp.abs(point))
+    spread = jnp.abs(inverses[0]) @ noise
+    # A mean within rounding of its range's edge carries almost no information, but the curvature shows it.
+    inside = jnp.all(jnp.abs(jnp.log(pivots[-1] / pivots[0])) < 0.5)
+    return (inside & (spread @ noise <= _RESOLUTION**2)) | jnp.all(spread <= _RESOLUTION * jnp.abs(point))
 
 
 def _closed_form(hook: Callable[..., Array], target: Target, valid: Array) -> Match:

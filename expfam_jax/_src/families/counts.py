@@ -192,31 +192,3 @@ def Logarithmic() -> Family:
     1.442695
     """
     return _LOGARITHMIC
-
-
-def _conway_domain(theta: tuple[Array, Array]) -> Array:
-    finite = jnp.isfinite(theta[0]) & jnp.isfinite(theta[1])
-    return finite & ((theta[1] > 0) | ((theta[1] == 0) & (theta[0] < 0)))
-
-
-_CONWAY_MAXWELL_POISSON = Family(
-    T=lambda x: (x, -gammaln(x + 1)),
-    support=Counts(),
-    domain=_conway_domain,
-    init=(0.0, 1.0),
-    name="ConwayMaxwellPoisson",
-    to_params=lambda theta: {"rate": jnp.exp(theta[0]), "dispersion": theta[1]},
-    from_params=lambda rate, dispersion: (jnp.log(rate), dispersion),
-)
-
-
-def ConwayMaxwellPoisson() -> Family:
-    """Counts with probabilities in proportion to `rate`ˣ / x!^`dispersion`, whose sum is computed.
-
-    T = (x, −log x!) and θ = (log rate, dispersion). A dispersion of 1 is Poisson, a larger one has less
-    variance, and 0 is geometric.
-
-    >>> [float(part) for part in ef.families.ConwayMaxwellPoisson().from_params(rate=1.0, dispersion=2.0)]
-    [0.0, 2.0]
-    """
-    return _CONWAY_MAXWELL_POISSON

@@ -30,6 +30,11 @@ def _bernoulli_entropy(theta: Array) -> Array:
     return inner(sigmoid(both), softplus(-both))
 
 
+def _bernoulli_sample(key: Array, theta: Array) -> Array:
+    is_rare = jax.random.bernoulli(key, sigmoid(-jnp.abs(theta)), mode="high")
+    return (is_rare != (theta > 0)).astype(int)
+
+
 _BERNOULLI = Family(
     T=lambda x: x,
     A=softplus,
@@ -40,7 +45,7 @@ _BERNOULLI = Family(
     natural=logit,
     log_prob=lambda theta, x: -softplus((1 - 2 * x) * theta),
     entropy=_bernoulli_entropy,
-    sample=lambda key, theta: jax.random.bernoulli(key, sigmoid(theta), mode="high").astype(int),
+    sample=_bernoulli_sample,
     conjugate=priors.BERNOULLI,
 )
 
@@ -142,7 +147,7 @@ _CATEGORICAL: dict[str, Any] = {
     "natural": _logits,
     "log_prob": lambda theta, x: log_softmax(theta)[x.astype(int)],
     "entropy": lambda theta: inner(softmax(theta), -log_softmax(theta)),
-    "sample": lambda key, theta: jax.random.categorical(key, theta),
+    "sample": lambda key, theta: jax.random.categorical(key, log_softmax(theta), mode="high"),
     "conjugate": priors.CATEGORICAL,
 }
 

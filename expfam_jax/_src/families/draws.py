@@ -1,13 +1,19 @@
 """Samplers that stay exact at extreme parameters, and whose draws lie inside the support."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.special.saddlepoint import log_poisson
+
+# The edges of an envelope's steps, as shares of a stretch. They crowd where the density is high.
+_STEPS = np.linspace(0, 1, 33) ** 2
 
 
 def as_positive(x: Array) -> Array:
@@ -27,6 +33,42 @@ def gamma_factors(key: Array, shape: Array) -> tuple[Array, Array]:
     gamma_key, key = jax.random.split(key)
     bulk = jax.random.gamma(gamma_key, shape + 1, dtype=shape.dtype)
     return bulk, -jax.random.exponential(key, shape.shape, shape.dtype) / shape
+
+
+def falling(key: Array, height: Callable[[Array], Array], starts: Array, stops: Array) -> Array:
+    """Draw by rejection under a staircase, where the log density `height` falls from each start to its stop.
+
+    `height` takes arrays, and should be about 0 where it is greatest.
+    """
+    edges = starts[:, None] + jnp.outer(stops - starts, _STEPS.astype(starts.dtype))
+    corners, widths = edges[:, :-1].ravel(), jnp.diff(edges).ravel()
+    tops = height(corners)
+    running = jnp.cumsum(jnp.abs(widths) * jnp.exp(tops))
+
+    def propose(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        key, own = jax.random.split(state[0])
+        piece, place, level = jax.random.uniform(own, (3,), starts.dtype)
+        step = jnp.searchsorted(running, (1 - piece) * running[-1])
+        x = corners[step] + place * widths[step]
+        return key, x, jnp.log1p(-level) + tops[step] > height(x)
+
+    usable = jnp.isfinite(running[-1])
+    _, x, _ = jax.lax.while_loop(lambda state: state[2], propose, (key, corners[0], usable))
+    return jnp.where(usable, x, jnp.nan)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def with_slope(cdf: Callable[[Any, Array], Array], parameters: Any, x: Array) -> Array:
+    """Return the draw x, with the derivative in `parameters` that keeps cdf(parameters, x) fixed."""
+    return x
+
+
+@with_slope.defjvp
+def _slope(cdf: Callable[[Any, Array], Array], primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    parameters, x = primals[0], with_slope(cdf, *primals)
+    _, rise = jax.jvp(lambda moved: cdf(moved, x), (parameters,), tangents[:1])
+    density = jax.grad(cdf, 1)(parameters, x)
+    return x, rise * (-1 / density)
 
 
 def log_concave_count(

@@ -12,7 +12,7 @@ from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.support import Positive
 from expfam_jax._src.families.draws import as_positive, gamma_factors
 from expfam_jax._src.families.ranges import is_positive
-from expfam_jax._src.special.saddlepoint import log_poisson
+from expfam_jax._src.special.saddlepoint import log_gamma_kernel
 from expfam_jax._src.special.stirling import digamma_gap, gamma_entropy
 
 
@@ -25,11 +25,9 @@ def _power_of_gamma(power: int, gamma: Callable[[Any], tuple[Array, Array]], **a
         return gammaln(shape) - shape * jnp.log(rate) - log_power
 
     def log_prob(theta: Any, x: Array) -> Array:
-        # As a Poisson probability of `shape` events, the density has no large terms that cancel.
         shape, rate = gamma(theta)
-        return (
-            log_poisson(shape, jnp.log(rate) + power * jnp.log(x)) + jnp.log(shape) - jnp.log(x) + log_power
-        )
+        kernel = log_gamma_kernel(shape, rate * x**power, jnp.log(rate) + power * jnp.log(x))
+        return kernel - jnp.log(x) + log_power
 
     def entropy(theta: Any) -> Array:
         shape, rate = gamma(theta)

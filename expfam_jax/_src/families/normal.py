@@ -18,8 +18,17 @@ Pair = tuple[Array, Array]
 
 
 # These serve one number, or a vector of independent ones whose variances differ or are shared.
+@jax.custom_jvp
 def _mean(theta: Pair) -> Array:
     return -theta[0] / (2 * theta[1])
+
+
+@_mean.defjvp
+def _mean_jvp(primals: tuple[Pair], tangents: tuple[Pair]) -> Pair:
+    # The quotient rule would square the variance, which overflows long before the moments do.
+    (theta,), (move,) = primals, tangents
+    mean = _mean(theta)
+    return mean, -(move[0] / 2 + move[1] * mean) / theta[1]
 
 
 def _deviation(theta: Pair) -> Array:
@@ -83,14 +92,24 @@ def _precision(theta: Pair) -> Array:
     return -(theta[1] + theta[1].T)
 
 
+def _split_mean(theta: Pair) -> tuple[Array, Array, Array, Array]:
+    """Return a constant guess g and the r for which the mean is g + cov · r, then cov and log det cov⁻¹.
+
+    cov · θ₀ alone errs by the condition number even in the narrowest direction, and its derivatives by more.
+    """
+    cov, logdet = inverse_and_logdet(_precision(theta))
+    guess = jax.lax.stop_gradient(cov @ theta[0])
+    return guess, theta[0] - _precision(theta) @ guess, cov, logdet
+
+
 def _vector_params(theta: Pair) -> dict[str, Array]:
-    cov, _ = inverse_and_logdet(_precision(theta))
-    return {"mean": cov @ theta[0], "cov": cov}
+    guess, residual, cov, _ = _split_mean(theta)
+    return {"mean": guess + cov @ residual, "cov": cov}
 
 
 def _vector_cumulant(theta: Pair) -> Array:
-    cov, logdet = inverse_and_logdet(_precision(theta))
-    return (theta[0] @ cov @ theta[0] - logdet) / 2
+    guess, residual, cov, logdet = _split_mean(theta)
+    return (guess @ (theta[0] + residual) + residual @ cov @ residual - logdet) / 2
 
 
 def _from_mean_and_cov(mean: Array, cov: Array) -> Pair:
@@ -107,8 +126,8 @@ def _vector_natural(moments: Pair) -> Pair:
 
 
 def _vector_log_prob(theta: Pair, x: Array) -> Array:
-    cov, logdet = inverse_and_logdet(_precision(theta))
-    gap = x - cov @ theta[0]
+    guess, residual, cov, logdet = _split_mean(theta)
+    gap = (x - guess) - cov @ residual
     return gap @ theta[1] @ gap + (logdet - len(x) * LOG_2PI) / 2
 
 
@@ -118,7 +137,7 @@ def _vector_entropy(theta: Pair) -> Array:
 
 def _vector_sample(key: Array, theta: Pair) -> Array:
     _, whiten = roots(_precision(theta))
-    return (whiten @ theta[0] + jax.random.normal(key, theta[0].shape, theta[0].dtype)) @ whiten
+    return _vector_params(theta)["mean"] + jax.random.normal(key, theta[0].shape, theta[0].dtype) @ whiten
 
 
 def _isotropic_natural(moments: Pair) -> Pair:

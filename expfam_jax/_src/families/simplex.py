@@ -70,7 +70,8 @@ def _dirichlet_sample(key: Array, theta: Array) -> Array:
 
 
 _DIRICHLET: dict[str, Any] = {
-    "T": jnp.log,
+    # A proportion that rounds to 1 still has a logarithm, which the others determine.
+    "T": lambda x: log_softmax(jnp.log(x)),
     # As a sum over beta functions, A keeps its digits when one concentration dwarfs the others.
     "A": lambda theta: jnp.sum(log_beta(theta[:-1] + 1, _after(theta + 1))),
     "domain": lambda theta: is_positive(theta + 1),

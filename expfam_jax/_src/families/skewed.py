@@ -79,9 +79,8 @@ def _from_mean_and_shape(mean: Array, shape: Array) -> Pair:
 
 
 def _inverse_gaussian_log_prob(theta: Pair, x: Array) -> Array:
-    mean, shape = _mean_and_shape(theta)
-    gap = (x - mean) / mean
-    return theta[1] * gap * (gap / x) + (jnp.log(shape) - LOG_2PI - 3 * jnp.log(x)) / 2
+    gap = jnp.sqrt(-theta[0]) * jnp.sqrt(x) - jnp.sqrt(-theta[1]) / jnp.sqrt(x)
+    return (jnp.log(-2 * theta[1]) - LOG_2PI - 3 * jnp.log(x)) / 2 - gap**2
 
 
 def _inverse_gaussian_entropy(theta: Pair) -> Array:
@@ -128,25 +127,3 @@ def InverseGaussian() -> Family:
     [-1.0, -4.0]
     """
     return _INVERSE_GAUSSIAN
-
-
-_GENERALIZED_INVERSE_GAUSSIAN = Family(
-    T=lambda x: (x, 1 / x, jnp.log(x)),
-    support=Positive(),
-    domain=lambda theta: is_positive(-theta[0], -theta[1]) & jnp.isfinite(theta[2]),
-    init=(-0.5, -0.5, -1.0),
-    name="GeneralizedInverseGaussian",
-    to_params=lambda theta: {"p": theta[2] + 1, "a": -2 * theta[0], "b": -2 * theta[1]},
-    from_params=lambda p, a, b: (-a / 2, -b / 2, p - 1),
-)
-
-
-def GeneralizedInverseGaussian() -> Family:
-    """Positive numbers with density in proportion to xᵖ⁻¹ exp(−(ax + b/x) / 2), whose integral is computed.
-
-    The parameters are `p`, `a` and `b`. T = (x, 1/x, log x) and θ = (−a/2, −b/2, p − 1).
-
-    >>> [float(part) for part in ef.families.GeneralizedInverseGaussian().from_params(p=3.0, a=2.0, b=1.0)]
-    [-1.0, -0.5, 2.0]
-    """
-    return _GENERALIZED_INVERSE_GAUSSIAN

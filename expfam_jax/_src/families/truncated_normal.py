@@ -16,12 +16,12 @@ from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.support import Interval
+from expfam_jax._src.families.draws import falling, with_slope
 from expfam_jax._src.families.ranges import if_positive, resolved_difference
+from expfam_jax._src.special.humps import DEPTH
 
 Pair = tuple[Array, Array]
 
-# A stretch ends where the log density has fallen this far, which leaves nothing out of a fourth cumulant.
-_DEPTH = 55.0
 _NODES, _WEIGHTS = roots_sh_legendre(36)
 
 
@@ -39,7 +39,8 @@ def _rise(theta: Pair, origin: Array, step: Array) -> Array:
     return step * ((theta[0] + 2 * theta[1] * origin) + theta[1] * step)
 
 
-def _hump(theta: Pair, low: Array, high: Array) -> _Hump:
+def _stretches(theta: Pair, low: Array, high: Array) -> tuple[Array, Array, Array, Array]:
+    """Return where the density is highest, and each stretch's origin from there, direction and length."""
     linear, square = fixed = lax.stop_gradient(theta)
     vertex = jnp.where(square == 0, jnp.where(linear > 0, high, low), -linear / (2 * square))
     vertex = lax.stop_gradient(jnp.clip(vertex, low, high))
@@ -49,11 +50,14 @@ def _hump(theta: Pair, low: Array, high: Array) -> _Hump:
     peak = lax.stop_gradient(jnp.where(_rise(fixed, origins[0], origins[1] - origins[0]) > 0, *origins[::-1]))
 
     slopes = jnp.abs(linear + 2 * square * lax.stop_gradient(origins))
-    reach = 2 * _DEPTH / (slopes + jnp.sqrt(slopes**2 - 4 * square * _DEPTH))
+    reach = 2 * DEPTH / (slopes + jnp.sqrt(slopes**2 - 4 * square * DEPTH))
     rooms = jnp.stack([vertex - low, high - vertex])
-    lengths = jnp.where(reach < rooms, reach, rooms)
+    return peak, origins - peak, signs, jnp.where(reach < rooms, reach, rooms)
 
-    steps = (origins - peak)[:, None] + jnp.outer(signs * lengths, _NODES.astype(low.dtype))
+
+def _hump(theta: Pair, low: Array, high: Array) -> _Hump:
+    peak, origins, signs, lengths = _stretches(theta, low, high)
+    steps = origins[:, None] + jnp.outer(signs * lengths, _NODES.astype(low.dtype))
     heights, unit = _rise(theta, peak, steps), lax.stop_gradient(jnp.sum(lengths))
     masses = jnp.outer(lengths / unit, _WEIGHTS.astype(low.dtype)) * jnp.exp(heights)
     log_mass = jnp.log(unit) + jnp.log(jnp.sum(masses))
@@ -76,6 +80,13 @@ def _cdf(theta: Pair, x: Array, low: Array, high: Array) -> Array:
     part = _hump(theta, low, jnp.where(outside, high, x))
     share = jnp.exp(_rise(theta, whole.peak, part.peak - whole.peak) + (part.log_mass - whole.log_mass))
     return jnp.where(x <= low, 0, jnp.where(share > 1, 1, share))
+
+
+def _sample(key: Array, theta: Pair, low: Array, high: Array) -> Array:
+    fixed = lax.stop_gradient((theta, low, high))
+    peak, origins, signs, lengths = _stretches(*fixed)
+    x = peak + falling(key, lambda step: _rise(fixed[0], peak, step), origins, origins + signs * lengths)
+    return with_slope(lambda own, x: _cdf(own[0], x, *own[1:]), (theta, low, high), jnp.clip(x, *fixed[1:]))
 
 
 def _domain(theta: Pair, low: Array, high: Array) -> Array:
@@ -115,6 +126,7 @@ _TRUNCATED_NORMAL = Family(
     log_prob=_log_prob,
     entropy=lambda theta, low, high: _hump(theta, low, high).entropy,
     cdf=_cdf,
+    sample=_sample,
     **_SHARED,
 )
 

@@ -47,10 +47,18 @@ class GLMFit(Estimate):
     steps: Array
     _model: Model = static()
     _names: tuple[str, ...] | None = static()
+    _penalised: Array | None = None
+    """Whether any coefficient had a penalty."""
 
     def _parameter_count(self) -> Array:
         dispersed = self.family._form.definition.hooks.dispersed is not None
         return self.nobs - self.df_resid + (dispersed and self._model.dispersion != "fixed")
+
+    def _is_penalised(self) -> Array | bool:
+        return False if self._penalised is None else self._penalised
+
+    def _overdispersion(self) -> Array | float:
+        return self.dispersion if self.family._form.definition.hooks.dispersed is None else 1.0
 
     @property
     def link(self) -> str:

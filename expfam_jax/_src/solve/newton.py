@@ -6,8 +6,9 @@ docs/numerics.md explains the tests below.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -38,16 +39,17 @@ class Expansion(NamedTuple):
 class Fence(NamedTuple):
     """Keeps steps short where A may be finite outside its domain, so that no value would show the fault."""
 
-    fisher: Callable[[Array], Array]
-    """point → each row's Fisher information, (rows, k, k)."""
-    moves: Callable[[Array], Array]
+    fisher: Callable[[Array], Array] | None = None
+    """point → each row's Fisher information, (rows, k, k). By default there is one row: the Hessian."""
+    moves: Callable[[Array], Array] = jnp.atleast_2d
     """step → each row's change in θ, (rows, k)."""
 
 
 class Problem(NamedTuple):
     """A smooth convex objective over a vector. Outside its domain the expansion is not finite."""
 
-    expand: Callable[[Array], Expansion]
+    expand: Callable[..., Any]
+    """point → `Expansion`."""
     noise: Array
     """A bound on the rounding error in each entry of the gradient."""
     resistance: Callable[[Array], Array] | None = None
@@ -58,6 +60,8 @@ class Problem(NamedTuple):
     unit: Array | float = 1.0
     """The weight of one observation, against which the decrement is judged."""
     fence: Fence | None = None
+    convex: bool = True
+    """If not, `expand` may stiffen the Hessian, so slow steps and fading curvature prove nothing."""
 
 
 class Solution(NamedTuple):
@@ -84,6 +88,7 @@ class _Iterate(NamedTuple):
     numb: Array
     """Whether rounding in the gradient could hide a long step."""
     fisher: Array | None
+    memory: Any
 
 
 class _Evidence(NamedTuple):
@@ -132,12 +137,30 @@ def newton(
     valid: Array | bool = True,
 ) -> Solution:
     """Minimise from `start`. Nothing here is differentiable: pass stopped gradients, then use `implicit`."""
+    forgetful = problem._replace(expand=lambda point, _: (problem.expand(point), None))
+    return newton_with_memory(forgetful, start, None, max_steps=max_steps, tol=tol, valid=valid)[0]
+
+
+def newton_with_memory(
+    problem: Problem,
+    start: Array,
+    memory: Any,
+    *,
+    max_steps: Array | int,
+    tol: Array | float | None = None,
+    valid: Array | bool = True,
+) -> tuple[Solution, Any]:
+    """Run `newton` on a problem whose `expand` maps (point, memory) to (expansion, memory).
+
+    Each trial receives the memory of the last accepted point, such as a start for an inner fit.
+    That memory is also returned.
+    """
     eps = epsilon(start)
     tolerance = (min(eps**0.5, 1e-5) if tol is None else tol) * problem.unit
 
     def turn(state: _State) -> _State:
         here, fraction, first = state.here, state.fraction, state.steps < 0
-        trial, gradient = _examine(problem, here.point + fraction * here.step)
+        trial, gradient = _examine(problem, here.point + fraction * here.step, here.memory)
 
         # The pivots' product is det H, so they see a change of curvature in any direction, however flat.
         shifts = trial.log_pivots - here.log_pivots
@@ -160,7 +183,8 @@ def newton(
         exact = accepted & settled & (fraction == 1)
         shrinkage = trial.decrement / here.decrement
         slow = exact & (shrinkage > 0.02) & (shrinkage < 1) & (trial.decrement > trial.floor)
-        flattening = accepted & ~first & (add_up(shifts) < -0.1)
+        slow &= problem.convex
+        flattening = accepted & ~first & (add_up(shifts) < -0.1) & problem.convex
         outcome = _Outcome(accepted, exact & small & ~slow, flattening, accepted & (shrinkage < 0.5), slow)
 
         here, steps = choose(accepted, trial, here), state.steps + accepted
@@ -169,9 +193,9 @@ def newton(
         return _State(here, fraction.astype(start.dtype), steps, evidence, status)
 
     zero, zeros, count = jnp.zeros((), start.dtype), jnp.zeros_like(start), jnp.zeros((), jnp.int32)
-    fisher = None if problem.fence is None else jnp.zeros_like(problem.fence.fisher(start))
+    fisher = jax.tree.map(jnp.zeros_like, _fisher(problem.fence, start, jnp.diag(zeros)))
     state = _State(
-        _Iterate(start, zero, zeros, zero, zero, zeros, jnp.array(False), jnp.array(False), fisher),
+        _Iterate(start, zero, zeros, zero, zero, zeros, jnp.array(False), jnp.array(False), fisher, memory),
         fraction=zero,
         steps=count - 1,
         evidence=_Evidence(count, count, count, count, zero + 1),
@@ -180,7 +204,8 @@ def newton(
     end = lax.while_loop(lambda state: state.status == _RUNNING, turn, state)
     # With the curvature settled, the step in hand is safe, and it squares the error.
     point = end.here.point + jnp.where(end.status == Status.CONVERGED.value, end.here.step, 0)
-    return Solution(point, end.status, jnp.maximum(end.steps, 0), end.here.step, end.here.decrement)
+    steps = jnp.maximum(end.steps, 0)
+    return Solution(point, end.status, steps, end.here.step, end.here.decrement), end.here.memory
 
 
 def _judge(
@@ -227,18 +252,25 @@ def _judge(
     return _Evidence(refusals, blind_steps, slow_steps, fading_steps, resistance), status
 
 
-def _examine(problem: Problem, point: Array) -> tuple[_Iterate, Array]:
+def _examine(problem: Problem, point: Array, memory: Any) -> tuple[_Iterate, Array]:
     """Expand the objective at `point` and solve for the Newton step; also return the gradient."""
     eps = epsilon(point)
-    value, gradient, hessian = problem.expand(point)
+    (value, gradient, hessian), memory = problem.expand(point, memory)
     inverse, pivots, singular = _invert(hessian)
     step = -add_up(inverse * gradient[:, None])
     # Rounding in the gradient, and in the point itself.
     floor = add_up((4 * problem.noise) ** 2 * jnp.diag(inverse) + (4 * eps * point) ** 2 * jnp.diag(hessian))
     decrement = jnp.where(jnp.all(pivots > 0), -add_up(gradient * step), jnp.nan)
     numb = jnp.max(problem.noise * jnp.diag(inverse)) > 1e-3 * (1 + jnp.max(jnp.abs(point)))
-    fisher = None if problem.fence is None else problem.fence.fisher(point)
-    return _Iterate(point, value, step, decrement, floor, jnp.log(pivots), singular, numb, fisher), gradient
+    fisher = _fisher(problem.fence, point, hessian)
+    trial = _Iterate(point, value, step, decrement, floor, jnp.log(pivots), singular, numb, fisher, memory)
+    return trial, gradient
+
+
+def _fisher(fence: Fence | None, point: Array, hessian: Array) -> Array | None:
+    if fence is None:
+        return None
+    return hessian[None] if fence.fisher is None else fence.fisher(point)
 
 
 def _invert(hessian: Array) -> tuple[Array, Array, Array]:

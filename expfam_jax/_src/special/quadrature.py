@@ -104,7 +104,7 @@ def cover(line: Line, integrand: Callable[[Array], Values], edges: Array, power:
 
     def plan(panels: Panels, turns: Array) -> tuple[Array, Array, Array, Array]:
         scale = jnp.max(panels.mass, axis=0, keepdims=True)
-        urgency = _largest(jnp.where(panels.error > panels.noise + 1, panels.error, -jnp.inf), scale)
+        urgency = _largest(jnp.where(panels.error > panels.noise + 0.5, panels.error, -jnp.inf), scale)
         importance = _largest(jnp.maximum(panels.mass, panels.error), scale)
         worst, spare = jnp.argmax(urgency), jnp.argmin(importance)
         start, stop = panels.start[worst], panels.stop[worst]
@@ -131,7 +131,7 @@ def cover(line: Line, integrand: Callable[[Array], Values], edges: Array, power:
     panels, dropped, _, _ = lax.while_loop(lambda state: state[3][0], split, state)
 
     mass = logsumexp(panels.mass, axis=0)
-    error = logsumexp(jnp.vstack([panels.error, panels.noise, dropped]), axis=0)
+    error = logsumexp(jnp.vstack([jnp.maximum(panels.error, panels.noise), dropped]), axis=0)
     # The logs are subtracted first, since a huge one would absorb the limit.
     small = (error - mass <= math.log(error_limit(edges))) | (error == -jnp.inf)
     accurate = jnp.all(small) & jnp.isfinite(mass[0])

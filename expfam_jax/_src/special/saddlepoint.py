@@ -1,4 +1,4 @@
-"""Poisson and binomial log-probabilities in saddle-point form, which stays accurate at large counts."""
+"""Poisson, binomial and gamma log densities in saddle-point form, which stays accurate at large counts."""
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,12 @@ def log_binomial(a: Array, b: Array, log_p: Array, log_q: Array) -> Array:
     half_deviance = _half_deviance(a, gap, log_a_share - log_p) + _half_deviance(b, -gap, log_b_share - log_q)
     errors = stirling_error(jnp.stack([a, b, a + b]))
     return errors[2] - errors[0] - errors[1] - half_deviance - (LOG_2PI + jnp.log(a) + log_b_share) / 2
+
+
+def log_gamma_kernel(shape: Array, y: Array, log_y: Array) -> Array:
+    """Return log(y^shape exp(−y) / Γ(shape)). y has the digits near the peak, and `log_y` the range."""
+    half_deviance = _half_deviance(shape, shape - y, jnp.log(shape) - log_y)
+    return (jnp.log(shape) - LOG_2PI) / 2 - stirling_error(shape) - half_deviance
 
 
 @jax.custom_jvp

@@ -71,9 +71,15 @@ def _either_side(z: Array) -> tuple[Array, Array, Array]:
 def stirling_error(z: Array) -> Array:
     """Return δ(z) = log Γ(z) − (z − ½) log z + z − ½ log 2π for z > 0, which tends to 1 / 12z."""
     is_large, small, large = _either_side(z)
-    log_factorial = small * (small - 1) * small_factorial_ratio(small)
-    direct = log_factorial - (small + 0.5) * jnp.log(small) + small - LOG_2PI / 2
-    return jnp.where(is_large, stirling_series(large), direct)
+    direct = small * (small - 1) * small_factorial_ratio(small) - (small + 0.5) * jnp.log(small)
+    return jnp.where(is_large, stirling_series(large), direct + small - LOG_2PI / 2)
+
+
+def log_factorial(k: Array) -> Array:
+    """Return log k! for a real k ≥ 0. It is exactly 0 at 0 and 1, which `gammaln` is not."""
+    is_large, small, large = _either_side(k)
+    series = large * (jnp.log(large) - 1) + (jnp.log(large) + LOG_2PI) / 2 + stirling_series(large)
+    return jnp.where(is_large, series, small * (small - 1) * small_factorial_ratio(small))
 
 
 def _stirling_error_slope(z: Array) -> Array:

@@ -50,15 +50,20 @@ def _narrow(line: Continuum | Lattice, density: Integrand, whole: _Table, q: Arr
     target = jnp.log(jnp.where(upper, 1 - q, q)) + whole.log_total
 
     def smaller_tail(table: _Table) -> tuple[Array, Array]:
+        """Return whether to go on, and the ends and middle of the last panel to keep."""
         wanted = jnp.exp(target - table.log_total)
         shares = jnp.where(upper, table.shares[::-1], table.shares)
-        index = first_reaching(shares, jnp.maximum(2 * wanted, eps**0.4))
-        useful = table.accurate & (wanted < eps**0.25) & (jnp.cumsum(shares)[index] < 0.5)
-        return useful, jnp.where(upper, table.start[::-1][index], table.stop[index])
+        count = first_reaching(shares, jnp.maximum(2 * wanted, eps**0.4))
+        index = jnp.where(upper, line.slots - 1 - count, count)
+        start, stop = table.start[index], table.stop[index]
+        cuts = jnp.stack([start, line.middle(start, stop), stop])
+        gains = (jnp.cumsum(shares)[count] < 0.5) | jnp.all(jnp.diff(cuts) > 0)
+        return table.accurate & (wanted < eps**0.25) & gains, cuts
 
     def narrow(state: tuple[_Table, Array]) -> tuple[_Table, Array]:
-        edges, edge = line.edges(), smaller_tail(state[0])[1]
-        edges = jnp.where(upper, jnp.maximum(edges, edge), jnp.minimum(edges, edge))
+        cuts = smaller_tail(state[0])[1]
+        edges = jnp.sort(jnp.append(line.edges(), cuts))
+        edges = jnp.where(upper, jnp.maximum(edges, cuts[0]), jnp.minimum(edges, cuts[-1]))
         return _tabulate(line, density, edges), state[1] + 1
 
     def goes_on(state: tuple[_Table, Array]) -> Array:
@@ -70,7 +75,7 @@ def _narrow(line: Continuum | Lattice, density: Integrand, whole: _Table, q: Arr
 
 
 def _invert(form: Form, theta: Array, q: Array, tails: bool) -> Array:
-    """Return the least x with P(X ≤ x) ≥ q, for q in (0, 1). Only with `tails` is a tiny q worth its digits."""
+    """Return the least x with P(X ≤ x) ≥ q, for q in (0, 1). With `tails`, a tiny q keeps its digits."""
     fixed, fixed_theta, level = lax.stop_gradient((form, theta, q))
     space, density = space_of(fixed, theta.dtype), density_of(fixed, fixed_theta)
     if isinstance(space, Listed):

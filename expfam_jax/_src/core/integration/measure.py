@@ -161,7 +161,7 @@ def log_partition(form: "Form", theta: Array) -> Array:
 
 
 def expectation(form: "Form", theta: Array, function: Callable[[Array], Any], smooth: bool) -> Any:
-    """Return the mean of `function`, a pytree. Unless `smooth`, it may have steps or single out some counts."""
+    """Return the mean of `function`, a pytree. Unless `smooth`, it may jump or single out some counts."""
     space, density = space_of(form, theta.dtype), density_of(form, theta)
     if isinstance(space, Continuum) and not smooth:
         space = space._replace(slots=192)

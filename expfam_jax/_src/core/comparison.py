@@ -1,0 +1,140 @@
+"""The likelihood-ratio test of two nested fits."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaincc
+
+from expfam_jax._src.base.arrays import concrete, epsilon
+from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.base.text import number
+from expfam_jax._src.core.fit import Estimate
+from expfam_jax._src.solve.status import Status, is_converged, warn
+
+# In the order in which `_compare` looks for them.
+_FAULTS = (
+    "A fit has a penalty or a prior, so it does not maximise the likelihood and the statistic is not χ². "
+    "Refit without l2 or prior.",
+    "The fits saw different numbers of observations, {0.nobs} and {1.nobs}. "
+    "Fit both to the same rows, with the same weights.",
+    "smaller_fit has {0.count} free parameters and larger_fit has {1.count}, but must have more. "
+    "Swap them, or compare fits that are not nested by their aic.",
+    "larger_fit has a lower log-likelihood than smaller_fit, {1.loglik} against {0.loglik}, so it does not "
+    "contain it. Check that both saw the same data, or compare them by their aic.",
+)
+
+
+@pytree
+class LRTest:
+    """The result of `ef.lr_test`. For batches of fits, every attribute has their leading axes."""
+
+    statistic: Array
+    """Twice the gain in log-likelihood."""
+    df: Array
+    """How many more free parameters the larger fit has."""
+    pvalue: Array
+    """The chance that a χ² variable with `df` degrees of freedom exceeds the statistic."""
+
+    def __repr__(self) -> str:
+        values = self.statistic, self.df, self.pvalue
+        known = [concrete(v) if isinstance(v, jax.Array | np.ndarray) else None for v in values]
+        if any(value is None for value in known):
+            return "LRTest(...)"
+        heading = f"{self.df.size:,} likelihood-ratio tests" if self.df.ndim else "Likelihood-ratio test"
+        return "{}: statistic {}, df {}, p-value {}".format(heading, *(number(value, 4) for value in known))
+
+
+class _Side(NamedTuple):
+    """What the test needs from one fit."""
+
+    loglik: Array
+    count: Array | int
+    nobs: Array
+    status: Array
+    penalised: Array | bool
+    overdispersion: Array | float
+
+
+def lr_test(smaller_fit: Estimate, larger_fit: Estimate) -> LRTest:
+    """Test a fit against a larger one that contains it: 2 (loglik − loglik of the smaller), against χ².
+
+    Both come from `family.fit`, `glm.fit` or `glm.fit_many`, on the same data and weights; batches broadcast.
+    The result is NaN where either fit failed. A dispersion that `loglik` leaves out, as in a Poisson GLM with
+    `dispersion="pearson"`, divides the statistic. If the smaller model lies on the edge of the larger, as the
+    Poisson does in the negative binomial, the p-value is too large: for one parameter, twice too large.
+
+    >>> x = [1.0, 1.5, 2.0, 2.5]
+    >>> ef.lr_test(ef.families.Exponential().fit(x), ef.families.Gamma().fit(x))
+    Likelihood-ratio test: statistic 9.623, df 1, p-value 0.001922
+
+    Raises:
+        ValueError: if a fit is penalised, the numbers of observations differ, or the larger fit has no more
+            parameters or a lower likelihood. Under `jit`, or in only some lanes of a batch, these give NaN.
+    """
+    smaller, larger = _read(smaller_fit, "smaller_fit"), _read(larger_fit, "larger_fit")
+    try:
+        np.broadcast_shapes(smaller.status.shape, larger.status.shape)
+    except ValueError:
+        raise ValueError(
+            f"The fits are batches of shapes {smaller.status.shape} and {larger.status.shape}, "
+            "which do not broadcast. Fit both models to the same responses."
+        ) from None
+    result, faults, compared = _compare(smaller, larger)
+    if (known := concrete(faults)) is not None and known.any():
+        _report(smaller, larger, known, np.asarray(compared))
+    return result
+
+
+def _read(fit: Estimate, name: str) -> _Side:
+    if not isinstance(fit, Estimate):
+        raise TypeError(
+            f"{name} is a {type(fit).__name__}, but must be the result of family.fit or of ef.glm.fit."
+        )
+    return _Side(
+        fit.loglik, fit._parameter_count(), fit.nobs, fit.status, fit._is_penalised(), fit._overdispersion()
+    )
+
+
+@jax.jit
+def _compare(smaller: _Side, larger: _Side) -> tuple[LRTest, Array, Array]:
+    """Return the test, which of `_FAULTS` each lane has, and in which lanes both fits converged."""
+    shape = jnp.broadcast_shapes(smaller.status.shape, larger.status.shape)
+    smaller, larger = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), (smaller, larger))
+    gain, df = larger.loglik - smaller.loglik, (larger.count - smaller.count).astype(jnp.int32)
+    eps, nobs = max(epsilon(smaller.loglik), epsilon(larger.loglik)), larger.nobs.astype(gain.dtype)
+    # A fit at a limit stops a little short of it.
+    shortfall = jnp.where(larger.status == Status.BOUNDARY.value, eps**0.25 * nobs, 0)
+    compared = is_converged(smaller.status) & is_converged(larger.status)
+    faults = compared[None] & jnp.stack(
+        [
+            smaller.penalised | larger.penalised,
+            jnp.abs(smaller.nobs - nobs) > jnp.minimum(64 * eps * nobs, 0.5 + 2 * eps * nobs),
+            df <= 0,
+            gain < -(eps**0.5) * (jnp.abs(larger.loglik) + nobs) - shortfall,
+        ]
+    )
+    usable = compared & ~jnp.any(faults, axis=0)
+    scale = jnp.where(usable, larger.overdispersion, 1).astype(gain.dtype)
+    half = jnp.where(usable & ~(gain <= 0), gain, 0) / scale
+    # The tail's slope is infinite at 0.
+    tail = gammaincc(jnp.maximum(df, 1).astype(gain.dtype) / 2, jnp.where(half == 0, 1, half))
+    statistic, pvalue = (jnp.where(usable, v, jnp.nan) for v in (2 * half, jnp.where(half == 0, 1, tail)))
+    return LRTest(statistic, df, pvalue), faults, compared
+
+
+def _report(smaller: _Side, larger: _Side, faults: np.ndarray, compared: np.ndarray) -> None:
+    """Explain the first fault: as an error if no lane could be tested, and else as a warning."""
+    fault, *lane = np.argwhere(faults)[0]
+
+    def show(value: Array) -> str:
+        known = concrete(value)
+        return "..." if known is None else number(np.broadcast_to(known, compared.shape)[tuple(lane)], 10)
+
+    message, refused = _FAULTS[fault].format(*jax.tree.map(show, (smaller, larger))), faults.any(axis=0)
+    if np.array_equal(refused, compared):
+        raise ValueError(message)
+    where = ", ".join(map(str, lane))
+    warn(f"{refused.sum():,} of {refused.size:,} tests are NaN. In test {where}: {message}", UserWarning)

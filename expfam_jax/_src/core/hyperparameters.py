@@ -1,0 +1,189 @@
+"""Fit hyperparameters together with θ."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import concrete, epsilon
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.text import number
+from expfam_jax._src.core.definition import Layout
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.geometry import geometry
+from expfam_jax._src.core.matching import Target, match
+from expfam_jax._src.core.observations import where_possible
+from expfam_jax._src.core.summary import block_rows, is_usable, summarize
+from expfam_jax._src.solve import nuisance
+from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.newton import Fence, Problem, newton
+from expfam_jax._src.solve.profile import Joint
+from expfam_jax._src.solve.status import Status, as_status, is_converged
+from expfam_jax._src.special.matrices import inverse_and_logdet
+from expfam_jax._src.special.products import inner
+
+_MOST_PARAMETERS = 256
+# These steps never touch the data, and a new power of it can move θ by hundreds of orders of magnitude.
+_INNER_STEPS = 1000
+
+
+class Estimates(NamedTuple):
+    """The joint optimum. θ is flat, and is that of the centred data."""
+
+    hyper: dict[str, Array]
+    theta: Array
+    status: Array
+    steps: Array
+    smooth: Array | bool = True
+    cov: Array | None = None
+    se: dict[str, Array] | None = None
+
+
+def read_names(form: Form, estimate: Any) -> tuple[str, ...]:
+    """Return the hyperparameters that `estimate=` names, sorted, having checked that they can be found."""
+    definition, shapes = form.definition, dict(form.definition.hyper_shapes)
+    several = isinstance(estimate, Iterable) and not isinstance(estimate, str)
+    names = list(estimate) if several else [] if estimate is None else [estimate]
+    for name in names:
+        if not isinstance(name, str) or name not in shapes:
+            raise ValueError(
+                f"estimate names {name!r}, but the hyperparameters of {definition.label} are {list(shapes)}. "
+                "θ and the usual parameters are always estimated."
+            )
+        if definition.support is not None and name in definition.support._hyper_names():
+            raise ValueError(
+                f"{name!r} is an end of the support of {definition.label}, so no slope leads to it. "
+                f"Set it from the data, as in family.with_hyper({name}=x.min()) for a lower end, "
+                "or fit at several values and compare their loglik."
+            )
+    names = sorted(set(names))
+    if names and (size := form.layout.size + count(form, names)) > _MOST_PARAMETERS:
+        raise ValueError(
+            f"θ and {', '.join(names)} have {size:,} entries; estimate= takes at most {_MOST_PARAMETERS}. "
+            "Take jax.grad of fit.loglik in the hyperparameters, and use an optimiser."
+        )
+    return tuple(names)
+
+
+def count(form: Form, names: Iterable[str]) -> int:
+    """Return the number of entries in these hyperparameters."""
+    shapes = dict(form.definition.hyper_shapes)
+    return sum(math.prod(shapes[name]) for name in names)
+
+
+def log_likelihood(form: Form, theta: Array, centre: Array | None, x: Array, weights: Array | None) -> Array:
+    """Sum over rows, since a family's own `log_prob` keeps digits that the sufficient statistics lose."""
+
+    def log_prob(row: tuple[Array, Array | None]) -> Array:
+        one, weight = row
+        centred = one if centre is None else one - centre
+        if weight is None:
+            return form.log_density(theta, centred)
+        # A row of weight 0 still decides the slope in its weight, unless its derivatives could overflow.
+        tame = jnp.max(jnp.abs(form.statistic(centred))) < jnp.finfo(x.dtype).max ** 0.5
+        keep = (weight > 0) | (is_usable(form, one) & tame)
+        return where_possible(keep, Form.log_density, form, theta, centred)
+
+    terms = map_blocks(jax.vmap(log_prob), (x, weights), block_rows(form))
+    return jnp.sum(terms) if weights is None else inner(weights, terms)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sample:
+    """The likelihood of a sample, as a function of θ's coordinates and the flattened hyperparameters."""
+
+    names: tuple[str, ...]
+    target: Target
+    x: Array
+    weights: Array | None
+
+    @property
+    def layout(self) -> Layout:
+        chosen = {name: self.target.form.hyper[name] for name in self.names}
+        return Layout(jax.tree.structure(chosen), tuple(value.shape for value in chosen.values()))
+
+    @property
+    def whole(self) -> Array:
+        """What the loss is divided by, so that one tolerance serves any amount of data."""
+        nobs = lax.stop_gradient(jnp.asarray(self.target.nobs))
+        return nobs if self.target.prior is None else jnp.maximum(nobs, 1)
+
+    def at(self, hyper: Array) -> Target:
+        form = self.target.form
+        return self.target._replace(form=Form(form.hyper | self.layout.unravel(hyper), form.definition))
+
+    def loss(self, point: Array, hyper: Array) -> Array:
+        target = self.at(hyper)
+        theta = target.theta(point)
+        loglik = log_likelihood(target.form, theta, target.centre, self.x, self.weights)
+        return (target.penalty(theta) - loglik) / self.whole
+
+    def solve(self, nearby: Array, hyper: Array) -> Array:
+        target = self.at(hyper)
+        form, shape = target.form, geometry(target.form.definition)
+        tally = summarize(form, self.x, self.weights)._tally
+        target = target._replace(mean=tally.mean)
+        if (
+            form.definition.hooks.natural is not None
+            and target.prior is None
+            and shape.rank == len(tally.mean)
+        ):
+            point, status, _ = match(target, tally.valid)
+        else:
+            spare = (0, target.size() - shape.rank)
+            usable = jnp.isfinite(form.cumulant(target.theta(nearby))) & jnp.all(jnp.isfinite(nearby))
+            start = jnp.where(usable, nearby, jnp.pad(shape.start(form, nearby.dtype), spare))
+            noise = jnp.pad(epsilon(start) * jnp.abs(shape.restrict(tally.mean)), spare)
+            problem, tol = Problem(target.expand, noise, fence=Fence()), epsilon(start) ** 0.75
+            point, status, *_ = newton(problem, start, max_steps=_INNER_STEPS, tol=tol, valid=tally.valid)
+        return jnp.where(is_converged(status), point, jnp.nan)
+
+
+def estimate_jointly(
+    names: tuple[str, ...], target: Target, x: Array, weights: Array | None, valid: Array, constant: Array
+) -> Estimates:
+    """Maximise over θ and the named hyperparameters, differentiably. `constant` is as for `match`."""
+    size, fixed = target.size(), _Sample(names, *lax.stop_gradient((target, x, weights)))
+    start = fixed.layout.ravel([fixed.target.form.hyper[name] for name in names])
+    found = nuisance.search(Joint(fixed.loss, fixed.solve), size, start, valid)
+    on_edge = jnp.all(constant) | (jnp.any(constant) & (found.steps == 0))
+    endless = valid & on_edge & ~is_converged(found.status) & (target.prior is None)
+    status = jnp.where(endless, as_status(Status.NO_MLE), found.status)
+
+    converged = is_converged(status)
+    sample = _Sample(names, *shield(converged, (target, x, weights)))
+    optimum, hessian = nuisance.differentiable(sample.loss, found)
+    held = jnp.pad(found.held, (size, 0))
+    inverse, _ = inverse_and_logdet(hessian * sample.whole)
+    inverse = jnp.where(held[:, None] | held[None, :], 0, inverse)
+
+    def reported(both: Array) -> Array:
+        return sample.at(both[size:]).form.translate(target.theta(both[:size]), target.centre)
+
+    moved = jax.jacfwd(reported)(optimum)
+    cov = jnp.where(converged, moved @ inverse @ moved.T, jnp.nan)
+    known = converged & ~found.held
+    se = jnp.sqrt(jnp.where(known, jnp.diag(inverse)[size:], 1))
+    # The joint Hessian holds 1 / θ², which leaves the range of floats long before θ does.
+    se = jnp.where(known, jnp.where(se > 0, se, found.spread / jnp.sqrt(sample.whole)), jnp.nan)
+    hyper, se = sample.layout.unravel(optimum[size:]), sample.layout.unravel(se)
+    cov = cov[0, 0] if target.form.layout.is_scalar else cov
+    return Estimates(hyper, target.theta(optimum[:size]), status, found.steps, found.smooth, cov, se)
+
+
+def explain(form: Form, names: tuple[str, ...], status: Status) -> str:
+    """Say why the search for these hyperparameters failed. `form` holds their last values."""
+    last = ", ".join(f"{name}={number(concrete(form.hyper[name]))}" for name in names)
+    how = "ran out of steps" if status == Status.MAX_STEPS else "stalled"
+    dtype = form.hyper[names[0]].dtype
+    widen = " or use float64" if dtype == jnp.float32 else ""
+    return (
+        f"The estimate {how} at {last}. The likelihood may rise without end there, have a kink or an edge, "
+        "or stay level because θ or another hyperparameter can make up for it: then fix the value with "
+        f"with_hyper, or estimate fewer. If T(x) overflows or loses digits in {dtype}, divide the data by "
+        f"their median{widen}. Starting nearer the answer, with with_hyper, can also help."
+    )

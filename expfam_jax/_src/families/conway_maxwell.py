@@ -1,0 +1,138 @@
+"""The Conway-Maxwell-Poisson family.
+
+Its A is a sum with no closed form. The terms are log-concave with a known mode, so the nodes can be placed
+without the search that a computed A needs, and measured from the mode so that no large terms cancel.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import erfc
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.support import Counts
+from expfam_jax._src.families.draws import log_concave_count
+from expfam_jax._src.special.humps import reach
+from expfam_jax._src.special.stirling import LARGE, log_factorial, stirling_series
+
+Pair = tuple[Array, Array]
+
+_NODES = 256
+# A long sum from 0 is split smoothly into this many counts and an integral, around the middle one.
+_HEAD = 42
+_BLEND = 2.5 * math.sqrt(2)
+
+
+class _Rule(NamedTuple):
+    """Σ f(x) ≈ Σ weights · f(mode + offsets). The weights are NaN where that would not be accurate."""
+
+    mode: Array
+    offsets: Array
+    weights: Array
+
+
+def _height(theta: Pair, mode: Array, offset: Array) -> Array:
+    """Return log p(mode + offset) − log p(mode)."""
+    count = jnp.maximum(mode + offset, 0)
+    is_large = (mode >= LARGE) & (count >= LARGE) & (count > mode / 4)
+    base, step = jnp.maximum(mode, LARGE), jnp.where(is_large, offset, 0)
+    curve = (base + step + 0.5) * jnp.log1p(step / base) - step
+    curve += stirling_series(base + step) - stirling_series(base)
+    log_base = jnp.where(is_large, jnp.log(base), 0)
+    curve = jnp.where(is_large, curve, log_factorial(count) - log_factorial(mode))
+    return offset * (theta[0] - theta[1] * log_base) - theta[1] * curve
+
+
+@jax.jit
+def _rule(theta: Pair) -> _Rule:
+    log_mode = jnp.where(theta[1] > 0, jnp.maximum(theta[0] / theta[1], -1), -1)
+    mode = jnp.floor(jnp.exp(log_mode))
+    below, above = jnp.ceil(
+        reach(lambda d: jnp.where(d < -mode, -jnp.inf, _height(theta, mode, d)), jnp.ones_like(mode))
+    )
+    below, index = jnp.minimum(below, mode), jnp.arange(_NODES, dtype=mode.dtype)
+    # Every few counts stand for all of them, if the terms die away smoothly at both ends.
+    stride = jnp.ceil((below + above + 1) / _NODES)
+
+    # If they do not at 0, the integral's nodes are a unit apart through the blend, and then geometric.
+    is_head, growth = index < _HEAD, jnp.log(100 * (mode + above)) / (_NODES - _HEAD - 1)
+    spread = jnp.where(is_head, 0, jnp.exp(growth * (index - _HEAD)) / 100)
+    counts = jnp.where(is_head, index, index - _HEAD + spread)
+    shares = erfc(jnp.where(is_head, 1, -1) * (counts - _HEAD / 2) / _BLEND) / 2 * (1 + growth * spread)
+
+    is_blended, sharpness = (stride > 1) & (below == mode), jnp.sqrt(theta[1] * mode)
+    resolved = ~is_blended | (growth * jnp.maximum(sharpness, 4) < 0.85)
+    resolved &= epsilon(mode) * sharpness * (1 + log_mode) < 1e-2
+    return _Rule(
+        mode,
+        jnp.where(is_blended, counts - mode, stride * index - below),
+        jnp.where(resolved, jnp.where(is_blended, shares, stride), jnp.nan),
+    )
+
+
+def _weigh(theta: Pair) -> tuple[_Rule, Array, Array, Array]:
+    """Return the rule, each node's height and probability, and log Σ p(x) / p(mode)."""
+    rule = _rule(lax.stop_gradient(theta))
+    heights = _height(theta, rule.mode, rule.offsets)
+    masses, is_mode = rule.weights * jnp.exp(heights), rule.offsets == 0
+    # The mode's own 1 is left out, since all the rest may be far below its rounding.
+    rest = jnp.sum(jnp.where(is_mode, 0, masses)) + (jnp.sum(jnp.where(is_mode, rule.weights, 0)) - 1)
+    return rule, heights, masses / (1 + rest), jnp.log1p(rest)
+
+
+def _cumulant(theta: Pair) -> Array:
+    rule, _, _, log_mass = _weigh(theta)
+    return theta[0] * rule.mode - theta[1] * log_factorial(rule.mode) + log_mass
+
+
+def _log_prob(theta: Pair, x: Array) -> Array:
+    rule, _, _, log_mass = _weigh(theta)
+    return _height(theta, rule.mode, x - rule.mode) - log_mass
+
+
+def _entropy(theta: Pair) -> Array:
+    _, heights, shares, log_mass = _weigh(theta)
+    return log_mass - jnp.sum(shares * heights)
+
+
+def _sample(key: Array, theta: Pair) -> Array:
+    theta = lax.stop_gradient(theta)
+    (mode, offsets, _), _, shares, _ = _weigh(theta)
+    spread = jnp.sqrt(jnp.sum(shares * offsets**2))
+    return log_concave_count(key, lambda x: _height(theta, mode, x - mode), mode, spread)
+
+
+def _domain(theta: Pair) -> Array:
+    finite = jnp.isfinite(theta[0]) & jnp.isfinite(theta[1])
+    return finite & ((theta[1] > 0) | ((theta[1] == 0) & (theta[0] < 0)))
+
+
+_CONWAY_MAXWELL_POISSON = Family(
+    T=lambda x: (x, -log_factorial(x)),
+    A=_cumulant,
+    support=Counts(),
+    domain=_domain,
+    init=(0.0, 1.0),
+    name="ConwayMaxwellPoisson",
+    to_params=lambda theta: {"rate": jnp.exp(theta[0]), "dispersion": theta[1]},
+    from_params=lambda rate, dispersion: (jnp.log(rate), dispersion),
+    log_prob=_log_prob,
+    entropy=_entropy,
+    sample=_sample,
+)
+
+
+def ConwayMaxwellPoisson() -> Family:
+    """Counts with probabilities in proportion to `rate`ˣ / x!^`dispersion`.
+
+    T = (x, −log x!) and θ = (log rate, dispersion). A dispersion of 1 is Poisson, a larger one has less
+    variance, and 0 is geometric.
+
+    >>> round(float(ef.families.ConwayMaxwellPoisson().moments((jnp.log(3), 1.0))[0]), 10)
+    3.0
+    """
+    return _CONWAY_MAXWELL_POISSON

@@ -1,0 +1,216 @@
+"""Estimate nuisance parameters, in which a loss need be neither convex nor defined everywhere.
+
+Newton's method runs on their profile. Nothing says which must be positive, so each moves on a log scale,
+and changes sign only once the loss has been seen to level off towards 0, where there is then no pole.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.batching import choose
+from expfam_jax._src.solve.implicit import implicit
+from expfam_jax._src.solve.newton import Expansion, Fence, Problem, newton_with_memory
+from expfam_jax._src.solve.profile import Joint, Profile, profile
+from expfam_jax._src.solve.status import Status, as_status, is_converged
+from expfam_jax._src.special.matrices import factorise
+
+_MAX_STEPS = 200
+_MOST_ATTEMPTS = 4
+_VISITS = 4
+# These three are distances in the coordinates of a chart.
+_LONGEST_STEP = 1.5
+_TRAVELLED = 0.5
+_LOOK_AROUND = 3.0
+# Rounding may move an estimate by this share of itself, or of one observation's information.
+_RESOLUTION = 5e-3
+_RIDGES = np.append(0, 2 * 4.0 ** np.arange(-14, 1))
+
+
+class Found(NamedTuple):
+    """Where the search ended, and why."""
+
+    point: Array
+    nuisance: Array
+    status: Array
+    steps: Array
+    held: Array
+    """The nuisance parameters that no curvature decides: those at a limit, a corner or a level stretch."""
+    smooth: Array
+    """Whether the optimum has derivatives, which at a corner or on a level stretch it does not."""
+    spread: Array
+    """The root of the profile's inverse curvature, one step short of the end."""
+
+
+class _Chart(NamedTuple):
+    """Coordinates in which a step of 1 is a moderate one, whatever the units. The search starts at 0."""
+
+    origin: Array
+    scale: Array
+    signed: Array
+
+    def nuisance(self, place: Array) -> Array:
+        return jnp.where(
+            self.signed, self.origin * jnp.exp(place), self.origin + self.scale * jnp.sinh(place)
+        )
+
+    def pull_back(self, joint: Joint) -> Joint:
+        return Joint(
+            lambda point, place: joint.loss(point, self.nuisance(place)),
+            lambda point, place: joint.solve(point, self.nuisance(place)),
+        )
+
+
+class _Attempt(NamedTuple):
+    chart: _Chart
+    place: Array
+    profile: Profile
+    status: Array
+    steps: Array
+
+
+def search(joint: Joint, size: int, start: Array, valid: Array) -> Found:
+    """Minimise over a point of `size` entries and the nuisance parameters, which begin at `start`.
+
+    Nothing here is differentiable: pass stopped gradients, then use `differentiable`.
+    """
+
+    def attempt(state: tuple[Array, _Chart, Array, _Attempt]) -> tuple[Array, _Chart, Array, _Attempt]:
+        count, chart, _, best = state
+        new = _descend(joint, chart, best.profile.point)
+        no_worse = new.profile.value <= best.profile.value + epsilon(start) ** 0.25
+        better = ~jnp.isfinite(best.profile.value) | (no_worse & (new.steps > 0))
+        best = choose(better, new, best)._replace(steps=best.steps + new.steps)
+        chart, again = _next_chart(new)
+        return count + 1, chart, again & better, best
+
+    chart = _Chart(start, jnp.where(start == 0, 1, jnp.abs(start)), start != 0)
+    unknown, zero = Profile.unknown(jnp.full(size, jnp.nan, start.dtype), start), jnp.zeros((), jnp.int32)
+    none = _Attempt(chart, jnp.zeros_like(start), unknown, as_status(Status.INVALID_DATA), zero)
+    state = lax.while_loop(lambda s: s[2] & (s[0] < _MOST_ATTEMPTS), attempt, (zero, chart, valid, none))
+    return _conclude(joint, state[-1])
+
+
+def _descend(joint: Joint, chart: _Chart, point: Array) -> _Attempt:
+    """Run Newton's method from the origin of a chart."""
+
+    def expand(place: Array, last: Profile) -> tuple[Expansion, Profile]:
+        here = profile(chart.pull_back(joint), last.point, place)
+        return _stiffen(*_moving(here)), here
+
+    origin = jnp.zeros_like(chart.origin)
+    problem = Problem(expand, noise=origin, fence=Fence(), convex=False)
+    solution, end = newton_with_memory(problem, origin, Profile.unknown(point, origin), max_steps=_MAX_STEPS)
+
+    _, gradient, hessian = _moving(end)
+    inverse, pivots = factorise(hessian)
+    noise = jnp.where(_is_held(end), 0, end.noise)
+    spread = jnp.abs(inverse) @ noise
+    resolved = (spread @ noise <= _RESOLUTION**2) | jnp.all(spread <= _RESOLUTION)
+    arrived = is_converged(solution.status) | jnp.all(jnp.abs(gradient) <= 4 * noise)
+    minimum = arrived & resolved & jnp.all(pivots > epsilon(origin) ** 0.75 * jnp.abs(jnp.diag(hessian)))
+    status = jnp.where(is_converged(solution.status), as_status(Status.STALLED), solution.status)
+    return _Attempt(
+        chart, solution.point, end, jnp.where(minimum, as_status(Status.CONVERGED), status), solution.steps
+    )
+
+
+def _is_level(here: Profile) -> Array:
+    """Return for which entries the loss has nothing more to give, or less than rounding would hide."""
+    eps, slope, curvature = epsilon(here.value), jnp.abs(here.gradient), jnp.diag(here.hessian)
+    little = jnp.minimum(10 * here.noise + eps**0.75, eps**0.25)
+    # A small slope that is about to grow is the foot of a long descent, not its end.
+    dying = curvature >= slope / 4 - 3 * here.noise - eps
+    return (slope <= little) & (jnp.abs(curvature) <= 4 * little) & (here.noise <= little) & dying
+
+
+def _is_held(here: Profile) -> Array:
+    return _is_level(here) | here.at_corner
+
+
+def _moving(here: Profile) -> Expansion:
+    """Return the expansion in the entries that still move, with a unit bowl for the others."""
+    held, identity = _is_held(here), jnp.eye(len(here.gradient), dtype=here.value.dtype)
+    hessian = jnp.where(held[:, None] | held[None, :], identity, here.hessian)
+    return Expansion(here.value, jnp.where(held, 0, here.gradient), hessian)
+
+
+def _stiffen(value: Array, gradient: Array, hessian: Array) -> Expansion:
+    """Add the least ridge that makes the Hessian definite and the step short. The last always does."""
+    diagonal = jnp.diag(jnp.sum(jnp.abs(hessian), axis=1) + jnp.abs(gradient))
+
+    def serves(ridge: Array) -> Array:
+        inverse, pivots = factorise(hessian + ridge * diagonal)
+        return jnp.all(pivots > 0) & (jnp.max(jnp.abs(inverse @ gradient)) <= _LONGEST_STEP)
+
+    ridges = jnp.asarray(_RIDGES, hessian.dtype)
+    return Expansion(value, gradient, hessian + ridges[jnp.argmax(lax.map(serves, ridges))] * diagonal)
+
+
+def _next_chart(last: _Attempt) -> tuple[_Chart, Array]:
+    """Return where to search next, and whether there is a reason to."""
+    (origin, scale, signed), level = last.chart, _is_level(last.profile)
+    reached = last.chart.nuisance(last.place)
+    # On a log scale every loss looks level near 0, so look on the other side.
+    crosses = signed & level & ((last.place < -_TRAVELLED) | (jnp.abs(reached) <= 1))
+    # A start far out, such as the result of a fit that ended at a limit, shows no slope.
+    returns = level & ~crosses & (jnp.abs(last.place) <= _TRAVELLED) & (jnp.abs(reached) > 2)
+    # A smaller value is tamer, where a power of the data overflows or loses its digits.
+    blind = ~is_converged(last.status) & ~(jnp.max(last.profile.noise) <= _RESOLUTION)
+
+    scale = jnp.where(crosses | returns, 1, scale)
+    origin = jnp.where(blind, jnp.where(origin == 0, 1, origin) / 8, reached)
+    origin = jnp.where(crosses, -jnp.sign(reached) / 64, jnp.where(returns, jnp.sign(reached), origin))
+    return _Chart(origin, scale, signed & ~crosses), jnp.any(crosses | returns) | blind
+
+
+def _conclude(joint: Joint, best: _Attempt) -> Found:
+    """Look to both sides of each level entry, to tell a limit from a level stretch between two rises."""
+    charted, level = best.chart.pull_back(joint), _is_level(best.profile)
+    outward = jnp.diag(jnp.where(level, jnp.where(best.place < 0, -_LOOK_AROUND, _LOOK_AROUND), 0))
+    moves = jnp.vstack([jnp.zeros_like(best.place), outward, -outward]).astype(best.place.dtype)
+
+    def visit(place: Array) -> tuple[Array, Array]:
+        point = charted.solve(best.profile.point, place)
+        return point, charted.loss(point, place)
+
+    # Far out the loss may be mostly rounding, which a few close visits reveal.
+    shifts = epsilon(moves) ** 0.5 * jnp.arange(_VISITS, dtype=moves.dtype)[:, None, None]
+    points, values = lax.map(visit, (best.place[None, None] + moves[None] + shifts).reshape(-1, len(level)))
+    values = values.reshape(_VISITS, -1)
+    least, values = jnp.min(values, axis=0) - 3 * jnp.ptp(values, axis=0), values[0]
+    rises = (least[1:] - values[0]).reshape(2, -1) > epsilon(values) ** 0.25
+    between = level & rises[0] & rises[1]
+    limit = level & ~between
+    # Whatever never left its start, and is no worse elsewhere, is not decided by the data.
+    lost = jnp.any(limit & (jnp.abs(best.place) <= _TRAVELLED)) | ~jnp.isfinite(values[0])
+    status = jnp.where(jnp.any(limit), as_status(Status.BOUNDARY), best.status)
+    status = jnp.where(lost, as_status(Status.STALLED), status)
+    status = jnp.where(is_converged(best.status), status, best.status)
+
+    held = _is_held(best.profile)
+    spread = jnp.sqrt(jnp.diag(factorise(_moving(best.profile).hessian)[0]))
+    nuisance, spread = jax.jvp(best.chart.nuisance, (best.place,), (spread,))
+    return Found(points[0], nuisance, status, best.steps, held, ~jnp.any(held & ~limit), jnp.abs(spread))
+
+
+def differentiable(loss: Callable[[Array, Array], Array], found: Found) -> tuple[Array, Array]:
+    """Return the point joined to the nuisance parameters, with derivatives, and the loss's Hessian there."""
+    size = len(found.point)
+
+    def objective(both: Array) -> Array:
+        stray = jnp.where(found.held, both[size:] - found.nuisance, 0)
+        return loss(both[:size], jnp.where(found.held, found.nuisance, both[size:])) + stray @ stray / 2
+
+    slopes = jax.jit(jax.value_and_grad(objective))
+    hessian = jax.jit(jax.jacfwd(lambda both: slopes(both)[1]))
+    optimum = jnp.concatenate([found.point, found.nuisance])
+    optimum = implicit(
+        lambda both: Expansion(*slopes(both), hessian(both)), optimum, is_converged(found.status)
+    )
+    return optimum, hessian(optimum)
