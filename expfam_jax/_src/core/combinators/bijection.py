@@ -148,8 +148,8 @@ def relate(
     if before.shape[1] != after.shape[1]:
         raise ValueError(
             f"{label} varies continuously in {before.shape[1]} dimensions and y in {after.shape[1]}, so "
-            "forward is not one-to-one onto it. Pass the support that y has, such as ef.support.Simplex(k) or "
-            "ef.support.Counts(), or leave it out."
+            "forward is not one-to-one onto it. Pass the support that y has, such as ef.support.Simplex(k) "
+            "or ef.support.Counts(), or leave it out."
         )
     free = np.argmax(before != 0, axis=0)
     return Bijection(definition, forward, inverse, support, hyper_shapes, shape, after, free)

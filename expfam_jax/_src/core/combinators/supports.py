@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.core.form import Form
-from expfam_jax._src.core.observations import is_usable
+from expfam_jax._src.core.summary import is_usable
 from expfam_jax._src.core.support import (
     Bound,
     Circle,
