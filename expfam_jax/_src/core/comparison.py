@@ -20,7 +20,7 @@ _FAULTS = (
     "Refit without l2 or prior.",
     "The fits saw different numbers of observations, {0.nobs} and {1.nobs}. "
     "Fit both to the same rows, with the same weights.",
-    "smaller_fit has {0.count} free parameters and larger_fit has {1.count}, but must have more. "
+    "smaller_fit has {0.free} free parameters and larger_fit has {1.free}, but must have more. "
     "Swap them, or compare fits that are not nested by their aic.",
     "larger_fit has a lower log-likelihood than smaller_fit, {1.loglik} against {0.loglik}, so it does not "
     "contain it. Check that both saw the same data, or compare them by their aic.",
@@ -51,7 +51,7 @@ class _Side(NamedTuple):
     """What the test needs from one fit."""
 
     loglik: Array
-    count: Array | int
+    free: Array | int
     nobs: Array
     status: Array
     penalised: Array | bool
@@ -103,7 +103,7 @@ def _compare(smaller: _Side, larger: _Side) -> tuple[LRTest, Array, Array]:
     """Return the test, which of `_FAULTS` each lane has, and in which lanes both fits converged."""
     shape = jnp.broadcast_shapes(smaller.status.shape, larger.status.shape)
     smaller, larger = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), (smaller, larger))
-    gain, df = larger.loglik - smaller.loglik, (larger.count - smaller.count).astype(jnp.int32)
+    gain, df = larger.loglik - smaller.loglik, (larger.free - smaller.free).astype(jnp.int32)
     eps, nobs = max(epsilon(smaller.loglik), epsilon(larger.loglik)), larger.nobs.astype(gain.dtype)
     # A fit at a limit stops a little short of it.
     shortfall = jnp.where(larger.status == Status.BOUNDARY.value, eps**0.25 * nobs, 0)

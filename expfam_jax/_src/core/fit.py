@@ -155,7 +155,7 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = ()) 
     result = _fit(cast(family, dtype), x, weights, prior, names)
 
     status = concrete(result.status)
-    if status is None or is_converged(status):
+    if status is None or status <= Status.BOUNDARY:
         return result
     if status != Status.INVALID_DATA:
         warn(_explain(result, Status(int(status)), dtype))

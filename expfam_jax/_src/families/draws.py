@@ -40,7 +40,7 @@ def falling(key: Array, height: Callable[[Array], Array], starts: Array, stops: 
 
     `height` takes arrays, and should be about 0 where it is greatest.
     """
-    edges = starts[:, None] + jnp.outer(stops - starts, _STEPS.astype(starts.dtype))
+    edges = starts[:, None] + jnp.outer(stops - starts, jnp.asarray(_STEPS, starts.dtype))
     corners, widths = edges[:, :-1].ravel(), jnp.diff(edges).ravel()
     tops = height(corners)
     running = jnp.cumsum(jnp.abs(widths) * jnp.exp(tops))
@@ -93,7 +93,7 @@ def log_concave_count(
     drops = jax.vmap(jax.vmap(drop))(options * signs[None])
     tails = jnp.where(drops < 0, jnp.exp(drops) / -jnp.expm1(drops / options), jnp.inf)
     is_near = 1 + tails[0] < options[1] + tails[1]
-    starts, slopes, tails = (jnp.where(is_near, *rows) for rows in (options, drops / options, tails))
+    starts, slopes, tails = (jnp.where(is_near, a, b) for a, b in (options, drops / options, tails))
     flat = jnp.sum(starts) - 1
 
     def propose(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -101,7 +101,7 @@ def log_concave_count(
         piece, place, height = jax.random.uniform(own, (3,), mode.dtype)
         piece *= flat + jnp.sum(tails)
         is_tail, is_left = piece >= flat, piece < flat + tails[0]
-        sign, start, slope = (jnp.where(is_left, *sides) for sides in (signs, starts, slopes))
+        sign, start, slope = (jnp.where(is_left, a, b) for a, b in (signs, starts, slopes))
         distance = start + jnp.floor(jnp.log1p(-place) / slope)
         offset = jnp.where(is_tail, sign * distance, jnp.floor(place * flat) + 1 - starts[0])
         envelope = jnp.where(is_tail, slope * distance, 0)

@@ -47,7 +47,8 @@ def _stretches(theta: Pair, low: Array, high: Array) -> tuple[Array, Array, Arra
     # The density falls from the vertex to the ends, or if it curves upwards, from the ends to the vertex.
     origins = jnp.where(square > 0, jnp.stack([low, high]), vertex)
     signs = jnp.where(square > 0, -1, 1) * jnp.array([-1, 1], low.dtype)
-    peak = lax.stop_gradient(jnp.where(_rise(fixed, origins[0], origins[1] - origins[0]) > 0, *origins[::-1]))
+    left, right = origins
+    peak = lax.stop_gradient(jnp.where(_rise(fixed, left, right - left) > 0, right, left))
 
     slopes = jnp.abs(linear + 2 * square * lax.stop_gradient(origins))
     reach = 2 * DEPTH / (slopes + jnp.sqrt(slopes**2 - 4 * square * DEPTH))

@@ -209,8 +209,10 @@ def differentiable(loss: Callable[[Array, Array], Array], found: Found) -> tuple
 
     slopes = jax.jit(jax.value_and_grad(objective))
     hessian = jax.jit(jax.jacfwd(lambda both: slopes(both)[1]))
-    optimum = jnp.concatenate([found.point, found.nuisance])
-    optimum = implicit(
-        lambda both: Expansion(*slopes(both), hessian(both)), optimum, is_converged(found.status)
-    )
+
+    def expand(both: Array) -> Expansion:
+        value, gradient = slopes(both)
+        return Expansion(value, gradient, hessian(both))
+
+    optimum = implicit(expand, jnp.concatenate([found.point, found.nuisance]), is_converged(found.status))
     return optimum, hessian(optimum)

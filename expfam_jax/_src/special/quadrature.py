@@ -125,7 +125,7 @@ def cover(line: Line, integrand: Callable[[Array], Values], edges: Array, power:
 
     edges = lax.stop_gradient(edges)
     first = assess(edges[:-1], edges[1:])
-    empty = Panels(edges[0], edges[0], *[-jnp.inf] * 4)
+    empty: list[Array | float] = [edges[0], edges[0], *[-jnp.inf] * 4]
     panels = Panels(*(_fill(part, value, line.slots) for part, value in zip(first, empty, strict=True)))
     state = panels, jnp.full_like(panels.mass[0], -jnp.inf), jnp.int32(0), plan(panels, jnp.int32(0))
     panels, dropped, _, _ = lax.while_loop(lambda state: state[3][0], split, state)

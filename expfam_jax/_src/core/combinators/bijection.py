@@ -65,11 +65,10 @@ class Bijection:
             return jnp.zeros((), y.dtype)
 
         def along(move: Array) -> Array:
-            return jax.jvp(lambda y: self.to_x(y, hyper), (y,), (move.reshape(y.shape),))[1].ravel()[
-                self.free
-            ]
+            _, change = jax.jvp(lambda y: self.to_x(y, hyper), (y,), (move.reshape(y.shape),))
+            return change.ravel()[self.free]
 
-        jacobian = jax.vmap(along)(self.moves.T.astype(y.dtype))
+        jacobian = jax.vmap(along)(jnp.asarray(self.moves.T, y.dtype))
         return jnp.log(jnp.abs(jacobian[0, 0])) if self.free.size == 1 else _log_determinant(jacobian)
 
     def has_constant_jacobian(self) -> bool:
@@ -158,10 +157,7 @@ def relate(
 def check_on_probes(bijection: Bijection, hyper: Mapping[str, Any]) -> None:
     """Raise if, at some simple x, `inverse` does not undo `forward` or y is outside the given support."""
     known = {name: concrete(value) for name, value in hyper.items()}
-    if any(
-        np.shape(known[name]) != value.shape or known[name] is None
-        for name, value in bijection.example_hyper.items()
-    ):
+    if any(getattr(known[name], "shape", None) != own.shape for name, own in bijection.example_hyper.items()):
         return
     x = _probes(bijection.definition, known)
     with jax.ensure_compile_time_eval():

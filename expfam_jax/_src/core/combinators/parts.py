@@ -75,7 +75,7 @@ class Part(NamedTuple):
             layout.ravel(self.form(given).call(hook, **self.inner(self.arguments(), given)))
         )
 
-    def parameter_hooks(self) -> dict[str, Function]:
+    def parameter_hooks(self) -> dict[str, Any]:
         """Return `to_params` and `from_params`, where this part has them, for a whole with the same θ."""
         hooks = {
             "to_params": self.lift(params_of),

@@ -18,7 +18,7 @@ from expfam_jax._src.core.definition import Definition
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.integration.measure import is_integrable
-from expfam_jax._src.core.support import Bound, Counts, Finite, Interval
+from expfam_jax._src.core.support import Bound, Counts, Finite, Interval, Support
 from expfam_jax._src.solve.implicit import shield
 
 _SIDES = ("low", "high")
@@ -107,6 +107,7 @@ def _truncated(definition: Definition, sides: tuple[str, ...]) -> tuple[Family, 
         return part.form(hyper).in_support(x) & between(x, hyper, low, high)
 
     whole: Any = definition.support
+    base: Support
     if isinstance(whole, Finite):
         base, description = whole, f"within {' and '.join(names.values())}"
     else:

@@ -76,7 +76,7 @@ def has_closed_form(belief: Belief) -> bool:
 
 def parameter_shapes(form: Form) -> dict[str, tuple[int, ...]]:
     """Return the shape of each usual parameter."""
-    example = Totals(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(form.layout.size,), ()]))
+    example = Totals(jnp.zeros(form.layout.size, jnp.float32), jnp.zeros((), jnp.float32))
     params = jax.eval_shape(_to_params, form, example)
     return {name: params[name].shape for name in parameter_names(form, params)}
 

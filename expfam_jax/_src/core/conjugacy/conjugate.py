@@ -209,7 +209,9 @@ class Conjugate:
         law = inference.normalise(self._belief) if jnp.ndim(self.n0) else _normalise(self._belief)
         value = inference.describe(quantity, law)
         if is_false(law.valid):
-            warn(f"{np.sum(~concrete(law.valid)):,} of this batch are improper or invalid, and so give NaN.")
+            warn(
+                f"{np.sum(~np.asarray(law.valid)):,} of this batch are improper or invalid, and so give NaN."
+            )
         elif any(np.isnan(part).any() for part in jax.tree.leaves(jax.tree.map(concrete, value))):
             warn(f"{failure}. Add data, or start from a stronger prior.")
         return value

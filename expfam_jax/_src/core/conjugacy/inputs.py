@@ -56,7 +56,7 @@ def read_totals(family: "Family", tau: Natural, n0: Any, log_base: Function | No
     _check_shape("n0", n0, ())
     belief = _from_totals(*cast((family, tau, n0), float_type(tau, n0)), log_base)
     if is_false(belief.is_valid()):
-        if not all(np.isfinite(concrete(part)).all() for part in jax.tree.leaves((tau, n0))):
+        if any(is_false(jnp.isfinite(part)) for part in jax.tree.leaves((tau, n0))):
             raise ValueError("tau and n0 must be finite. They stand for ΣT(x) and n of imagined data.")
         raise ValueError(
             f"tau is not a sum of T(x) over n0 = {number(concrete(n0))} observations of "

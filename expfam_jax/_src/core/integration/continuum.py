@@ -147,7 +147,7 @@ class Continuum(NamedTuple):
             done = close | (high - low <= 4 * epsilon(u) * jnp.abs(u))
             return low, high, jnp.where(bracketed, guess, (low + high) / 2), done, steps + 1
 
-        first = start, stop, start + share * (stop - start), jnp.isnan(share), jnp.int32(0)
+        first: tuple[Array, ...] = start, stop, start + share * (stop - start), jnp.isnan(share), jnp.int32(0)
         u = lax.while_loop(lambda state: ~state[3] & (state[4] < _MOST_STEPS), step, first)[2]
 
         def inward(end: Any, sign: int) -> Array:
