@@ -1,6 +1,7 @@
 """Exponential families from T, A and h alone. Derivatives of A give the moments, the fits and the GLMs."""
 
 from expfam_jax import families, glm, special, support
+from expfam_jax._src.core.checking.check import check
 from expfam_jax._src.core.combinators.product import product
 from expfam_jax._src.core.combinators.transform import transform
 from expfam_jax._src.core.combinators.truncate import truncate
@@ -24,6 +25,7 @@ __all__ = [
     "NormalPrior",
     "Status",
     "Summary",
+    "check",
     "families",
     "glm",
     "lr_test",

@@ -20,10 +20,23 @@ LANES = 512
 EXPECTATION_LANES = 16
 
 
+class Unavailable(ValueError):
+    """A family has neither the hook nor the support that a quantity needs."""
+
+
+def is_available(quantity: Callable[..., Array], form: Form, *args: Any) -> bool:
+    """Return whether a function of this module can serve the family. A product's hooks may defer to it."""
+    try:
+        jax.eval_shape(quantity, form, *args)
+    except Unavailable:
+        return False
+    return True
+
+
 def _require_support(definition: Definition, lacks: str, hook: str | None) -> None:
     if not measure.is_integrable(definition):
         choice = f"the hook {hook}, or " if hook else ""
-        raise ValueError(f"{definition.label} has no {lacks}. It needs {choice}{measure.INTEGRABLE}.")
+        raise Unavailable(f"{definition.label} has no {lacks}. It needs {choice}{measure.INTEGRABLE}.")
 
 
 def _has_constant_base(form: Form, dtype: Any) -> bool:

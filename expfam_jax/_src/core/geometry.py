@@ -17,6 +17,10 @@ LARGEST_THETA = 4096
 """The most entries that θ may have where a dense Fisher matrix is needed."""
 
 
+class NoValidTheta(ValueError):
+    """The search for a θ at which A is finite and convex failed."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Geometry:
     """Minimal coordinates z: tied entries of θ share one, and redundant entries are held at 0."""
@@ -93,7 +97,7 @@ def geometry(definition: Definition) -> Geometry:
     if found is None:
         tried = "at any of the simple θ tried" if definition.init is None else "at init"
         suspects = "the signs in A" if definition.A else "that the integral over the support converges"
-        raise ValueError(
+        raise NoValidTheta(
             f"Found no valid θ for {definition.label}: A is not both finite and convex {tried}. "
             f"Check {suspects}, or pass init=, a θ well inside the domain."
         )

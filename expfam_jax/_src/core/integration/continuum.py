@@ -79,7 +79,7 @@ class Continuum(NamedTuple):
             lambda *_: jnp.arcsinh(x),
         )
 
-    def _log_stretch(self, u: Array) -> Array:
+    def log_stretch(self, u: Array) -> Array:
         """Return log dx/du."""
         return self._by_kind(
             lambda low, high: jnp.log(jnp.asarray(high - low, self.dtype)) + u - 2 * softplus(u),
@@ -118,7 +118,7 @@ class Continuum(NamedTuple):
             x, lower = self.place(inside), u < 0
             excess = u - inside + lax.stop_gradient(inside - self.position(x))
             found = terms(x) + excess * jnp.where(lower, slope[0], slope[1])
-            found += jnp.where(jnp.arange(len(found)) == 0, self._log_stretch(u), 0)
+            found += jnp.where(jnp.arange(len(found)) == 0, self.log_stretch(u), 0)
             reached = ((u == inside) | jnp.where(lower, known[0], known[1])) & (
                 jnp.abs(u) < 0.999 * _EDGES[-1]
             )

@@ -1,0 +1,1 @@
+"""`ef.check`: whether T, A, h and the hooks describe one family."""
