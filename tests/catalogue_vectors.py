@@ -142,7 +142,7 @@ VECTORS = {
     "Dirichlet": Entry(
         lambda: F.Dirichlet(3),
         lambda u: {"concentration": 0.5 + 20 * u * PROBS},
-        lambda x, concentration: stats.dirichlet.logpdf(x.T, concentration),
+        lambda x, concentration: stats.dirichlet.logpdf(x.T / x.sum(axis=1), concentration),
         entropy=lambda concentration: stats.dirichlet.entropy(concentration),
         mle=dirichlet_mle,
     ),
@@ -156,8 +156,8 @@ VECTORS = {
     "Multinomial": Entry(
         lambda: F.Multinomial(3, 12),
         lambda u: {"probs": PROBS ** (2 * u) / np.sum(PROBS ** (2 * u))},
-        lambda x, probs: stats.multinomial.logpmf(x, 12, probs),
-        entropy=lambda probs: stats.multinomial.entropy(12, probs),
+        lambda x, probs: stats.multinomial.logpmf(x, 12, probs / probs.sum()),
+        entropy=lambda probs: stats.multinomial.entropy(12, probs / probs.sum()),
         mle=lambda x: {"probs": x.mean(axis=0) / 12},
     ),
     "VonMises": Entry(

@@ -68,7 +68,7 @@ def lr_test(smaller_fit: Estimate, larger_fit: Estimate) -> LRTest:
 
     >>> x = [1.0, 1.5, 2.0, 2.5]
     >>> ef.lr_test(ef.families.Exponential().fit(x), ef.families.Gamma().fit(x))
-    Likelihood-ratio test: statistic 9.623, df 1, p-value 0.001922
+    Likelihood-ratio test: statistic 5.787, df 1, p-value 0.01615
 
     Raises:
         ValueError: if a fit is penalised, the numbers of observations differ, or the larger fit has no more

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core import derived, distribution
 from expfam_jax._src.core.conjugacy.conjugate import Conjugate, usual_prior
@@ -260,10 +261,9 @@ class Family:
         >>> ef.families.Poisson().sample(jax.random.key(0), [0.0, 1.0], (5,)).shape
         (5, 2)
         """
-        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-        shape = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
+        key, shape = read_request(key, shape)
         batch = jax.eval_shape(self.log_partition, self._form.layout.read(theta, "theta")).shape
-        keys = jax.random.split(key if typed else jax.random.wrap_key_data(key), shape + batch)
+        keys = jax.random.split(key, shape + batch)
         return self._derive(distribution.sample, {"theta": theta}, keys=keys, lanes=self._lanes("sample"))
 
     def to_params(self, theta: Natural) -> dict[str, Array]:

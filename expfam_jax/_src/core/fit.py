@@ -175,14 +175,22 @@ def _explain(result: Fit, status: Status, dtype: np.dtype) -> str:
     if status == Status.NO_MLE:
         return (
             "No maximum-likelihood estimate exists: the mean of T(x) is on the edge of its range, "
-            "as when all values are equal, a class never occurs or columns are collinear. "
+            "as when all values are equal, a class never occurs, columns are collinear, "
+            "or the data are more spread out than the family can be. "
             "Add data, or pass prior=ef.NormalPrior(...)."
         )
     if result.hyper_se:
         return hyperparameters.explain(result.family._form, tuple(result.hyper_se), status)
+    advice = stalled_advice(dtype)
     if status == Status.MAX_STEPS:
-        return "The fit ran out of steps. Rescale the data, or give the family an init= nearer to the answer."
-    return stalled_advice(dtype)
+        advice = "The fit ran out of steps. Rescale the data, or give the family an init= nearer to the answer."
+    shape = geometry(result._target.form.definition)
+    if shape.bounded and shape.rank > 1:
+        advice += (
+            " If fit.theta is at an edge of the domain, such as an entry that is almost 0, the likelihood is "
+            "highest there: fit the simpler family that lies on that edge."
+        )
+    return advice
 
 
 @functools.partial(jax.jit, static_argnames="names")

@@ -12,6 +12,7 @@ from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.form import Form, expand
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.horizon import resistance
+from expfam_jax._src.solve.detours import newton_with_detours
 from expfam_jax._src.solve.implicit import implicit, shield
 from expfam_jax._src.solve.newton import Expansion, Fence, Problem, newton
 from expfam_jax._src.solve.status import Status, as_status, is_converged
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from expfam_jax._src.core.prior import FlatPrior
 
 _MAX_STEPS = 300
+_MOST_DETOURS = 8
 # Rounding in the mean may move θ by this share of itself, or of one observation's information.
 _RESOLUTION = 5e-3
 
@@ -146,11 +148,14 @@ def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array
         move = step[: shape.rank] / jnp.max(jnp.abs(step))
         return jnp.where(on_edge, resistance(cumulant, origin, mean, move), 1)
 
-    fence = Fence(
-        lambda p: expand(cumulant, p[: shape.rank]).hessian[None], lambda step: step[None, : shape.rank]
-    )
+    fence = Fence()
+    if target.prior is not None:
+        fence = Fence(
+            lambda p: expand(cumulant, p[: shape.rank]).hessian[None], lambda step: step[None, : shape.rank]
+        )
     problem = Problem(target.expand, noise, resist, fence=fence)
-    point, status, steps, last, _ = newton(
+    solve = newton_with_detours if shape.bounded and 1 < shape.rank <= _MOST_DETOURS else newton
+    point, status, steps, last, _ = solve(
         problem, jnp.pad(origin, spare), max_steps=_MAX_STEPS, tol=epsilon(mean) ** 0.75, valid=valid
     )
 

@@ -39,7 +39,8 @@ class _Hump(NamedTuple):
 
 def _height(theta: Triple, peak: Array, t: Array) -> Array:
     """Return log p(t) − log p(0)."""
-    return theta[0] * peak * jnp.expm1(t) + theta[1] / peak * jnp.expm1(-t) + (theta[2] + 1) * t
+    # Inside a large sum, JAX 0.10.2 takes expm1(−t) for expm1(t) if both appear.
+    return jnp.expm1(t) * (theta[0] * peak - theta[1] / peak * jnp.exp(-t)) + (theta[2] + 1) * t
 
 
 @jax.jit

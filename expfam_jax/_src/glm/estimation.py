@@ -1,5 +1,6 @@
 """Everything that is computed for one GLM. A batch is this under `vmap`."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -163,7 +164,8 @@ def _goodness(
     df_resid: Array,
 ) -> tuple[Array, Array, Array, Array]:
     """Return the deviance, the null deviance, the log-likelihood and the dispersion."""
-    best, null = held.each(saturate, eta), jnp.broadcast_to(null, eta.shape)
+    best = held.each(functools.partial(saturate, anchor=held.anchor), eta)
+    null = jnp.broadcast_to(null, eta.shape)
     deviance = goodness.deviance(held, eta, best)
     null_deviance = goodness.deviance(without_overflow(held, lax.stop_gradient(null)), null, best)
     dispersion = likeliest = given

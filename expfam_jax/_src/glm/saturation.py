@@ -18,9 +18,12 @@ from expfam_jax._src.solve.status import is_converged
 _MAX_STEPS = 400
 
 
-def saturate(response: Response, eta: Array, statistic: Array) -> Array:
-    """Return the saturated predictor, searching from the fitted one; NaN if there is none."""
-    fixed, start, target = lax.stop_gradient((response, eta, statistic))
+def saturate(response: Response, eta: Array, statistic: Array, anchor: Array) -> Array:
+    """Return the saturated predictor, searching from the fitted one; NaN if there is none.
+
+    `anchor` is a moderate predictor. The fitted one may be so far out that its mean shows no direction.
+    """
+    fixed, start, target, anchor = lax.stop_gradient((response, eta, statistic, anchor))
     eps, mean, folded = epsilon(eta), jax.grad(fixed.cumulant), fixed.geometry.folded
 
     def matches(point: Array, tolerance: Array | float) -> Array:
@@ -28,7 +31,7 @@ def saturate(response: Response, eta: Array, statistic: Array) -> Array:
         return jnp.isfinite(value) & jnp.all(jnp.isfinite(point) & (jnp.abs(found - target) <= tolerance))
 
     # A count of 0 or a class label is matched only at infinity, which this distance equals to rounding.
-    far = (8 - math.log(eps)) * jnp.sign(target - mean(start))
+    far = (8 - math.log(eps)) * jnp.sign(target - mean(anchor))
     on_edge = matches(far, 4 * eps * jnp.maximum(1, jnp.abs(target))) & (not folded)
     guess = _power_law_guess(mean, start, target) if len(eta) == 1 and not folded else start
     needed = ~(on_edge | matches(guess, 64 * eps * jnp.abs(target)))

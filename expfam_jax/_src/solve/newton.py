@@ -285,7 +285,9 @@ def _invert(hessian: Array) -> tuple[Array, Array, Array]:
 
     def indefinite(state: tuple[Array, Array, Array]) -> Array:
         tries, _, pivots = state
-        return (tries == 0) | ((tries < len(ridges)) & jnp.all(diagonal > 0) & ~jnp.all(pivots > 0))
+        # A pivot that is all rounding would send the step anywhere, whatever its sign.
+        sound = jnp.all(pivots > 8 * eps * diagonal)
+        return (tries == 0) | ((tries < len(ridges)) & jnp.all(diagonal > 0) & ~sound)
 
     tries, inverse, pivots = lax.while_loop(indefinite, attempt, (jnp.int32(0), hessian, diagonal))
     return inverse, pivots, (tries > 1) | jnp.any(pivots < eps**0.75 * diagonal)

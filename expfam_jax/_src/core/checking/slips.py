@@ -127,7 +127,7 @@ def diagnose(form: Form, pairs: Pairs) -> str:
         return _constant(pairs)
     points = [point for point, _ in pairs]
     if not form.definition.event_shape and (found := find_support(form, points)) is not None:
-        return f"the support. A is right over {found[0]}, rather than {form.definition.support}."
+        return f"the support. A is right over {found[0]}, rather than over the one that is declared."
     for slip, choice, factor, shift in () if pairs[0][1].is_random else _variants(form):
         thetas = [factor * point.theta + shift for point in points]
         evidence = [as_nodes(_with_other_base(form, theta, np.int32(choice))) for theta in thetas]

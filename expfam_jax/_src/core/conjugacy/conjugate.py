@@ -11,6 +11,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, full_precision
 from expfam_jax._src.base.batching import map_lanes
+from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core.conjugacy import closed_form, inference
 from expfam_jax._src.core.conjugacy.belief import Belief, Decay
@@ -174,9 +175,7 @@ class Conjugate:
         >>> ef.Conjugate(ef.families.Poisson(), tau=1.0, n0=1.0).sample(jax.random.key(0), (2, 3)).shape
         (2, 3)
         """
-        belief, shape = self._one(), (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
-        if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
-            raise ValueError(f"shape is {shape}, but must hold whole numbers from 0.")
+        belief, (key, shape) = self._one(), read_request(key, shape)
         draws = inference.sample(_normalise(belief), key, int(math.prod(shape)))
         return belief.form.layout.unravel(draws.reshape(*shape, draws.shape[1]))
 

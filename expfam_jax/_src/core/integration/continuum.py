@@ -119,10 +119,9 @@ class Continuum(NamedTuple):
             excess = u - inside + lax.stop_gradient(inside - self.position(x))
             found = terms(x) + excess * jnp.where(lower, slope[0], slope[1])
             found += jnp.where(jnp.arange(len(found)) == 0, self.log_stretch(u), 0)
-            reached = ((u == inside) | jnp.where(lower, known[0], known[1])) & (
-                jnp.abs(u) < 0.999 * _EDGES[-1]
-            )
-            return jnp.where(reached, found, jnp.nan)
+            # XLA may round two copies of u differently, so u == inside would not do.
+            reached = jnp.where(lower, (u >= marks[0, 0]) | known[0], (u <= marks[1, 0]) | known[1])
+            return jnp.where(reached & (jnp.abs(u) < 0.999 * _EDGES[-1]), found, jnp.nan)
 
         return jax.vmap(at)
 
@@ -159,7 +158,8 @@ class Continuum(NamedTuple):
 
 
 def _sinh(u: Array) -> Array:
-    return (jnp.expm1(u) - jnp.expm1(-u)) / 2
+    # Inside a large sum, JAX 0.10.2 takes expm1(−u) for expm1(u) if both appear.
+    return jnp.expm1(u) * (1 + jnp.exp(-u)) / 2
 
 
 def _is_finite(end: Any) -> Any:

@@ -1,0 +1,24 @@
+"""What every method that draws random numbers is given."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def read_request(key: Any, shape: Any) -> tuple[Array, tuple[int, ...]]:
+    """Return one typed key, and the shape of the draws as a tuple."""
+    dtype = getattr(key, "dtype", None)
+    if dtype == np.uint32 and np.ndim(key):
+        key = jax.random.wrap_key_data(key)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise TypeError(f"key is {key!r}, but must be a random key, such as jax.random.key(0). It comes first.")
+    if key.ndim:
+        raise ValueError(f"key has shape {key.shape}, but must be one key. Pass shape= for many draws.")
+    sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
+        raise ValueError(f"shape is {shape}, but must hold whole numbers from 0, such as (1000,).")
+    return key, tuple(map(int, sizes))
