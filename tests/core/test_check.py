@@ -127,7 +127,8 @@ def test_a_wrong_family_fails_and_the_slip_is_named(name):
     family, claim, phrase = WRONG[name]
     report = ef.check(family)
     text = " ".join(str(report).split())
-    assert not report.ok and not report
+    assert not report.ok
+    assert not report
     assert verdicts(report)[claim] == "FAIL", text
     assert all(part in text for part in (phrase.split() if name == "other hooks" else [phrase])), text
 
@@ -152,12 +153,14 @@ def test_the_report():
 )
 def test_three_functions_imply_their_support(family, support):
     report = ef.check(family)
-    assert report.ok and f"support=ef.support.{support}" in report.findings[TOTAL].detail
+    assert report.ok
+    assert f"support=ef.support.{support}" in report.findings[TOTAL].detail
 
 
 def test_it_says_what_it_could_not_check():
     report = ef.check(users.multivariate_normal)
-    assert report.ok and "ok, but 3 could not be checked" in str(report)
+    assert report.ok
+    assert "ok, but 3 could not be checked" in str(report)
     assert verdicts(report)["T is minimal"] == "note"
     assert "Pass support=" in report.findings[TOTAL].detail
 
@@ -181,3 +184,16 @@ def test_misuse_is_named():
         ef.check(ef.families.Categorical(1000))
     with pytest.raises(ValueError, match="outside jit"):
         jax.jit(ef.check)(ef.families.Binomial(3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: ef.product(ef.families.Poisson(), ef.families.Gamma()),
+        lambda: ef.transform(ef.families.Gamma(), jnp.log, jnp.exp),
+        lambda: ef.truncate(ef.families.Normal(), -1, 2),
+    ],
+)
+def test_families_made_from_others_pass(build):
+    assert ef.check(build()).ok

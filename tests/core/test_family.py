@@ -60,6 +60,16 @@ def test_a_large_batch_of_factorisations_finishes():
     close(users.multivariate_normal.fisher(theta)[:, 0, 0], 0.5 / np.linspace(1, 2, 4000))
 
 
+@pytest.mark.parametrize(
+    ("family", "theta", "event"),
+    [(users.computed.gamma, (-1.0, 1.0), ()), (F.MultivariateNormal(50), (np.zeros(50), -np.eye(50)), (50,))],
+)
+def test_observations_share_the_work_on_theta(family, theta, event):
+    x = np.ones((10_000, *event))
+    memory = jax.jit(family.log_prob).lower(theta, x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 20 * x.nbytes + 2**20
+
+
 def test_saturated_tail():
     close(F.Bernoulli().fisher([45, -45]), 2.862518581e-20)
     close(F.Bernoulli().log_prob(45, 1), -2.862518581e-20)

@@ -212,6 +212,13 @@ def test_overrides_agree_with_what_a_gives(name):
             close(derived(family, point.theta, point.quantile)["cdf"], LEVELS)
 
 
+@pytest.mark.slow
+def test_it_passes_the_check(name):
+    report = ef.check(CATALOGUE[name].build())
+    assert report.ok, report
+    assert sum(finding.verdict == "not checked" for finding in report.findings.values()) <= 1
+
+
 def test_nothing_recompiles(case):
     given = {key: np.asarray(value, case.dtype) for key, value in case.entry.params(0.3).items()}
     with no_compilation():

@@ -15,7 +15,9 @@ def read_request(key: Any, shape: Any) -> tuple[Array, tuple[int, ...]]:
     if dtype == np.uint32 and np.ndim(key):
         key = jax.random.wrap_key_data(key)
     elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        raise TypeError(f"key is {key!r}, but must be a random key, such as jax.random.key(0). It comes first.")
+        raise TypeError(
+            f"key is {key!r}, but must be a random key, such as jax.random.key(0). It comes first."
+        )
     if key.ndim:
         raise ValueError(f"key has shape {key.shape}, but must be one key. Pass shape= for many draws.")
     sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)

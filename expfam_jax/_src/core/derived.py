@@ -16,8 +16,8 @@ from expfam_jax._src.core.divergence import divergence
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.matching import Target, match
-from expfam_jax._src.core.observations import obeys_constraints
-from expfam_jax._src.solve.implicit import mark_failure, shield
+from expfam_jax._src.core.observations import kept_log_density, obeys_constraints
+from expfam_jax._src.solve.implicit import mark_failure
 from expfam_jax._src.solve.status import is_converged
 
 
@@ -69,7 +69,7 @@ class Checked:
 def log_prob(form: Form, theta: Array, x: Array) -> Array:
     inside = form.in_support(x)
     outside = jnp.where(jnp.any(jnp.isnan(x)), jnp.nan, -jnp.inf)
-    return jnp.where(inside, Form.log_density(*shield(inside, (form, theta, x))), outside)
+    return jnp.where(inside, kept_log_density(inside, form, theta, x), outside)
 
 
 def statistic(form: Form, x: Array) -> Natural:

@@ -22,6 +22,7 @@ from expfam_jax._src.core.prior import NormalPrior, flatten_prior, read_prior
 from expfam_jax._src.core.summary import (
     Summary,
     check_same_family,
+    log_likelihood,
     mean_about,
     raise_for_sample,
     read_sample,
@@ -183,7 +184,9 @@ def _explain(result: Fit, status: Status, dtype: np.dtype) -> str:
         return hyperparameters.explain(result.family._form, tuple(result.hyper_se), status)
     advice = stalled_advice(dtype)
     if status == Status.MAX_STEPS:
-        advice = "The fit ran out of steps. Rescale the data, or give the family an init= nearer to the answer."
+        advice = (
+            "The fit ran out of steps. Rescale the data, or give the family an init= nearer to the answer."
+        )
     shape = geometry(result._target.form.definition)
     if shape.bounded and shape.rank > 1:
         advice += (
@@ -220,7 +223,7 @@ def _fit(
     if isinstance(x, Summary) or (form.definition.hooks.log_prob is None and not names):
         loglik = count * (inner(centred, mean) - form.cumulant(centred)) + log_base
     else:
-        loglik = hyperparameters.log_likelihood(form, centred, centre, *shield(converged, (x, weights)))
+        loglik = log_likelihood(form, centred, centre, *shield(converged, (x, weights)))
     theta = form.translate(centred, centre)
     estimates = form.layout.unravel(theta), params_of(form, theta), loglik, centred
     theta, params, loglik, centred, hyper, hyper_se, cov = mark_failure(

@@ -10,21 +10,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import concrete, epsilon
-from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.definition import Layout
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.matching import Target, match
-from expfam_jax._src.core.observations import where_possible
-from expfam_jax._src.core.summary import block_rows, is_usable, summarize
+from expfam_jax._src.core.summary import log_likelihood, summarize
 from expfam_jax._src.solve import nuisance
 from expfam_jax._src.solve.implicit import shield
 from expfam_jax._src.solve.newton import Fence, Problem, newton
 from expfam_jax._src.solve.profile import Joint
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 from expfam_jax._src.special.matrices import inverse_and_logdet
-from expfam_jax._src.special.products import inner
 
 _MOST_PARAMETERS = 256
 # These steps never touch the data, and a new power of it can move θ by hundreds of orders of magnitude.
@@ -73,23 +70,6 @@ def count(form: Form, names: Iterable[str]) -> int:
     """Return the number of entries in these hyperparameters."""
     shapes = dict(form.definition.hyper_shapes)
     return sum(math.prod(shapes[name]) for name in names)
-
-
-def log_likelihood(form: Form, theta: Array, centre: Array | None, x: Array, weights: Array | None) -> Array:
-    """Sum over rows, since a family's own `log_prob` keeps digits that the sufficient statistics lose."""
-
-    def log_prob(row: tuple[Array, Array | None]) -> Array:
-        one, weight = row
-        centred = one if centre is None else one - centre
-        if weight is None:
-            return form.log_density(theta, centred)
-        # A row of weight 0 still decides the slope in its weight, unless its derivatives could overflow.
-        tame = jnp.max(jnp.abs(form.statistic(centred))) < jnp.finfo(x.dtype).max ** 0.5
-        keep = (weight > 0) | (is_usable(form, one) & tame)
-        return where_possible(keep, Form.log_density, form, theta, centred)
-
-    terms = map_blocks(jax.vmap(log_prob), (x, weights), block_rows(form))
-    return jnp.sum(terms) if weights is None else inner(weights, terms)
 
 
 @dataclasses.dataclass(frozen=True)

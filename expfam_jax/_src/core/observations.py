@@ -13,7 +13,7 @@ from expfam_jax._src.base.text import number
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.horizon import mean_limit
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.implicit import shield, shield_row
 
 _COUNT_SUCCESSES = "Pass counts of successes, and their totals as trials."
 
@@ -92,6 +92,12 @@ def _is_attainable(form: Form, statistic: Array) -> Array:
 def where_possible(keep: Array, function: Callable[..., Array], *args: Any) -> Array:
     """Return `function(*args)` for one row, or 0 unless `keep`; a dropped row cannot spoil a gradient."""
     return jnp.where(keep, function(*shield(keep, args)), 0)
+
+
+def kept_log_density(keep: Array, form: Form, theta: Array, x: Array) -> Array:
+    """Return log p for one row, or 0 unless `keep`. Rows that share θ share the work on A."""
+    (form, theta), x = shield_row(keep, (form, theta), x)
+    return jnp.where(keep, form.log_density(theta, x), 0)
 
 
 def explain_observation(form: Form, x: np.ndarray, where: str) -> str:

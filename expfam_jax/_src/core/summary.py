@@ -22,7 +22,14 @@ from expfam_jax._src.base.text import number
 from expfam_jax._src.core import observations
 from expfam_jax._src.core.definition import Natural
 from expfam_jax._src.core.form import Form
-from expfam_jax._src.core.observations import has_mass, is_possible, is_weight, where_possible
+from expfam_jax._src.core.observations import (
+    has_mass,
+    is_possible,
+    is_weight,
+    kept_log_density,
+    where_possible,
+)
+from expfam_jax._src.special.products import inner
 
 _BLOCK_ENTRIES = 2**18
 
@@ -239,3 +246,20 @@ def raise_for_sample(form: Form, x: Any, weights: Any) -> None:
     usable = map_blocks(jax.vmap(lambda one: is_usable(form, one)), jnp.asarray(x), block_rows(form))
     for row in np.flatnonzero(~np.asarray(usable) & (weights > 0))[:1]:
         raise ValueError(observations.explain_observation(form, x[row], f"x[{row}]"))
+
+
+def log_likelihood(form: Form, theta: Array, centre: Array | None, x: Array, weights: Array | None) -> Array:
+    """Sum over rows, since a family's own `log_prob` keeps digits that the sufficient statistics lose."""
+
+    def log_prob(row: tuple[Array, Array | None]) -> Array:
+        one, weight = row
+        centred = one if centre is None else one - centre
+        if weight is None:
+            return form.log_density(theta, centred)
+        # A row of weight 0 still decides the slope in its weight, unless its derivatives could overflow.
+        tame = jnp.max(jnp.abs(form.statistic(centred))) < jnp.finfo(x.dtype).max ** 0.5
+        keep = (weight > 0) | (is_usable(form, one) & tame)
+        return kept_log_density(keep, form, theta, centred)
+
+    terms = map_blocks(jax.vmap(log_prob), (x, weights), block_rows(form))
+    return jnp.sum(terms) if weights is None else inner(weights, terms)

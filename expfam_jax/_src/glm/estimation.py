@@ -105,6 +105,7 @@ def estimate(
         df_resid=nobs - rank,
         status=solution.status,
         steps=solution.steps,
+        _penalised=jnp.any(settings.l2 != 0),
         _model=model,
         _names=None,
         **mark_failure(converged, numbers, (family, data, settings)),

@@ -45,17 +45,16 @@ class GLMFit(Estimate):
     df_resid: Array
     status: Array
     steps: Array
+    _penalised: Array
     _model: Model = static()
     _names: tuple[str, ...] | None = static()
-    _penalised: Array | None = None
-    """Whether any coefficient had a penalty."""
 
     def _parameter_count(self) -> Array:
         dispersed = self.family._form.definition.hooks.dispersed is not None
         return self.nobs - self.df_resid + (dispersed and self._model.dispersion != "fixed")
 
     def _is_penalised(self) -> Array | bool:
-        return False if self._penalised is None else self._penalised
+        return self._penalised
 
     def _overdispersion(self) -> Array | float:
         return self.dispersion if self.family._form.definition.hooks.dispersed is None else 1.0

@@ -18,7 +18,9 @@ _State = tuple[Array, Array, Solution, Array]
 """The legs so far, where the next starts, the best end, and its value."""
 
 
-def newton_with_detours(problem: Problem, start: Array, *, max_steps: int, tol: float, valid: Array) -> Solution:
+def newton_with_detours(
+    problem: Problem, start: Array, *, max_steps: int, tol: float, valid: Array
+) -> Solution:
     """Run `newton`. If it ends far from an optimum, start again with each coordinate held in turn."""
     size, highest = len(start), jnp.array(jnp.inf, start.dtype)
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from expfam_jax._src.solve.newton import Expansion
@@ -57,6 +58,28 @@ def _only_derivatives_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tupl
 def shield(keep: Array, tree: _Tree) -> _Tree:
     """Return `tree`, with no derivative unless `keep`, so that NaN arising later cannot flow back."""
     return jax.tree.map(lambda leaf: jnp.where(keep, leaf, lax.stop_gradient(leaf)), tree)
+
+
+def shield_row(keep: Array, shared: _Tree, row: Array) -> tuple[_Tree, Array]:
+    """Shield `shared` and `row`, for a result that is dropped unless `keep`.
+
+    Under `vmap` over rows, `shield` would give each its own copy of `shared`, and so repeat all the work
+    that depends on that alone, such as A. Here a dropped row is replaced by a kept one instead.
+    """
+    any_kept, stand_in = _lend(keep, *lax.stop_gradient((shared, row)))
+    return shield(any_kept, shared), jnp.where(keep, row, stand_in)
+
+
+@custom_vmap
+def _lend(keep: Array, shared: Any, row: Array) -> tuple[Array, Array]:
+    return keep, row
+
+
+@_lend.def_vmap
+def _lend_over_lanes(size: int, batched: list, keep: Array, shared: Any, row: Array) -> tuple[Any, Any]:
+    if any(jax.tree.leaves(batched[1])) or not (batched[0] and size):
+        return (keep, row), (batched[0], batched[2])
+    return _lend(jnp.any(keep), shared, row[jnp.argmax(keep)] if batched[2] else row), (False, False)
 
 
 def mark_failure(converged: Array, outputs: _Tree, inputs: Any) -> _Tree:

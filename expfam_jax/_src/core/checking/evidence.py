@@ -124,8 +124,9 @@ def _place(form: Form, u: Array) -> tuple[Array, Array]:
         return u / jnp.linalg.norm(u), -u @ u / 2 - (half - 1) * math.log(2) - gammaln(half)
     if isinstance(support, PositiveDefinite):
         d = support.d
-        root = jnp.eye(d).at[np.tril_indices(d, -1)].set(u[d:]) * jnp.exp(u[:d])[:, None]
-        return root @ root.T, d * math.log(2) + (d + 1) * jnp.sum(u[:d])
+        root = jnp.diag(jnp.exp(u[:d])).at[np.tril_indices(d, -1)].set(jnp.sinh(u[d:]))
+        stretch = (d + 1 - jnp.arange(d)) @ u[:d] + jnp.sum(jnp.log(jnp.cosh(u[d:])))
+        return root @ root.T, d * math.log(2) + stretch
     line = space_of(form, u.dtype)
     assert isinstance(line, Continuum)
     return line.place(u).reshape(form.definition.event_shape), jnp.sum(line.log_stretch(u))

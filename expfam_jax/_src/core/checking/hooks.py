@@ -46,9 +46,8 @@ def _evaluate(form: Form, theta: Array, mean: Array, x: Array | None) -> dict[st
         return found
 
     def formula(theta: Array, x: Array) -> Array:
-        return jax.vmap(lambda one: form.log_base(one) + theta @ form.statistic(one))(x) - form.cumulant(
-            theta
-        )
+        heights = jax.vmap(lambda one: form.log_base(one) + theta @ form.statistic(one))(x)
+        return heights - form.cumulant(theta)
 
     if hooks.log_prob:
         found["log_prob"] = jax.vmap(form.log_density, (None, 0))(theta, x) - formula(theta, x)
@@ -67,7 +66,7 @@ def _all_in_support(form: Form, x: Array) -> Array:
     return jnp.all(jax.vmap(form.in_support)(x))
 
 
-def _verdicts(surface: Surface, case: Case) -> Iterator[tuple[str, bool | np.bool_]]:
+def _verdicts(surface: Surface, case: Case, is_start: bool) -> Iterator[tuple[str, bool | np.bool_]]:
     """Yield the name of each hook that can be tested here, and whether it agrees."""
     form, (point, nodes, draws) = surface.form, case
     few = None if draws is None else draws[: len(_LEVELS)]
@@ -76,6 +75,9 @@ def _verdicts(surface: Surface, case: Case) -> Iterator[tuple[str, bool | np.boo
         pairs = [(point, from_draws(form, draws))]
         matches = all(agreement.moments(surface, pairs, order, "").verdict == "pass" for order in (1, 2))
         yield "sample", matches and bool(_all_in_support(form, draws))
+    # The usual parameters need not cover the domain, as a variance does not where x is bounded.
+    if "from_params" in found and np.isnan(found["from_params"]).any() and not is_start:
+        del found["from_params"]
     for name in found.keys() & {"from_params", "natural"}:
         yield name, point.distance(found[name]) < TOLERANCE
     for name in found.keys() & {"log_prob", "translate"}:
@@ -107,7 +109,7 @@ def compare_hooks(surface: Surface, cases: list[Case]) -> Finding | None:
     tested: set[str] = set()
     wrong: dict[str, str] = {}
     for case in cases:
-        for name, agrees in _verdicts(surface, case):
+        for name, agrees in _verdicts(surface, case, case is cases[0]):
             tested.add(name)
             if not agrees:
                 wrong.setdefault(name, surface.where(case.point))

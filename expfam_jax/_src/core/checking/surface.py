@@ -21,6 +21,8 @@ _STEPS = 24
 _STRIDE = 0.25
 # How far the curvature may fall and rise along a ray before the distribution counts as extreme.
 _FADE, _GROWTH = 1e-2, 1e3
+# Where it has risen more than this, draws may round to an end of the support, or have heavy tails.
+_MILD = 8
 _ROUND_POINTS = 32
 _TOLERANCE = 1e-4
 
@@ -102,9 +104,13 @@ class Surface:
 def explore(surface: Surface, start: Point) -> tuple[list[Point], Finding]:
     """Return varied points that are well inside the domain, and whether A was convex on the way to them."""
     rays = [list(surface.ray(start, direction)) for direction in surface.directions(start)]
-    valid = [list(filter(surface.is_valid, ray)) for ray in rays]
-    shares = [0.7] if len(rays) == _RAYS else [0.3, 0.8]
-    points = [start, *(ray[int(share * len(ray))] for ray in valid for share in shares if len(ray) > 1)]
+
+    def is_mild(point: Point) -> bool:
+        return surface.is_valid(point) and eigvalsh(*map(surface.curvature, (point, start)))[-1] < _MILD
+
+    mild = [list(filter(is_mild, ray)) for ray in rays]
+    shares = [0.8] if len(rays) == _RAYS else [0.3, 0.9]
+    points = [start, *(ray[int(share * len(ray))] for ray in mild for share in shares if len(ray) > 1)]
     for ray in rays:
         if ray and not surface.is_valid(ray[-1]):
             return points, Finding(

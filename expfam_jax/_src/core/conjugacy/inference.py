@@ -8,17 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import full_precision
-from expfam_jax._src.base.batching import broadcast_map, map_blocks, map_lanes
+from expfam_jax._src.base.batching import broadcast_map, map_lanes
 from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.conjugacy.closed_form import Closed, has_closed_form
 from expfam_jax._src.core.conjugacy.grid import NODES, RAYS, Grid
 from expfam_jax._src.core.conjugacy.peak import Laplace, Peak, find_mode
 from expfam_jax._src.core.definition import Natural
 from expfam_jax._src.core.divergence import with_value
-from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
-from expfam_jax._src.core.observations import where_possible
-from expfam_jax._src.core.summary import Summary, block_rows, is_usable, mean_about, summarize
+from expfam_jax._src.core.summary import Summary, block_rows, is_usable, log_likelihood, mean_about, summarize
 from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.special.products import inner
 
@@ -123,20 +121,9 @@ def log_evidence(before: Law, after: Law, summary: Summary, rows: tuple[Array, A
     linear = inner(theta, mean_about(summary, centre)) - form.cumulant(theta)
     likelihood = summary.nobs * linear + summary._tally.log_base
     if rows is not None and form.definition.hooks.log_prob is not None:
-        likelihood = with_value(likelihood, _log_likelihood(*lax.stop_gradient((form, theta, centre, *rows))))
+        likelihood = with_value(likelihood, log_likelihood(*lax.stop_gradient((form, theta, centre, *rows))))
     value = likelihood + (before.log_prob(before.belief.centred(theta, centre)) - after.log_prob(theta))
     return _unless_invalid(before.valid & after.valid, value, after.belief)
-
-
-def _log_likelihood(form: Form, theta: Array, centre: Array | None, x: Array, weights: Array | None) -> Array:
-    """Sum over rows, since a family's own `log_prob` keeps digits that the sufficient statistics lose."""
-
-    def term(row: Array) -> Array:
-        centred = row if centre is None else row - centre
-        return where_possible(is_usable(form, row), Form.log_density, form, theta, centred)
-
-    terms = map_blocks(jax.vmap(term), x, block_rows(form))
-    return jnp.sum(terms) if weights is None else inner(weights, terms)
 
 
 @jax.jit

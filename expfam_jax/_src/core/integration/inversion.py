@@ -96,7 +96,9 @@ def _invert(form: Form, theta: Array, q: Array, tails: bool) -> Array:
         exponent = density.values(evaluate(points)).exponent
         return jnp.where(jnp.isnan(exponent), 0, jnp.exp(exponent - table.log_total) / own)
 
-    x = jnp.where(table.accurate, space.locate(within, table.start[index], table.stop[index], share), jnp.nan)
+    # An empty panel ends the search at once where there is nothing to find.
+    start, stop = table.start[index], jnp.where(table.accurate, table.stop[index], table.start[index])
+    x = jnp.where(table.accurate, space.locate(within, start, stop, share), jnp.nan)
     if isinstance(space, Lattice):
         return x
     return lax.custom_root(

@@ -73,7 +73,9 @@ class Integrand(NamedTuple):
     def values(self, terms: Array) -> Values:
         """Describe the integrand at the nodes that gave these terms."""
         exponent = self.exponent(terms)
-        known = (exponent == -jnp.inf) | (jnp.isfinite(exponent) & jnp.all(jnp.isfinite(terms), axis=1))
+        # Terms are divided by the largest, whose reciprocal must not underflow.
+        tame = jnp.all(jnp.abs(terms) < jnp.finfo(terms.dtype).max / 16, axis=1)
+        known = (exponent == -jnp.inf) | (jnp.isfinite(exponent) & tame)
         magnitude = self._replace(slopes=jnp.abs(self.slopes)).exponent(jnp.abs(terms))
         fading = terms[:, 0] < 0.75 * math.log(jnp.finfo(terms.dtype).tiny)
         return Values(jnp.where(known, exponent, jnp.nan), magnitude, terms[:, self.watched], fading)

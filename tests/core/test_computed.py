@@ -1,0 +1,166 @@
+"""Families that give a support in place of A."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import D_COEF, D_SE, D_X, D_Y, close, flat
+from scipy import special, stats
+from users import computed
+
+import expfam_jax as ef
+
+rng = np.random.default_rng(0)
+
+
+def normal(mean, sd):
+    theta, variance = (mean / sd**2, -0.5 / sd**2), sd**2
+    value = mean**2 / (2 * variance) + np.log(2 * np.pi * variance) / 2
+    return theta, value, [mean, mean**2 + variance], [variance, 4 * mean**2 * variance + 2 * variance**2]
+
+
+def gamma(shape, rate):
+    mean = [shape / rate, special.digamma(shape) - np.log(rate)]
+    value = special.gammaln(shape) - shape * np.log(rate)
+    return (-rate, shape - 1), value, mean, [shape / rate**2, special.polygamma(1, shape)]
+
+
+def beta(a, b):
+    mean, variance = (special.polygamma(k, [a, b]) - special.polygamma(k, a + b) for k in (0, 1))
+    return (a - 1, b - 1), special.betaln(a, b), mean, variance
+
+
+def von_mises(angle, size):
+    c, s, ratio = np.cos(angle), np.sin(angle), special.i1e(size) / special.i0e(size)
+    along, across = 1 - ratio / size - ratio**2, ratio / size
+    variance = [c**2 * along + s**2 * across, s**2 * along + c**2 * across]
+    return (
+        (size * c, size * s),
+        np.log(2 * np.pi * special.i0e(size)) + size,
+        [ratio * c, ratio * s],
+        variance,
+    )
+
+
+def poisson(rate):
+    return np.log(rate), rate, [rate], [rate]
+
+
+RANGES = {
+    "normal": [normal(1e3, 1e-2), normal(0, 1e3), normal(-3, 2)],
+    "gamma": [gamma(0.05, 1), gamma(1e4, 3), gamma(2.5, 1e-5)],
+    "beta": [beta(0.1, 0.1), beta(500, 3), beta(2, 5)],
+    "von_mises": [von_mises(3.1, 5000), von_mises(1, 5000), von_mises(-2, 0.01)],
+    "poisson": [poisson(1e-3), poisson(6.5), poisson(1e5)],
+}
+
+
+@jax.jit
+def derive(family, theta):
+    return family.log_partition(theta), family.moments(theta), jnp.diag(jnp.atleast_2d(family.fisher(theta)))
+
+
+def as_type(theta, dtype):
+    return jax.tree.map(lambda part: np.asarray(part, dtype), theta)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param("gamma", marks=pytest.mark.core), *sorted({*RANGES} - {"gamma"})]
+)
+def test_against_closed_forms(name):
+    for theta, value, mean, variance in RANGES[name]:
+        found = derive(getattr(computed, name), as_type(theta, float))
+        close(found[0], value)
+        assert np.all(np.abs(flat(found[1]) - mean) <= 1e-6 * np.maximum(np.abs(mean), np.sqrt(variance)))
+        close(found[2], variance, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["normal", "poisson"])
+def test_float32_is_right_or_nan(name):
+    values = [derive(getattr(computed, name), as_type(case[0], np.float32))[0] for case in RANGES[name]]
+    known = np.isfinite(values)
+    assert known.sum() >= 2
+    close(np.array(values)[known], np.array([case[1] for case in RANGES[name]])[known], 1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "thetas"),
+    [
+        ("normal", [(0, 0), (1, 0), (0, 1e-9), (0, np.nan)]),
+        ("gamma", [(0, 1), (1e-9, -0.5), (-1, -1), (-1, -1.5), (0, -1.5)]),
+        ("beta", [(-1, 0), (0, -1), (-1.001, 3)]),
+    ],
+)
+def test_a_divergent_integral_is_nan(name, thetas):
+    for theta in thetas:
+        assert np.isnan(derive(getattr(computed, name), as_type(theta, float))[0])
+
+
+def test_a_kink_and_two_far_peaks():
+    close(computed.laplace.log_partition([-0.5, -40]), np.log([4, 0.05]))
+    # The peaks of exp(−(x² − 900)²) have width 1/60.
+    close(computed.quartic.log_partition([0, 1800, 0, -1]) - 810_000, np.log(np.sqrt(np.pi) / 30), rtol=1e-6)
+
+
+def test_a_finite_support_of_vectors():
+    spins = np.array([*itertools.product([-1.0, 1.0], repeat=3)])
+    ising = ef.Family(T=lambda x: (x, x[:-1] * x[1:]), support=ef.support.Finite(spins))
+    theta = np.array([0.3, -0.2, 0.1]), np.array([0.8, -0.5])
+    scores = spins @ theta[0] + (spins[:, :-1] * spins[:, 1:]) @ theta[1]
+    probs = special.softmax(scores)
+    close(ising.log_partition(theta), special.logsumexp(scores))
+    close(ising.entropy(theta), stats.entropy(probs))
+    close(flat(ising.fit(spins, weights=probs).theta), flat(theta))
+    draws = np.asarray(ising.sample(jax.random.key(0), theta, 20_000))
+    assert stats.chisquare((draws[:, None] == spins).all(axis=2).sum(axis=0), 20_000 * probs).pvalue > 1e-3
+
+
+def test_an_end_that_is_a_hyperparameter():
+    family = ef.Family(T=lambda x: x, support=ef.support.Interval(0, "top"), hyper={"top": 2.0})
+    value = jax.jit(jax.value_and_grad(lambda top: family.with_hyper(top=top).log_partition(-0.5)))
+    close(flat(value(2.0)), [np.log(2 - 2 / np.e), 0.5 / (np.e - 1)])
+    close(flat(value(np.inf)), [np.log(2), 0])
+
+
+def test_both_ends_may_turn_out_to_be_infinite():
+    ends = {"low": -np.inf, "high": np.inf}
+    family = ef.Family(T=lambda x: x**2, support=ef.support.Interval(*ends), hyper=ends)
+    close(family.log_partition(-0.5), np.log(2 * np.pi) / 2)
+
+
+COUNTS = {
+    "underdispersed": rng.binomial(12, 0.6, 400),
+    "overdispersed": rng.negative_binomial(3, 0.1, 400),
+    "large": rng.poisson(3000, 400),
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_a_fit_where_newtons_path_leaves_the_domain(name):
+    x, fit = COUNTS[name], computed.com_poisson.fit(COUNTS[name])
+    counts = np.arange(6000)
+    statistics = np.array([counts, -special.gammaln(counts + 1)])
+    close(statistics @ special.softmax(flat(fit.theta) @ statistics), statistics[:, x].mean(axis=1))
+
+
+def test_an_optimum_on_the_edge_of_the_domain_is_reported():
+    with pytest.warns(ef.ConvergenceWarning, match="edge of the domain"):
+        assert not computed.com_poisson.fit(rng.negative_binomial(0.3, 0.05, 400)).converged
+
+
+def test_a_fit_with_two_modes():
+    x = np.concatenate([rng.normal(-2, 0.5, 300), rng.normal(3, 0.8, 100)])
+    fit, grid = computed.quartic.fit(x), np.linspace(-8, 8, 4001)
+    powers = grid ** np.arange(1, 5)[:, None]
+    close(powers @ special.softmax(fit.theta @ powers), [np.mean(x**k) for k in range(1, 5)])
+
+
+def test_a_glm():
+    fit = ef.glm.fit(computed.poisson, D_X, D_Y)
+    close(fit.coef, D_COEF)
+    close(fit.se, D_SE)
+    fitted = np.exp(D_COEF[0] + D_COEF[1] * D_X)
+    close(fit.deviance, 2 * special.kl_div(D_Y, fitted).sum())
+    close(fit.loglik, stats.poisson.logpmf(D_Y, fitted).sum())
