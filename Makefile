@@ -3,12 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-core lint bench clean
+.PHONY: demo test test-all test-core lint bench clean
 
 demo: $(VENV)/.has-core
 	$(BIN)/python -m expfam_jax
 
 test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-core: $(VENV)/.has-test
@@ -23,6 +26,8 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python bench/batch_glm.py
 	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/pasilla.py
+	$(BIN)/python bench/gamma_mle.py
+	$(BIN)/python bench/summary_memory.py
 
 clean:
 	rm -rf $(VENV)

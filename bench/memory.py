@@ -1,6 +1,5 @@
 """Peak memory of an eager `fit_many` as the models grow tenfold, each size in a process of its own."""
 
-import resource
 import subprocess
 import sys
 import time
@@ -8,7 +7,7 @@ import time
 
 def measure(models):
     import jax
-    from timing import POISSON, simulate
+    from timing import POISSON, peak_bytes, simulate
 
     import expfam_jax as ef
 
@@ -16,8 +15,7 @@ def measure(models):
     start = time.perf_counter()
     assert jax.block_until_ready(ef.glm.fit_many(POISSON, X, Y)).converged.all()
     seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(Y.nbytes, peak, seconds)
+    print(Y.nbytes, peak_bytes(), seconds)
 
 
 def main():
