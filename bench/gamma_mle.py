@@ -48,7 +48,9 @@ def main():
     for name, program in programs.items():
         found, first, warm = timed(jax.jit(program), jnp.asarray(x))
         error = np.max(np.abs(found / expected - 1))
-        print(f"{name:20}{warm * 1e3:8.1f} ms, {loop / warm:5.1f}×, first call {first:.1f} s, error {error:.0e}")
+        print(
+            f"{name:20}{warm * 1e3:8.1f} ms, {loop / warm:5.1f}×, first call {first:.1f} s, error {error:.0e}"
+        )
         assert error < 1e-6
 
 

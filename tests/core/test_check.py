@@ -186,7 +186,6 @@ def test_misuse_is_named():
         jax.jit(ef.check)(ef.families.Binomial(3))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

@@ -212,7 +212,6 @@ def test_overrides_agree_with_what_a_gives(name):
             close(derived(family, point.theta, point.quantile)["cdf"], LEVELS)
 
 
-@pytest.mark.slow
 def test_it_passes_the_check(name):
     report = ef.check(CATALOGUE[name].build())
     assert report.ok, report

@@ -88,7 +88,7 @@ def read_params(family: "Family", given: dict[str, Any]) -> Belief:
             )
         return read_totals(family, given["tau"], given["n0"], None)
 
-    shapes = closed_form.parameter_shapes(form)
+    shapes = closed_form.parameter_shapes(form.definition)
     if sorted(given) != sorted(shapes):
         raise TypeError(
             f"The {hook.name} prior of {label} takes the parameters {', '.join(shapes)}, "
@@ -108,7 +108,7 @@ def read_params(family: "Family", given: dict[str, Any]) -> Belief:
 @jax.jit
 @full_precision
 def _from_params(family: "Family", params: dict[str, Array]) -> Belief:
-    shapes = closed_form.parameter_shapes(family._form)
+    shapes = closed_form.parameter_shapes(family._form.definition)
     belief = closed_form.belief_from(family, {k: jnp.broadcast_to(v, shapes[k]) for k, v in params.items()})
     return belief.only_if(jnp.all(jnp.isfinite(family._form.layout.ravel(params))))
 
