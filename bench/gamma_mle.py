@@ -45,8 +45,11 @@ def main():
         programs["efax"] = shapes_from_efax
     else:
         print("efax is not installed, so it is left out.")
-    for name, program in programs.items():
-        found, first, warm = timed(jax.jit(program), jnp.asarray(x))
+    # All compile before any is timed, so that none meets an allocator that another has warmed.
+    x, programs = jnp.asarray(x), {name: jax.jit(program) for name, program in programs.items()}
+    firsts = [timed(program, x)[1] for program in programs.values()]
+    for (name, program), first in zip(programs.items(), firsts, strict=True):
+        found, _, warm = timed(program, x)
         error = np.max(np.abs(found / expected - 1))
         print(
             f"{name:20}{warm * 1e3:8.1f} ms, {loop / warm:5.1f}×, first call {first:.1f} s, error {error:.0e}"

@@ -44,6 +44,12 @@ def test_many_rows_are_taken_in_blocks():
     assert memory.temp_size_in_bytes < 5 * x.nbytes  # All of T(x) would take 31 times.
 
 
+@pytest.mark.parametrize("family", [ef.families.Normal(), users.gamma])
+def test_working_memory_does_not_grow_with_the_rows(family):
+    program = jax.jit(family.summarize).lower(jax.ShapeDtypeStruct((10**9,), float)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 10**7
+
+
 def test_summaries_that_do_not_belong_together():
     with pytest.raises(ValueError, match="another family"):
         F.Poisson().summarize([1]) + F.Bernoulli().summarize([1])

@@ -176,8 +176,7 @@ def _explain(result: Fit, status: Status, dtype: np.dtype) -> str:
     if status == Status.NO_MLE:
         return (
             "No maximum-likelihood estimate exists: the mean of T(x) is on the edge of its range, "
-            "as when all values are equal, a class never occurs, columns are collinear, "
-            "or the data are more spread out than the family can be. "
+            "as when all values are equal, a class never occurs or columns are collinear. "
             "Add data, or pass prior=ef.NormalPrior(...)."
         )
     if result.hyper_se:
@@ -190,8 +189,8 @@ def _explain(result: Fit, status: Status, dtype: np.dtype) -> str:
     shape = geometry(result._target.form.definition)
     if shape.bounded and shape.rank > 1:
         advice += (
-            " If fit.theta is at an edge of the domain, such as an entry that is almost 0, the likelihood is "
-            "highest there: fit the simpler family that lies on that edge."
+            " The likelihood may also be highest at an edge of the domain, as when the data are more spread "
+            "out than the family can be: then fit the simpler family that lies on that edge."
         )
     return advice
 

@@ -101,7 +101,7 @@ def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
         target, valid, constant = _pooled(target, target.prior, valid, constant)
     hook = target.form.definition.hooks.natural
     if hook is not None and target.prior is None:
-        return _closed_form(hook, target, valid)
+        return _closed_form(hook, target, valid, constant)
 
     search = _search if target.form.block is None else vmapped_in_blocks(_search, target.form.block)
     point, status, steps = search(lax.stop_gradient(target), valid, constant)
@@ -189,13 +189,16 @@ def _is_resolved(problem: Problem, point: Array) -> Array:
     return (inside & (spread @ noise <= _RESOLUTION**2)) | jnp.all(spread <= _RESOLUTION * jnp.abs(point))
 
 
-def _closed_form(hook: Callable[..., Array], target: Target, valid: Array) -> Match:
+def _closed_form(hook: Callable[..., Array], target: Target, valid: Array, constant: Array | None) -> Match:
     def solve(form: Form, mean: Array) -> Array:
         return form.layout.ravel(form.call(hook, form.layout.unravel(mean))).astype(mean.dtype)
 
     fixed = lax.stop_gradient(target)
     found = solve(fixed.form, fixed.mean)
     exists = jnp.all(jnp.isfinite(found)) & fixed.form.in_domain(found)
-    status = jnp.where(exists, as_status(Status.CONVERGED), as_status(Status.NO_MLE))
+    # NaN from data that vary may only mean that the moments lack digits.
+    on_edge = jnp.any(jnp.isinf(found)) | (constant is None or jnp.any(constant))
+    status = jnp.where(on_edge, as_status(Status.NO_MLE), as_status(Status.STALLED))
+    status = jnp.where(exists, as_status(Status.CONVERGED), status)
     status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
     return Match(solve(*shield(exists & valid, (target.form, target.mean))), status, jnp.zeros((), jnp.int32))

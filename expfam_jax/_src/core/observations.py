@@ -1,5 +1,6 @@
 """Decide whether data can have come from a family, and say why not."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,9 @@ from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.horizon import mean_limit
 from expfam_jax._src.solve.implicit import shield, shield_row
+
+FEW_STATISTICS = 4
+"""Up to this many are taken one by one, since XLA does not vectorise along so short an axis."""
 
 _COUNT_SUCCESSES = "Pass counts of successes, and their totals as trials."
 
@@ -56,8 +60,14 @@ def is_possible(form: Form, x: Array) -> Array:
     """Return whether one observation can be fitted, short of evaluating h."""
     form, x = lax.stop_gradient((form, x))
     statistic = form.statistic(x)
-    possible = form.in_support(x) & jnp.all(jnp.isfinite(statistic))
+    possible = form.in_support(x) & _is_finite(statistic)
     return possible & _is_attainable(form, statistic) if form.definition.support is None else possible
+
+
+def _is_finite(statistic: Array) -> Array:
+    if len(statistic) > FEW_STATISTICS:
+        return jnp.all(jnp.isfinite(statistic))
+    return functools.reduce(jnp.logical_and, (jnp.isfinite(statistic[i]) for i in range(len(statistic))))
 
 
 def has_mass(form: Form, x: Array) -> Array:

@@ -1,6 +1,9 @@
 """Sufficient statistics: all that a fit needs from the data, in memory that does not grow with it."""
 
 import dataclasses
+import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +32,7 @@ from expfam_jax._src.core.observations import (
     kept_log_density,
     where_possible,
 )
+from expfam_jax._src.solve.implicit import shield
 from expfam_jax._src.special.products import inner
 
 _BLOCK_ENTRIES = 2**18
@@ -43,7 +47,7 @@ class Tally(NamedTuple):
     """Σ weight · log h(x)."""
     low: Array
     high: Array
-    """The range of each statistic, which shows exactly whether it is constant."""
+    """Bounds on each statistic, which are equal exactly if it is constant."""
     valid: Array
 
 
@@ -130,40 +134,70 @@ def is_usable(form: Form, x: Array) -> Array:
 @full_precision
 def summarize(form: Form, x: Array, weights: Array | None) -> Summary:
     """Gather the sufficient statistics of `x`."""
-    weights = jnp.ones(len(x), x.dtype) if weights is None else weights
-    centre = None
-    if form.definition.hooks.translate is not None:
-        finite = jnp.where(jnp.isfinite(x), x, 0).reshape(len(x), -1)
-        centre = lax.stop_gradient(_mean(finite, jnp.where(is_weight(weights), weights, 0))).reshape(
-            x.shape[1:]
-        )
+    centre = None if form.definition.hooks.translate is None else _centre(*lax.stop_gradient((x, weights)))
 
     def terms(row: Array) -> tuple[Array, Array, Array, Array]:
         usable, centred = is_usable(form, row), row if centre is None else row - centre
-        statistic = where_possible(usable, Form.statistic, form, centred)
+        statistic = Form.statistic(*shield(usable, (form, centred)))
         return usable, statistic, where_possible(usable, Form.log_base, form, centred), form.statistic(row)
 
-    def tally(block: tuple[Array, Array], fresh: Array | None) -> Tally:
-        rows, given = block
+    def tally(block: tuple[Array, Array | None], fresh: Array | None) -> Tally:
+        rows, given = block[0], _weights_of(*block)
         usable, statistics, log_bases, raw = jax.vmap(terms)(rows)
         valid = jnp.all(is_weight(given) & (usable | (given == 0)))
-        weight = jnp.where(usable & is_weight(given) & (True if fresh is None else fresh), given, 0)
-        raw, live = lax.stop_gradient(raw), (weight > 0)[:, None]
-        low, high = (
-            jnp.min(jnp.where(live, raw, jnp.inf), axis=0),
-            jnp.max(jnp.where(live, raw, -jnp.inf), axis=0),
-        )
+        # With no weights an unusable row spoils the whole, so no time is spent on leaving it out.
+        kept = weights is None or usable & is_weight(given)
+        weight = jnp.where(kept & (True if fresh is None else fresh), given, 0)
+        low, high = _by_column(functools.partial(_bounds, weight > 0), lax.stop_gradient(raw)).T
         log_base = jnp.sum(weight * jnp.where(jnp.isinf(log_bases) & (weight == 0), 0, log_bases))
-        return Tally(jnp.sum(weight), _mean(statistics, weight), log_base, low, high, valid)
+        return Tally(jnp.sum(weight), _mean(statistics, weight, kept), log_base, low, high, valid)
 
     return Summary(form, reduce_blocks(tally, (x, weights), block_rows(form), _merge), centre)
 
 
-def _mean(values: Array, weights: Array) -> Array:
+def _bounds(live: Array, column: Array) -> Array:
+    """Return bounds on the live entries that meet if those are equal. They cost less than the range."""
+    # A gather would keep XLA from compiling a scan over single points as one loop.
+    first = column[0] if len(column) == 1 else column[jnp.argmax(live)]
+    width = jnp.where(jnp.all((column == first) | ~live), 0, jnp.inf)
+    first, width = jnp.where(jnp.any(live), first, 0), jnp.where(jnp.any(live), width, -jnp.inf)
+    return jnp.stack([first - width, first + width])
+
+
+def _weights_of(rows: Array, weights: Array | None) -> Array:
+    return jnp.ones(len(rows), rows.dtype) if weights is None else weights
+
+
+def _centre(x: Array, weights: Array | None) -> Array:
+    """Return the weighted mean of x, which stays finite whatever invalid rows there are."""
+
+    def part(block: tuple[Array, Array | None], fresh: Array | None) -> tuple[Array, Array]:
+        rows, given = block[0].reshape(len(block[0]), -1), _weights_of(*block)
+        weight = jnp.where(is_weight(given) & (True if fresh is None else fresh), given, 0)
+        return _mean(jnp.where(jnp.isfinite(rows), rows, 0), weight), jnp.sum(weight)
+
+    limit = max(1, _BLOCK_ENTRIES // math.prod(x.shape[1:]))
+    mean, _ = reduce_blocks(part, (x, weights), limit, lambda a, b: (blend(*a, *b), a[1] + b[1]))
+    return mean.reshape(x.shape[1:])
+
+
+def _mean(values: Array, weights: Array, usable: Array | bool = True) -> Array:
     """Return the weighted mean of each column. A second pass removes the rounding of the first."""
-    share = _share(weights, jnp.sum(weights))[:, None]
-    rough = lax.stop_gradient(jnp.sum(share * values, axis=0))
-    return rough + jnp.sum(share * (values - rough[None, :]), axis=0)
+    share = _share(weights, jnp.sum(weights))
+
+    def mean(column: Array) -> Array:
+        column = jnp.where(usable, column, 0)
+        rough = lax.stop_gradient(jnp.sum(share * column))
+        return rough + jnp.sum(share * (column - rough))
+
+    return _by_column(mean, values)
+
+
+def _by_column(reduce: Callable[[Array], Array], table: Array) -> Array:
+    """Reduce each column, and stack the results."""
+    if table.shape[1] > observations.FEW_STATISTICS:
+        return jax.vmap(reduce, 1)(table)
+    return jnp.stack([reduce(table[:, index]) for index in range(table.shape[1])])
 
 
 def _share(part: Array, whole: Array) -> Array:

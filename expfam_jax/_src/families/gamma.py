@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln
 
+from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.support import Positive
 from expfam_jax._src.families.draws import as_positive, gamma_factors
+from expfam_jax._src.families.matrix_gamma import shape_for_gap
 from expfam_jax._src.families.ranges import is_positive
 from expfam_jax._src.special.saddlepoint import log_gamma_kernel
 from expfam_jax._src.special.stirling import digamma_gap, gamma_entropy
@@ -50,6 +52,17 @@ def _power_of_gamma(power: int, gamma: Callable[[Any], tuple[Array, Array]], **a
     )
 
 
+def _natural(mean: Array, mean_log: Array) -> tuple[Array, Array]:
+    """Return the gamma's θ for these means of x and log x. The rate drops out, which leaves one unknown."""
+    shape = shape_for_gap(jnp.log(mean) - mean_log, epsilon(mean) * (1 + jnp.abs(mean_log)), 1)
+    return -shape / mean, shape - 1
+
+
+def _inverse_natural(moments: tuple[Array, Array]) -> tuple[Array, Array]:
+    first, second = _natural(moments[0], -moments[1])
+    return first, -second - 2
+
+
 _GAMMA = _power_of_gamma(
     1,
     lambda theta: (theta[1] + 1, -theta[0]),
@@ -57,6 +70,7 @@ _GAMMA = _power_of_gamma(
     name="Gamma",
     to_params=lambda theta: {"shape": theta[1] + 1, "rate": -theta[0]},
     from_params=lambda shape, rate: (-rate, shape - 1),
+    natural=lambda moments: _natural(*moments),
     dispersed=lambda eta, dispersion: (eta / dispersion, 1 / dispersion - 1),
     default_link="inverse",
 )
@@ -78,6 +92,7 @@ _INVERSE_GAMMA = _power_of_gamma(
     name="InverseGamma",
     to_params=lambda theta: {"shape": -theta[1] - 1, "scale": -theta[0]},
     from_params=lambda shape, scale: (-scale, -shape - 1),
+    natural=_inverse_natural,
 )
 
 

@@ -52,7 +52,7 @@ class MatrixGamma(NamedTuple):
         mean, d = symmetric(mean), len(mean)
         inverse, logdet = inverse_and_logdet(mean)
         noise = epsilon(mean) * (jnp.abs(logdet) + d / smallest_relative_pivot(lax.stop_gradient(mean)))
-        shape = _shape_for_gap(logdet - mean_logdet, lax.stop_gradient(noise), d)
+        shape = shape_for_gap(logdet - mean_logdet, noise, d)
         return cls(shape, (shape + (d - 1) / 2) * inverse)
 
     @property
@@ -141,7 +141,7 @@ def _square(root: Array) -> Array:
     return square + jnp.diag(4 * d * limits.eps * jnp.diag(square) + 2 * limits.tiny)
 
 
-def _shape_for_gap(gap: Array, noise: Array, d: int) -> Array:
+def shape_for_gap(gap: Array, noise: Array, d: int) -> Array:
     """Return the shape at which log det E[Y] − E[log det Y] is `gap`, whatever the rate."""
     offsets = jnp.arange(d, dtype=gap.dtype) / 2
     resolved = (gap > RESOLVED * noise) & (gap < jnp.inf)
@@ -156,10 +156,11 @@ def _shape_for_gap(gap: Array, noise: Array, d: int) -> Array:
 
         return expand(loss, point)
 
-    # The start is below the answer, from where Newton's steps rise to it and never overshoot.
     fixed = lax.stop_gradient(gap)
+    # Minka's approximation is within 2%. The other start is below the answer, so no step overshoots.
+    start = (3 - fixed + jnp.sqrt((fixed - 3) ** 2 + 24 * fixed)) / (12 * fixed) if d == 1 else 0.5 / fixed
     problem = Problem(lambda point: expand_loss(fixed, point), epsilon(gap) * fixed[None])
-    found = newton(problem, 0.5 / fixed[None], max_steps=_MAX_STEPS)
+    found = newton(problem, start[None], max_steps=_MAX_STEPS)
     converged = is_converged(found.status)
     shape = implicit(lambda point: expand_loss(gap, point), found.point, converged)[0]
     return jnp.where(resolved & converged, shape, jnp.nan)

@@ -122,7 +122,9 @@ def _vector_natural(moments: Pair) -> Pair:
     cov = square - jnp.outer(mean, mean)
     # Rounding leaves collinear data with a covariance that is barely positive definite.
     left = smallest_relative_pivot(cov) * jnp.min(jnp.diag(cov) / jnp.diag(square))
-    return _from_mean_and_cov(mean, jnp.where(left > 16 * len(mean) * epsilon(mean), cov, jnp.nan))
+    definite = left > 16 * len(mean) * epsilon(mean)
+    linear, quadratic = _from_mean_and_cov(mean, jnp.where(definite, cov, jnp.nan))
+    return linear, jnp.where(definite, quadratic, jnp.diag(jnp.full_like(mean, -jnp.inf)))
 
 
 def _vector_log_prob(theta: Pair, x: Array) -> Array:

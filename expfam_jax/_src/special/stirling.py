@@ -5,7 +5,6 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import digamma
 
 from expfam_jax._src.special.polynomial import polynomial
 
@@ -84,7 +83,10 @@ def log_factorial(k: Array) -> Array:
 
 def _stirling_error_slope(z: Array) -> Array:
     is_large, small, large = _either_side(z)
-    return jnp.where(is_large, stirling_series_slope(large), digamma(small) - jnp.log(small) + 0.5 / small)
+    # The recurrence ψ(z) = ψ(z + 1) − 1/z leads to the series. Its derivatives cost far less than digamma's.
+    far = jnp.where(is_large, large, small + LARGE)
+    steps = sum(1 / (small + k) for k in range(1, LARGE)) + 0.5 / small + 0.5 / (small + LARGE)
+    return stirling_series_slope(far) + jnp.where(is_large, 0, jnp.log1p(LARGE / small) - steps)
 
 
 stirling_error.defjvps(lambda tangent, _, z: tangent * _stirling_error_slope(z))
