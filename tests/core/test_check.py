@@ -88,6 +88,16 @@ WRONG = {
         HOOKS,
         "sample differs",
     ),
+    "sampler with the right moments": (
+        poisson(
+            A=lambda t: t**2 / 2,
+            log_h=jax.scipy.stats.norm.logpdf,
+            support=S.Reals(),
+            sample=lambda key, t: t + jax.random.rademacher(key, ()),
+        ),
+        HOOKS,
+        "sample differs",
+    ),
     "other hooks": (
         exponential(
             entropy=lambda t: 1 + jnp.log(-t),

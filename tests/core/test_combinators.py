@@ -89,6 +89,7 @@ def test_a_truncated_count():
         (lambda: ef.transform(F.Normal(), jnp.square, jnp.sqrt), "one-to-one"),
         (lambda: ef.truncate(F.Gamma(), high=-1), "Nothing is left"),
         (lambda: ef.truncate(F.Poisson(), 1.2, 1.8), "Nothing is left"),
+        (lambda: ef.truncate(F.VonMises(), 2, 4), "Rotate the data"),
         (lambda: ef.truncate(users.poisson, 1), "Give it a support"),
         (lambda: ef.truncate(F.Dirichlet(3), 0.1), "single numbers"),
     ],

@@ -98,6 +98,16 @@ def test_a_divergent_integral_is_nan(name, thetas):
         assert np.isnan(derive(getattr(computed, name), as_type(theta, float))[0])
 
 
+def test_an_h_that_underflows():
+    family = ef.Family(
+        T=lambda x: x, h=lambda x: 1 / jax.scipy.special.factorial(x), support=ef.support.Counts()
+    )
+    for rate in 2.0, 40.0:
+        close(flat(derive(family, np.log(rate))), rate)
+    value = derive(family, np.log(150))[0]
+    assert np.isnan(value) or np.isclose(value, 150, rtol=1e-8)
+
+
 def test_a_kink_and_two_far_peaks():
     close(computed.laplace.log_partition([-0.5, -40]), np.log([4, 0.05]))
     # The peaks of exp(−(x² − 900)²) have width 1/60.

@@ -214,6 +214,28 @@ def test_weights_summaries_and_decay():
         F.Poisson().prior(shape=7, rate=3).update([2.0, 2.0, 2.0], [1, 1, 0.5])
 
 
+def test_decay_forgets_the_free_shape_too():
+    def settle(count, shape):
+        prior = F.Normal().prior(mean=0.0, count=count, shape=shape, rate=shape)
+        return jax.lax.scan(lambda b, x: (b.update(x, decay=0.9), None), prior, np.sin(np.arange(400.0)))[0]
+
+    for count, shape in (1.0, 20.0), (30.0, 2.0):
+        close(settle(count, shape).params["shape"], 6.5)
+
+
+def test_moments_where_the_density_does_not_vanish_at_the_edge():
+    prior = ef.Conjugate(F.InverseGaussian(), (1.0, 2.0), 1.0)
+    close(prior.moments[0], np.mean(F.InverseGaussian().moments(prior.sample(KEY, 40_000))[0]), rtol=0.025)
+
+
+def test_a_masked_invalid_lane_leaves_a_shared_gradient_right():
+    def total(a):
+        values = jax.vmap(F.Bernoulli().prior(a=a, b=2.0).log_evidence)(np.array([[0, 1, 1], [0, np.nan, 1]]))
+        return jnp.sum(jnp.where(jnp.isnan(values), 0, values))
+
+    close(jax.grad(total)(2.0), 1 / 2 + 1 / 3 - 1 / 4 - 1 / 5 - 1 / 6)
+
+
 def test_a_fit_under_a_conjugate_prior_is_the_posterior_mode():
     for name in "Poisson", "Normal":
         family, given, x, *_ = CLOSED[name]

@@ -97,6 +97,7 @@ def test_entropy_needs_no_support_where_h_is_constant():
         (lambda: F.Dirichlet(3).cdf(np.zeros(3), np.ones(3)), "no order"),
         (lambda: F.Poisson().quantile(0.0, [0.5, 95]), r"q\[1\] must be a probability"),
         (lambda: F.Poisson().expect(0.0, 3), "must be a function"),
+        (lambda: F.Poisson().expect(0.0, lambda x: 1j * x), "imaginary parts"),
         (lambda: F.Poisson().sample(0, 0.0), r"jax\.random\.key"),
         (lambda: F.Poisson().sample(jax.random.split(KEY), 0.0), "one key"),
         (lambda: F.Poisson().sample(KEY, 0.0, 1e3), "whole numbers"),

@@ -1,5 +1,7 @@
 """Hyperparameters that are fitted with θ, and the likelihood-ratio test."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,6 +48,13 @@ def test_a_negative_binomial_shape_and_its_limit():
     close(ef.lr_test(F.Poisson().fit(narrow), limit).pvalue, 1)
 
 
+def test_a_faint_optimum_is_no_limit_in_float32():
+    x, weights = np.float32([0, 1, 2, 3, 4]), np.float32([9513479, 473307, 12951, 258, 4])
+    fit = F.NegativeBinomial().fit(x, weights, estimate="shape")
+    assert fit.status == ef.Status.CONVERGED
+    close(fit.family.hyper["shape"], 10.01, rtol=0.01)
+
+
 def test_a_users_family_and_gradients_in_the_data():
     family = ef.Family(
         T=lambda x, k: x**k,
@@ -75,6 +84,14 @@ def test_a_glm_against_the_fit_without_its_columns():
     larger = ef.glm.fit(F.Poisson(), D_X, D_Y)
     test = ef.lr_test(F.Poisson().fit(D_Y), larger)
     close([test.statistic, test.df], [larger.null_deviance - larger.deviance, 1])
+
+
+def test_a_gain_that_float32_cannot_resolve():
+    x, weights = np.float32([0, 1, 2, 3]), np.float32([4e6, 2e6, 1e6, 1e6])
+    small = F.Poisson().fit(x, weights)
+    large = dataclasses.replace(F.Normal().fit(x, weights), loglik=small.loglik + 2)
+    with pytest.raises(ValueError, match="rounding hides"):
+        ef.lr_test(small, large)
 
 
 def test_a_failed_lane_is_nan():

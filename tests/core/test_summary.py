@@ -50,6 +50,24 @@ def test_working_memory_does_not_grow_with_the_rows(family):
     assert program.memory_analysis().temp_size_in_bytes < 10**7
 
 
+@pytest.mark.parametrize("family", [ef.families.Poisson(), ef.families.Normal(), users.gamma])
+def test_a_million_merges_in_float32(family):
+    x = np.random.default_rng(0).poisson(20, (10**6, 1)).astype(np.float32) + 1
+    total, _ = jax.lax.scan(lambda s, one: (s + family.summarize(one), None), family.summarize(x[0]), x[1:])
+    exact = family.summarize(x[:, 0].astype(float))
+    close(flat([total.nobs, total.mean]), flat([exact.nobs, exact.mean]), rtol=1e-6)
+    close(family.fit(total).loglik, family.fit(exact).loglik, rtol=1e-4)
+
+
+def test_other_hyperparameters_are_caught_when_close_or_traced():
+    near, far = (ef.families.Laplace(1e9 + shift).summarize([1.0, 2]) for shift in (0, 500))
+    with pytest.raises(ValueError, match="other hyperparameters"):
+        near + far
+    assert np.isnan(jax.jit(lambda a, b: (a + b).mean)(near, far))
+    fits = jax.vmap(lambda place: ef.families.Laplace(place).fit(near))(np.array([1e9, 0]))
+    assert fits.status.tolist() == [ef.Status.CONVERGED, ef.Status.INVALID_DATA]
+
+
 def test_summaries_that_do_not_belong_together():
     with pytest.raises(ValueError, match="another family"):
         F.Poisson().summarize([1]) + F.Bernoulli().summarize([1])

@@ -24,6 +24,8 @@ _FAULTS = (
     "Swap them, or compare fits that are not nested by their aic.",
     "larger_fit has a lower log-likelihood than smaller_fit, {1.loglik} against {0.loglik}, so it does not "
     "contain it. Check that both saw the same data, or compare them by their aic.",
+    "The log-likelihoods, {0.loglik} and {1.loglik}, are so large that rounding hides their difference. "
+    "Fit in float64: jax.config.update('jax_enable_x64', True).",
 )
 
 
@@ -71,8 +73,9 @@ def lr_test(smaller_fit: Estimate, larger_fit: Estimate) -> LRTest:
     Likelihood-ratio test: statistic 5.787, df 1, p-value 0.01615
 
     Raises:
-        ValueError: if a fit is penalised, the numbers of observations differ, or the larger fit has no more
-            parameters or a lower likelihood. Under `jit`, or in only some lanes of a batch, these give NaN.
+        ValueError: if a fit is penalised, the numbers of observations differ, the larger fit has no more
+            parameters or a lower likelihood, or rounding hides the gain.
+            Under `jit`, or in only some lanes of a batch, these give NaN.
     """
     smaller, larger = _read(smaller_fit, "smaller_fit"), _read(larger_fit, "larger_fit")
     try:
@@ -114,6 +117,7 @@ def _compare(smaller: _Side, larger: _Side) -> tuple[LRTest, Array, Array]:
             jnp.abs(smaller.nobs - nobs) > jnp.minimum(64 * eps * nobs, 0.5 + 2 * eps * nobs),
             df <= 0,
             gain < -(eps**0.5) * (jnp.abs(larger.loglik) + nobs) - shortfall,
+            eps * jnp.abs(larger.loglik) > jnp.maximum(0.25, 0.05 * jnp.abs(gain)),
         ]
     )
     usable = compared & ~jnp.any(faults, axis=0)

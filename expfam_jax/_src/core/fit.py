@@ -22,6 +22,7 @@ from expfam_jax._src.core.prior import NormalPrior, flatten_prior, read_prior
 from expfam_jax._src.core.summary import (
     Summary,
     check_same_family,
+    checked_against,
     log_likelihood,
     mean_about,
     raise_for_sample,
@@ -206,7 +207,7 @@ def _fit(
 ) -> Fit:
     form = family._form
     prior = None if given is None else flatten_prior(given, form.layout)
-    summary = x if isinstance(x, Summary) else summarize(form, x, weights)
+    summary = checked_against(form, x) if isinstance(x, Summary) else summarize(form, x, weights)
     count, mean, log_base, low, high, valid = summary._tally
     valid &= count > 0 if prior is None else prior.is_valid()
     if (centre := summary._centre) is None:

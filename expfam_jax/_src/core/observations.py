@@ -125,6 +125,7 @@ def explain_observation(form: Form, x: np.ndarray, where: str) -> str:
         takes = definition.support._describe() + known
         return f"{where} is {shown}, but {definition.label} takes {takes}. {remedy}"
     if not jnp.isfinite(form.statistic(jnp.asarray(x))).all():
+        remedy += " If T merely overflows, rescale the data."
         return f"{where} is {shown}, where T of {definition.label} is not finite in {x.dtype}. {remedy}"
     reason = (
         "h is 0 or not finite there"

@@ -1,10 +1,7 @@
 """Sufficient statistics: all that a fit needs from the data, in memory that does not grow with it."""
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,23 +29,20 @@ from expfam_jax._src.core.observations import (
     kept_log_density,
     where_possible,
 )
+from expfam_jax._src.core.tally import (
+    BLOCK_ENTRIES,
+    Exact,
+    Tally,
+    blend,
+    centre_of,
+    column_bounds,
+    column_means,
+    merge,
+    weights_of,
+)
 from expfam_jax._src.solve.implicit import shield
 from expfam_jax._src.special.products import inner
-
-_BLOCK_ENTRIES = 2**18
-
-
-class Tally(NamedTuple):
-    """Running statistics of T over weighted rows."""
-
-    nobs: Array
-    mean: Array
-    log_base: Array
-    """Σ weight · log h(x)."""
-    low: Array
-    high: Array
-    """Bounds on each statistic, which are equal exactly if it is constant."""
-    valid: Array
+from expfam_jax._src.special.sums import add_exactly
 
 
 @pytree
@@ -63,6 +57,8 @@ class Summary:
 
     _form: Form
     _tally: Tally
+    _rounding: tuple[Array, Array, Array]
+    """What must be added to the tally's first three fields to make them exact, after many merges."""
     _centre: Array | None
     """Where the family can translate, the tally's mean is that of T(x − centre), so no digits cancel."""
 
@@ -80,6 +76,11 @@ class Summary:
         if not isinstance(other, Summary):
             return NotImplemented
         check_same_family(self._form, other._form)
+        if self.nobs.shape != other.nobs.shape:
+            raise ValueError(
+                f"These Summaries are batches of shapes {self.nobs.shape} and {other.nobs.shape}. "
+                "To add one to each of a batch, use jax.vmap(lambda each: each + one)(batch)."
+            )
         return _add(self, other)
 
     def __radd__(self, other: Any) -> "Summary":
@@ -98,12 +99,26 @@ def check_same_family(form: Form, other: Form) -> None:
     same = form.definition == other.definition
     for name in form.hyper if same else ():
         ours, theirs = concrete(form.hyper[name]), concrete(other.hyper[name])
-        same &= ours is None or theirs is None or np.allclose(ours, theirs, rtol=1e-6, atol=0)
+        same &= ours is None or theirs is None or bool(_are_equal(ours, theirs))
     if not same:
         raise ValueError(
             f"This Summary was made by another family than {form.definition.label}, "
             "or at other hyperparameters. Use one family object throughout."
         )
+
+
+def _are_equal(a: Any, b: Any) -> Any:
+    """Compare two hyperparameters in the coarser of their precisions."""
+    coarse = np.float32 if np.float32 in (jnp.result_type(a), jnp.result_type(b)) else float_type()
+    return (a.astype(coarse) == b.astype(coarse)).all()
+
+
+def checked_against(form: Form, summary: Summary) -> Summary:
+    """Return the summary, invalid if it was made at other hyperparameters. These may be traced."""
+    valid = summary._tally.valid
+    for name, value in form.hyper.items():
+        valid &= _are_equal(value, summary._form.hyper[name])
+    return dataclasses.replace(summary, _tally=summary._tally._replace(valid=valid))
 
 
 def read_sample(form: Form, x: Any, weights: Any, dtype: np.dtype | None = None) -> tuple[Form, Any, Any]:
@@ -122,7 +137,7 @@ def read_sample(form: Form, x: Any, weights: Any, dtype: np.dtype | None = None)
 
 def block_rows(form: Form) -> int:
     """Return how many observations to take at a time."""
-    return form.block or max(1, _BLOCK_ENTRIES // form.layout.size)
+    return form.block or max(1, BLOCK_ENTRIES // form.layout.size)
 
 
 def is_usable(form: Form, x: Array) -> Array:
@@ -134,7 +149,7 @@ def is_usable(form: Form, x: Array) -> Array:
 @full_precision
 def summarize(form: Form, x: Array, weights: Array | None) -> Summary:
     """Gather the sufficient statistics of `x`."""
-    centre = None if form.definition.hooks.translate is None else _centre(*lax.stop_gradient((x, weights)))
+    centre = None if form.definition.hooks.translate is None else centre_of(*lax.stop_gradient((x, weights)))
 
     def terms(row: Array) -> tuple[Array, Array, Array, Array]:
         usable, centred = is_usable(form, row), row if centre is None else row - centre
@@ -142,85 +157,21 @@ def summarize(form: Form, x: Array, weights: Array | None) -> Summary:
         return usable, statistic, where_possible(usable, Form.log_base, form, centred), form.statistic(row)
 
     def tally(block: tuple[Array, Array | None], fresh: Array | None) -> Tally:
-        rows, given = block[0], _weights_of(*block)
+        rows, given = block[0], weights_of(*block)
         usable, statistics, log_bases, raw = jax.vmap(terms)(rows)
         valid = jnp.all(is_weight(given) & (usable | (given == 0)))
         # With no weights an unusable row spoils the whole, so no time is spent on leaving it out.
         kept = weights is None or usable & is_weight(given)
         weight = jnp.where(kept & (True if fresh is None else fresh), given, 0)
-        low, high = _by_column(functools.partial(_bounds, weight > 0), lax.stop_gradient(raw)).T
+        low, high = column_bounds(lax.stop_gradient(raw), None if weights is None else weight > 0)
         log_base = jnp.sum(weight * jnp.where(jnp.isinf(log_bases) & (weight == 0), 0, log_bases))
-        return Tally(jnp.sum(weight), _mean(statistics, weight, kept), log_base, low, high, valid)
+        return Tally(jnp.sum(weight), column_means(statistics, weight, kept), log_base, low, high, valid)
 
-    return Summary(form, reduce_blocks(tally, (x, weights), block_rows(form), _merge), centre)
+    def exactly(block: tuple[Array, Array | None], fresh: Array | None) -> Exact:
+        return (part := tally(block, fresh)), jax.tree.map(jnp.zeros_like, part[:3])
 
-
-def _bounds(live: Array, column: Array) -> Array:
-    """Return bounds on the live entries that meet if those are equal. They cost less than the range."""
-    # A gather would keep XLA from compiling a scan over single points as one loop.
-    first = column[0] if len(column) == 1 else column[jnp.argmax(live)]
-    width = jnp.where(jnp.all((column == first) | ~live), 0, jnp.inf)
-    first, width = jnp.where(jnp.any(live), first, 0), jnp.where(jnp.any(live), width, -jnp.inf)
-    return jnp.stack([first - width, first + width])
-
-
-def _weights_of(rows: Array, weights: Array | None) -> Array:
-    return jnp.ones(len(rows), rows.dtype) if weights is None else weights
-
-
-def _centre(x: Array, weights: Array | None) -> Array:
-    """Return the weighted mean of x, which stays finite whatever invalid rows there are."""
-
-    def part(block: tuple[Array, Array | None], fresh: Array | None) -> tuple[Array, Array]:
-        rows, given = block[0].reshape(len(block[0]), -1), _weights_of(*block)
-        weight = jnp.where(is_weight(given) & (True if fresh is None else fresh), given, 0)
-        return _mean(jnp.where(jnp.isfinite(rows), rows, 0), weight), jnp.sum(weight)
-
-    limit = max(1, _BLOCK_ENTRIES // math.prod(x.shape[1:]))
-    mean, _ = reduce_blocks(part, (x, weights), limit, lambda a, b: (blend(*a, *b), a[1] + b[1]))
-    return mean.reshape(x.shape[1:])
-
-
-def _mean(values: Array, weights: Array, usable: Array | bool = True) -> Array:
-    """Return the weighted mean of each column. A second pass removes the rounding of the first."""
-    share = _share(weights, jnp.sum(weights))
-
-    def mean(column: Array) -> Array:
-        column = jnp.where(usable, column, 0)
-        rough = lax.stop_gradient(jnp.sum(share * column))
-        return rough + jnp.sum(share * (column - rough))
-
-    return _by_column(mean, values)
-
-
-def _by_column(reduce: Callable[[Array], Array], table: Array) -> Array:
-    """Reduce each column, and stack the results."""
-    if table.shape[1] > observations.FEW_STATISTICS:
-        return jax.vmap(reduce, 1)(table)
-    return jnp.stack([reduce(table[:, index]) for index in range(table.shape[1])])
-
-
-def _share(part: Array, whole: Array) -> Array:
-    return part / jnp.where(whole > 0, whole, 1)
-
-
-def blend(a: Array, a_count: Array, b: Array, b_count: Array) -> Array:
-    """Return the weighted mean of two means. Starting from the heavier keeps its digits."""
-    count = a_count + b_count
-    return jnp.where(
-        a_count >= b_count, a + _share(b_count, count) * (b - a), b + _share(a_count, count) * (a - b)
-    )
-
-
-def _merge(a: Tally, b: Tally) -> Tally:
-    return Tally(
-        a.nobs + b.nobs,
-        blend(a.mean, a.nobs, b.mean, b.nobs),
-        a.log_base + b.log_base,
-        jnp.minimum(a.low, b.low),
-        jnp.maximum(a.high, b.high),
-        a.valid & b.valid,
-    )
+    total, rounding = reduce_blocks(exactly, (x, weights), block_rows(form), merge)
+    return Summary(form, total, rounding, centre)
 
 
 def displacement(form: Form, total: Array, count: Array | float, by: Array) -> Array:
@@ -236,16 +187,17 @@ def displacement(form: Form, total: Array, count: Array | float, by: Array) -> A
     return sum((transposed(part)[0] - part for part in parts), count * (form.statistic(by) - origin))
 
 
-def _recentre(summary: Summary, by: Array) -> Tally:
+def _recentre(summary: Summary, by: Array) -> Exact:
     """Return the tally of x + `by`."""
-    tally = summary._tally
-    return tally._replace(mean=tally.mean + displacement(summary._form, tally.mean, 1, by))
+    tally, (nobs, lost, log_base) = summary._tally, summary._rounding
+    mean, lost = add_exactly(tally.mean, lost, displacement(summary._form, tally.mean, 1, by))
+    return tally._replace(mean=mean), (nobs, lost, log_base)
 
 
 def mean_about(summary: Summary, centre: Array | None) -> Array:
     """Return the mean of T(x − centre), or of T(x) where the family cannot translate."""
     if summary._centre is not None and centre is not None:
-        return _recentre(summary, summary._centre - centre).mean
+        return _recentre(summary, summary._centre - centre)[0].mean
     # Rounding must not move the mean of equal values off the edge that they are on.
     _, mean, _, low, high, _ = summary._tally
     return mean + lax.stop_gradient(jnp.where(low == high, low - mean, 0))
@@ -253,7 +205,7 @@ def mean_about(summary: Summary, centre: Array | None) -> Array:
 
 @full_precision
 def _uncentred_mean(summary: Summary) -> Array:
-    tally = summary._tally if summary._centre is None else _recentre(summary, summary._centre)
+    tally = summary._tally if summary._centre is None else _recentre(summary, summary._centre)[0]
     return jnp.where(tally.valid & (tally.nobs > 0), tally.mean, jnp.nan)
 
 
@@ -261,13 +213,12 @@ def _uncentred_mean(summary: Summary) -> Array:
 @full_precision
 def _add(first: Summary, second: Summary) -> Summary:
     def add(pair: tuple[Summary, Summary]) -> Summary:
-        a, b = pair
+        a, b = pair[0], checked_against(pair[0]._form, pair[1])
         if a._centre is None or b._centre is None:
-            return dataclasses.replace(a, _tally=_merge(a._tally, b._tally))
+            return Summary(a._form, *merge((a._tally, a._rounding), (b._tally, b._rounding)), None)
         centre = lax.stop_gradient(blend(a._centre, a.nobs, b._centre, b.nobs))
-        return Summary(
-            a._form, _merge(_recentre(a, a._centre - centre), _recentre(b, b._centre - centre)), centre
-        )
+        tallies = _recentre(a, a._centre - centre), _recentre(b, b._centre - centre)
+        return Summary(a._form, *merge(*tallies), centre)
 
     return map_lanes(add, (first, second), first.nobs.ndim)
 

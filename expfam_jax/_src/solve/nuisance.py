@@ -123,7 +123,8 @@ def _descend(joint: Joint, chart: _Chart, point: Array) -> _Attempt:
 def _is_level(here: Profile) -> Array:
     """Return for which entries the loss has nothing more to give, or less than rounding would hide."""
     eps, slope, curvature = epsilon(here.value), jnp.abs(here.gradient), jnp.diag(here.hessian)
-    little = jnp.minimum(10 * here.noise + eps**0.75, eps**0.25)
+    # Rare events give true slopes far below eps, so only the measured noise may excuse much more than that.
+    little = jnp.minimum(10 * here.noise + max(eps / 16, 2e-12), eps**0.25)
     # A small slope that is about to grow is the foot of a long descent, not its end.
     dying = curvature >= slope / 4 - 3 * here.noise - eps
     return (slope <= little) & (jnp.abs(curvature) <= 4 * little) & (here.noise <= little) & dying

@@ -58,3 +58,16 @@ def moments(surface: Surface, pairs: Pairs, order: int, method: str) -> Finding:
                 f"and {method} gives {found[worst]:.5g}.",
             )
     return Finding("pass", f"by {method}")
+
+
+def have_one_shape(first: Nodes, second: Nodes) -> bool:
+    """Return whether two sets of nodes agree beyond two moments: on T's characteristic function."""
+    centre = first.mean(first.statistics)[0]
+    spread = np.sqrt(np.abs(first.mean((first.statistics - centre) ** 2)[0])) + 1e-6 * (1 + np.abs(centre))
+
+    def waves(nodes: Nodes) -> tuple[np.ndarray, np.ndarray]:
+        phases = 2 * (nodes.statistics - centre) / spread
+        return nodes.mean(np.hstack([np.cos(phases), np.sin(phases)]))
+
+    (ours, our_chance), (theirs, their_chance) = waves(first), waves(second)
+    return bool(np.all(np.abs(ours - theirs) <= our_chance + their_chance + 0.01))

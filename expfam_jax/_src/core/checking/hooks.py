@@ -74,6 +74,7 @@ def _verdicts(surface: Surface, case: Case, is_start: bool) -> Iterator[tuple[st
     if draws is not None and form.definition.hooks.sample:
         pairs = [(point, from_draws(form, draws))]
         matches = all(agreement.moments(surface, pairs, order, "").verdict == "pass" for order in (1, 2))
+        matches = matches and (nodes is None or agreement.have_one_shape(nodes, pairs[0][1]))
         yield "sample", matches and bool(_all_in_support(form, draws))
     # The usual parameters need not cover the domain, as a variance does not where x is bounded.
     if "from_params" in found and np.isnan(found["from_params"]).any() and not is_start:

@@ -18,7 +18,7 @@ from expfam_jax._src.core.definition import Definition
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.integration.measure import is_integrable
-from expfam_jax._src.core.support import Bound, Counts, Finite, Interval, Support
+from expfam_jax._src.core.support import Bound, Circle, Counts, Finite, Interval, Support
 from expfam_jax._src.solve.implicit import shield
 
 _SIDES = ("low", "high")
@@ -72,13 +72,15 @@ def _value(end: Bound, hyper: Mapping[str, Any]) -> Any:
 
 
 def _check_overlap(definition: Definition, bounds: dict[str, Any], ends: dict[str, Any]) -> None:
-    """Raise if the bounds are known to leave nothing."""
+    """Raise if the bounds are known to leave nothing, or to wrap round a circle."""
     known = [concrete(value) for value in (*(ends | bounds).values(), *ends.values())]
     if any(value is None for value in known):
         return
     low, high, first, last = np.broadcast_arrays(*(np.asarray(value) for value in known))
-    low, high = np.maximum(low, first), np.minimum(high, last)
     support: Any = definition.support
+    if isinstance(support, Circle) and np.any(np.abs([low, high]) > np.pi * (1 + 1e-6)):
+        raise ValueError("Angles are truncated within −π to π. Rotate the data so that the arc lies there.")
+    low, high = np.maximum(low, first), np.minimum(high, last)
     if isinstance(support, Counts):
         low, high = np.ceil(low), np.floor(high)
     if not np.all(low <= high if isinstance(support, Counts | Finite) else low < high):

@@ -10,8 +10,11 @@ from jax import Array, lax
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.definition import Function, scalar
 from expfam_jax._src.core.form import Form
-from expfam_jax._src.core.summary import Summary, blend, displacement, mean_about
+from expfam_jax._src.core.summary import Summary, displacement, mean_about
+from expfam_jax._src.core.tally import blend
+from expfam_jax._src.solve.implicit import shield
 from expfam_jax._src.special.products import inner
+from expfam_jax._src.special.sums import add_exactly
 
 if TYPE_CHECKING:
     from expfam_jax._src.core.family import Family
@@ -98,15 +101,17 @@ class Belief:
         return dataclasses.replace(self._plus(change, 0), centre=centre)
 
     def discounted(self, decay: Decay) -> "Belief":
-        """Return the belief with τ and n₀ multiplied by the decay."""
+        """Return the belief with its totals multiplied by the decay. A user's `log_base` stays as it is."""
         # A product rounds against the whole total, and a subtraction against what it takes away.
         gentle = decay.kept > 0.5
         scale, lost = jnp.where(gentle, 1, decay.kept), jnp.where(gentle, decay.lost, 0)
         scaled = dataclasses.replace(
             self,
             totals=_times(self.totals, scale),
-            rounding=_times(self.rounding, lax.stop_gradient(decay.kept)),
+            rounding=jax.tree.map(lambda part: lax.stop_gradient(decay.kept) * part, self.rounding),
         )
+        if (extra := self.totals.extra) is not None:
+            scaled = dataclasses.replace(scaled, totals=scaled.totals._replace(extra=decay.kept * extra))
         valid = (decay.kept >= 0) & (decay.lost >= 0)
         return scaled._plus(-lost * self.totals.tau, -lost * self.totals.n0).only_if(valid)
 
@@ -120,11 +125,12 @@ class Belief:
 
     def only_if(self, valid: Array) -> "Belief":
         """Return the belief, with τ and n₀ NaN unless `valid`."""
-        return dataclasses.replace(self, totals=_times(self.totals, jnp.where(valid, 1, jnp.nan)))
+        live = shield(valid, self)
+        return dataclasses.replace(live, totals=_plus_nan_unless(valid, live.totals))
 
     def _plus(self, tau: Array, n0: Array | float) -> "Belief":
-        tau, tau_rounding = _add_exactly(self.totals.tau, self.rounding.tau, tau)
-        n0, n0_rounding = _add_exactly(self.totals.n0, self.rounding.n0, jnp.asarray(n0, tau.dtype))
+        tau, tau_rounding = add_exactly(self.totals.tau, self.rounding.tau, tau)
+        n0, n0_rounding = add_exactly(self.totals.n0, self.rounding.n0, jnp.asarray(n0, tau.dtype))
         return dataclasses.replace(
             self,
             totals=self.totals._replace(tau=tau, n0=n0),
@@ -139,20 +145,10 @@ def plain_belief(family: "Family", totals: Totals, log_base: Function | None = N
     return Belief(family, totals, jax.tree.map(jnp.zeros_like, totals), centre, log_base)
 
 
+def _plus_nan_unless(valid: Array, totals: Totals) -> Totals:
+    poison = jnp.where(valid, 0, jnp.nan)
+    return totals._replace(tau=totals.tau + poison, n0=totals.n0 + poison)
+
+
 def _times(totals: Totals, factor: Any) -> Totals:
     return totals._replace(tau=factor * totals.tau, n0=factor * totals.n0)
-
-
-def _add_exactly(total: Array, rounding: Array, term: Array) -> tuple[Array, Array]:
-    """Add a term to total + rounding, and return the sum in the same form, at twice the precision."""
-    rough, error = _two_sum(total, term)
-    return _two_sum(rough, rounding + error)
-
-
-def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """Return a + b as it rounds, and what that leaves out (Knuth)."""
-    # Given a constant, XLA would simplify (a + b) − b to a, and so the error to 0.
-    a, b = lax.optimization_barrier((a, b))
-    total = lax.optimization_barrier(a + b)
-    share = total - a
-    return total, lax.stop_gradient((a - (total - share)) + (b - share))

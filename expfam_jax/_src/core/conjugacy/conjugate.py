@@ -48,7 +48,7 @@ class Conjugate:
         family: any `ef.Family`.
         tau: the sum of T(x) over imagined observations, shaped like θ.
         n0: their number. With `tau`, it sets the precision that updates keep.
-        log_base: θ → a term of the log density, which no update changes.
+        log_base: θ → a term of the log density, which no update changes. It must leave one smooth peak.
     """
 
     __slots__ = ("_belief",)
@@ -101,7 +101,10 @@ class Conjugate:
 
     @property
     def moments(self) -> Natural:
-        """E[∇A(θ)], the mean of T(x) for a new observation. Without `log_base` it is τ/n₀."""
+        """E[∇A(θ)], the mean of T(x) for a new observation.
+
+        Without `log_base` it is τ/n₀, if the density vanishes at the edge of the domain.
+        """
         return self._describe(inference.moments, "The mean of T(x) may not be finite, so it is NaN")
 
     @property

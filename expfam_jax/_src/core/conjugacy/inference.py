@@ -19,6 +19,7 @@ from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.summary import Summary, block_rows, is_usable, log_likelihood, mean_about, summarize
 from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.special.products import inner
+from expfam_jax._src.special.quadrature import error_limit
 
 Law = Closed | Grid | Laplace
 """A belief with its normaliser. Each has `valid`, and `complaint()` to say why it is not."""
@@ -79,7 +80,13 @@ def moments(law: Law) -> Array:
     belief = law.belief
     if not belief.is_plain or (isinstance(law, Closed) and law.hook.moments is not None):
         return law.moments()
-    return belief.uncentred(belief.totals.tau / jnp.maximum(belief.totals.n0, 0), 1)
+    ratio = belief.uncentred(belief.totals.tau / jnp.maximum(belief.totals.n0, 0), 1)
+    if not (isinstance(law, Grid) and law.peak.shape.bounded):
+        return ratio
+    # τ/n₀ comes from an integration by parts, and so holds only if the density vanishes at the domain's edge.
+    summed = law.moments()
+    differs = jnp.abs(summed - ratio) > error_limit(ratio) * (jnp.abs(summed) + jnp.abs(ratio))
+    return jnp.where(differs, summed, ratio)
 
 
 @jax.jit
@@ -117,13 +124,15 @@ def log_evidence(before: Law, after: Law, summary: Summary, rows: tuple[Array, A
 
     At the middle of the posterior no term is of the size of n₀, as each normaliser is.
     """
+    valid, given = before.valid & after.valid, before.belief
+    before, after, summary = shield(valid, (before, after, summary))
     form, centre, theta = after.belief.form, after.belief.centre, lax.stop_gradient(after.anchor())
     linear = inner(theta, mean_about(summary, centre)) - form.cumulant(theta)
     likelihood = summary.nobs * linear + summary._tally.log_base
     if rows is not None and form.definition.hooks.log_prob is not None:
         likelihood = with_value(likelihood, log_likelihood(*lax.stop_gradient((form, theta, centre, *rows))))
     value = likelihood + (before.log_prob(before.belief.centred(theta, centre)) - after.log_prob(theta))
-    return _unless_invalid(before.valid & after.valid, value, after.belief)
+    return _unless_invalid(valid, value, given)
 
 
 @jax.jit

@@ -18,6 +18,7 @@ from expfam_jax._src.core.observations import check_one_distribution, obeys_cons
 from expfam_jax._src.core.summary import (
     Summary,
     check_same_family,
+    checked_against,
     raise_for_sample,
     read_sample,
     summarize,
@@ -169,10 +170,6 @@ def _read_summary(form: Form, summary: Summary, weights: Any, dtype: np.dtype) -
     check_same_family(form, summary._form)
     if is_false(summary._tally.valid):
         raise ValueError("This Summary holds invalid data. Call summarize outside jit to see which row.")
-    # Hyperparameters that are being traced could not be compared above.
-    pairs = zip(jax.tree.leaves(form), jax.tree.leaves(summary._form), strict=True)
-    valid = summary._tally.valid
-    for ours, theirs in pairs:
-        valid &= jnp.allclose(ours, theirs, rtol=1e-6, atol=0)
-    form, tally, centre = cast((form, summary._tally._replace(valid=None), summary._centre), dtype)  # type: ignore[arg-type]
-    return Summary(form, tally._replace(valid=valid), centre)
+    summary = checked_against(form, summary)
+    tally, rounding, centre = cast((summary._tally, summary._rounding, summary._centre), dtype)
+    return Summary(cast(form, dtype), tally._replace(valid=summary._tally.valid), rounding, centre)

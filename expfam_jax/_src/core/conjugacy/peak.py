@@ -19,7 +19,7 @@ from expfam_jax._src.core.summary import block_rows
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.special.matrices import whitener
 
-NO_PEAK = "no peak of its density was found inside the domain of θ"
+NO_PEAK = "no smooth peak of its density was found inside the domain of θ"
 _MOST_REDRAWS = 1000
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.core.definition import Definition
 from expfam_jax._src.core.integration.continuum import Continuum, Terms
 from expfam_jax._src.core.integration.lattice import Lattice
@@ -140,9 +141,13 @@ def weigh(space: Space, integrand: Integrand, up_to: Array | None = None) -> Wei
     live = heights > heights[best] + math.log(jnp.finfo(weights.dtype).tiny)
     # An idle node moves to the heaviest, since overflow where it was would reach the gradient.
     terms = evaluate(jnp.where(live.reshape(-1, *[1] * (points.ndim - 1)), points, points[best][None]))
-    ratios = (
-        jnp.where(live, weights, 0) / weights[best] * jnp.exp(integrand.exponent(terms - terms[best][None]))
-    )
+    # XLA may have simplified an underflow away in the search and not here, as in log(1 / exp(y)).
+    lost = live & ~jnp.all(jnp.isfinite(terms[:, : len(integrand.slopes)]), axis=1)
+    scaled = jnp.where(live, weights, 0) / weights[best]
+    missing = jnp.sum(jnp.where(lost, jnp.abs(scaled) * jnp.exp(heights - heights[best]), 0))
+    accurate &= missing <= epsilon(weights) ** 0.7
+    terms = jnp.where(lost[:, None], terms[best][None], terms)
+    ratios = jnp.where(lost, 0, scaled) * jnp.exp(integrand.exponent(terms - terms[best][None]))
     rest = jnp.sum(jnp.where(jnp.arange(len(ratios)) == best, 0, ratios))
     log_total = integrand.exponent(terms[best][None])[0] + jnp.log(weights[best]) + jnp.log1p(rest)
     return Weighed(log_total, ratios / (1 + rest), terms, accurate, ceiling)
@@ -171,7 +176,9 @@ def expectation(form: "Form", theta: Array, function: Callable[[Array], Any], sm
         space = space._replace(exact=1024)
 
     def floats(x: Array) -> Any:
-        return jax.tree.map(functools.partial(jnp.asarray, dtype=theta.dtype), function(x))
+        if any(map(jnp.iscomplexobj, jax.tree.leaves(value := function(x)))):
+            raise TypeError("f returned complex numbers. Return their real and imaginary parts as a pair.")
+        return jax.tree.map(functools.partial(jnp.asarray, dtype=theta.dtype), value)
 
     def terms(x: Array) -> Array:
         return jnp.append(density.terms(x), ravel_pytree(floats(x))[0])

@@ -1,0 +1,109 @@
+"""Weighted means of columns, taken and merged so that neither many rows nor many merges cost digits."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.batching import choose, reduce_blocks
+from expfam_jax._src.core.observations import FEW_STATISTICS, is_weight
+from expfam_jax._src.special.sums import add_exactly
+
+BLOCK_ENTRIES = 2**18
+
+
+class Tally(NamedTuple):
+    """Running statistics of T over weighted rows."""
+
+    nobs: Array
+    mean: Array
+    log_base: Array
+    """Σ weight · log h(x)."""
+    low: Array
+    high: Array
+    """Bounds on each statistic, which are equal exactly if it is constant."""
+    valid: Array
+
+
+Exact = tuple[Tally, tuple[Array, Array, Array]]
+"""A tally and its rounding."""
+
+
+def column_bounds(table: Array, live: Array | None) -> Array:
+    """Return the `low` and the `high` of a tally."""
+    return _by_column(functools.partial(_bounds, live), table).T
+
+
+def _bounds(live: Array | None, column: Array) -> Array:
+    """Return bounds on the live entries that meet if those are equal. They cost less than the range."""
+    # A gather would keep XLA from compiling a scan over single points as one loop.
+    first = column[0] if live is None or len(column) == 1 else column[jnp.argmax(live)]
+    width = jnp.where(jnp.all(column == first, where=live), 0, jnp.inf)
+    if live is not None:
+        first, width = jnp.where(jnp.any(live), first, 0), jnp.where(jnp.any(live), width, -jnp.inf)
+    return jnp.stack([first - width, first + width])
+
+
+def weights_of(rows: Array, weights: Array | None) -> Array:
+    return jnp.ones(len(rows), rows.dtype) if weights is None else weights
+
+
+def centre_of(x: Array, weights: Array | None) -> Array:
+    """Return the weighted mean of x, which stays finite whatever invalid rows there are."""
+
+    def part(block: tuple[Array, Array | None], fresh: Array | None) -> tuple[Array, Array]:
+        rows, given = block[0].reshape(len(block[0]), -1), weights_of(*block)
+        weight = jnp.where(is_weight(given) & (True if fresh is None else fresh), given, 0)
+        return column_means(jnp.where(jnp.isfinite(rows), rows, 0), weight), jnp.sum(weight)
+
+    limit = max(1, BLOCK_ENTRIES // math.prod(x.shape[1:]))
+    mean, _ = reduce_blocks(part, (x, weights), limit, lambda a, b: (blend(*a, *b), a[1] + b[1]))
+    return mean.reshape(x.shape[1:])
+
+
+def column_means(values: Array, weights: Array, usable: Array | bool = True) -> Array:
+    """Return the weighted mean of each column. A second pass removes the rounding of the first."""
+    share = _share(weights, jnp.sum(weights))
+
+    def mean(column: Array) -> Array:
+        column = jnp.where(usable, column, 0)
+        rough = lax.stop_gradient(jnp.sum(share * column))
+        return rough + jnp.sum(share * (column - rough))
+
+    return _by_column(mean, values)
+
+
+def _by_column(reduce: Callable[[Array], Array], table: Array) -> Array:
+    """Reduce each column, and stack the results."""
+    if table.shape[1] > FEW_STATISTICS:
+        return jax.vmap(reduce, 1)(table)
+    return jnp.stack([reduce(table[:, index]) for index in range(table.shape[1])])
+
+
+def _share(part: Array, whole: Array) -> Array:
+    return part / jnp.where(whole > 0, whole, 1)
+
+
+def blend(a: Array, a_count: Array, b: Array, b_count: Array) -> Array:
+    """Return the weighted mean of two means. Starting from the heavier keeps its digits."""
+    count = a_count + b_count
+    return jnp.where(
+        a_count >= b_count, a + _share(b_count, count) * (b - a), b + _share(a_count, count) * (a - b)
+    )
+
+
+def merge(first: Exact, second: Exact) -> Exact:
+    """Add the lighter tally to the heavier, so that a million small steps lose no digits."""
+    (a, lost), (b, missing) = choose(first[0].nobs >= second[0].nobs, (first, second), (second, first))
+    gap = (b.mean - a.mean) + (missing[1] - lost[1])
+    sums, rounding = zip(
+        add_exactly(a.nobs, lost[0] + missing[0], b.nobs),
+        add_exactly(a.mean, lost[1], _share(b.nobs, a.nobs + b.nobs) * gap),
+        add_exactly(a.log_base, lost[2] + missing[2], b.log_base),
+        strict=True,
+    )
+    return Tally(*sums, jnp.minimum(a.low, b.low), jnp.maximum(a.high, b.high), a.valid & b.valid), rounding

@@ -1,0 +1,18 @@
+"""Running sums at twice the working precision."""
+
+from jax import Array, lax
+
+
+def add_exactly(total: Array, rounding: Array, term: Array) -> tuple[Array, Array]:
+    """Add a term to total + rounding, and return the sum in the same form, at twice the precision."""
+    rough, error = _two_sum(total, term)
+    return _two_sum(rough, rounding + error)
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """Return a + b as it rounds, and what that leaves out (Knuth)."""
+    # Given a constant, XLA would simplify (a + b) − b to a, and so the error to 0.
+    a, b = lax.optimization_barrier((a, b))
+    total = lax.optimization_barrier(a + b)
+    share = total - a
+    return total, lax.stop_gradient((a - (total - share)) + (b - share))
