@@ -157,7 +157,7 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = ()) 
     result = _fit(cast(family, dtype), x, weights, prior, names)
 
     status = concrete(result.status)
-    if status is None or status <= Status.BOUNDARY:
+    if status is None or is_converged(status):
         return result
     if status != Status.INVALID_DATA:
         warn(_explain(result, Status(int(status)), dtype))

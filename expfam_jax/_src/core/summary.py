@@ -156,7 +156,7 @@ def summarize(form: Form, x: Array, weights: Array | None) -> Summary:
         statistic = Form.statistic(*shield(usable, (form, centred)))
         return usable, statistic, where_possible(usable, Form.log_base, form, centred), form.statistic(row)
 
-    def tally(block: tuple[Array, Array | None], fresh: Array | None) -> Tally:
+    def tally(block: tuple[Array, Array | None], fresh: Array | None) -> Exact:
         rows, given = block[0], weights_of(*block)
         usable, statistics, log_bases, raw = jax.vmap(terms)(rows)
         valid = jnp.all(is_weight(given) & (usable | (given == 0)))
@@ -165,12 +165,10 @@ def summarize(form: Form, x: Array, weights: Array | None) -> Summary:
         weight = jnp.where(kept & (True if fresh is None else fresh), given, 0)
         low, high = column_bounds(lax.stop_gradient(raw), None if weights is None else weight > 0)
         log_base = jnp.sum(weight * jnp.where(jnp.isinf(log_bases) & (weight == 0), 0, log_bases))
-        return Tally(jnp.sum(weight), column_means(statistics, weight, kept), log_base, low, high, valid)
+        sums = jnp.sum(weight), column_means(statistics, weight, kept), log_base
+        return Tally(*sums, low, high, valid), jax.tree.map(jnp.zeros_like, sums)
 
-    def exactly(block: tuple[Array, Array | None], fresh: Array | None) -> Exact:
-        return (part := tally(block, fresh)), jax.tree.map(jnp.zeros_like, part[:3])
-
-    total, rounding = reduce_blocks(exactly, (x, weights), block_rows(form), merge)
+    total, rounding = reduce_blocks(tally, (x, weights), block_rows(form), merge)
     return Summary(form, total, rounding, centre)
 
 

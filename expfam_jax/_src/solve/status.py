@@ -3,6 +3,7 @@
 import enum
 import inspect
 import warnings
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +31,7 @@ class ConvergenceWarning(UserWarning):
     """A fit ended without converging."""
 
 
-def is_converged(status: Array) -> Array:
+def is_converged(status: Array | np.ndarray) -> Any:
     """Return whether a status stands for a usable optimum."""
     return status <= Status.BOUNDARY.value
 

@@ -1,7 +1,7 @@
 """The density exp(⟨τ, θ⟩ − n₀A(θ) + log_base(θ)) before it is normalised, and how data change it."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -105,15 +105,14 @@ class Belief:
         # A product rounds against the whole total, and a subtraction against what it takes away.
         gentle = decay.kept > 0.5
         scale, lost = jnp.where(gentle, 1, decay.kept), jnp.where(gentle, decay.lost, 0)
+        tau, n0, extra = self.totals
         scaled = dataclasses.replace(
             self,
-            totals=_times(self.totals, scale),
+            totals=Totals(scale * tau, scale * n0, None if extra is None else decay.kept * extra),
             rounding=jax.tree.map(lambda part: lax.stop_gradient(decay.kept) * part, self.rounding),
         )
-        if (extra := self.totals.extra) is not None:
-            scaled = dataclasses.replace(scaled, totals=scaled.totals._replace(extra=decay.kept * extra))
         valid = (decay.kept >= 0) & (decay.lost >= 0)
-        return scaled._plus(-lost * self.totals.tau, -lost * self.totals.n0).only_if(valid)
+        return scaled._plus(-lost * tau, -lost * n0).only_if(valid)
 
     def observe(self, summary: Summary) -> "Belief":
         """Return the belief with (ΣT(x), n) added, about the mean of all its observations."""
@@ -125,8 +124,9 @@ class Belief:
 
     def only_if(self, valid: Array) -> "Belief":
         """Return the belief, with τ and n₀ NaN unless `valid`."""
-        live = shield(valid, self)
-        return dataclasses.replace(live, totals=_plus_nan_unless(valid, live.totals))
+        live, poison = shield(valid, self), jnp.where(valid, 0, jnp.nan)
+        tau, n0, extra = live.totals
+        return dataclasses.replace(live, totals=Totals(tau + poison, n0 + poison, extra))
 
     def _plus(self, tau: Array, n0: Array | float) -> "Belief":
         tau, tau_rounding = add_exactly(self.totals.tau, self.rounding.tau, tau)
@@ -143,12 +143,3 @@ def plain_belief(family: "Family", totals: Totals, log_base: Function | None = N
     definition, dtype = family._form.definition, totals.n0.dtype
     centre = None if definition.hooks.translate is None else jnp.zeros(definition.event_shape, dtype)
     return Belief(family, totals, jax.tree.map(jnp.zeros_like, totals), centre, log_base)
-
-
-def _plus_nan_unless(valid: Array, totals: Totals) -> Totals:
-    poison = jnp.where(valid, 0, jnp.nan)
-    return totals._replace(tau=totals.tau + poison, n0=totals.n0 + poison)
-
-
-def _times(totals: Totals, factor: Any) -> Totals:
-    return totals._replace(tau=factor * totals.tau, n0=factor * totals.n0)
