@@ -146,6 +146,20 @@ def test_hyperparameters_are_traced_leaves():
     assert scaled_pareto.hyper == {"low": 2.0}
 
 
+def test_default_estimates_last_until_they_are_set():
+    free, fixed = F.NegativeBinomial(), F.NegativeBinomial(2.0)
+    assert (free._unset, fixed._unset, free.with_hyper(shape=1)._unset) == (("shape",), (), ())
+    assert free._form.definition is fixed._form.definition
+    assert jax.tree.map(lambda leaf: leaf, free)._unset == ("shape",)
+    assert ef.truncate(free, low=1)._unset == ("shape",)
+    assert ef.product(fixed, free)._unset == ("shape_1",)
+    own = ef.Family(
+        jnp.log, lambda t, a, b: a * b * t**2, hyper={"a": 1, "b": 1}, default_estimate=["b", "a"]
+    )
+    assert (own._unset, own.with_hyper(a=2)._unset) == (("a", "b"), ("b",))
+    assert jax.eval_shape(free.fit, np.ones(3)).family._unset == ("shape",)
+
+
 def test_natural_says_when_there_is_no_theta():
     with pytest.warns(ef.ConvergenceWarning, match=r"moments\[1\] \(2 of 3"):
         close(users.poisson.natural([2, -1, 0]), [np.log(2), np.nan, np.nan])
@@ -176,6 +190,8 @@ def test_a_users_hooks():
         (lambda: ef.Family(jnp.log, jnp.exp, h=1.0), "h is 1.0, but must be a function"),
         (lambda: ef.Family(jnp.log, jnp.exp, to_param=dict), "Did you mean 'to_params'"),
         (lambda: ef.Family(jnp.log, jnp.exp, hyper={"k": 1}), "No function takes the hyperparameter 'k'"),
+        (lambda: ef.Family(jnp.log, jnp.exp, default_estimate="k"), "default_estimate names 'k'"),
+        (lambda: ef.Family(jnp.log, jnp.exp, default_link=["log"]), "must be a link's name"),
         (lambda: ef.Family(jnp.log, jnp.exp, support=ef.support.Counts), "must be an instance"),
         (lambda: ef.Family(jnp.log, gammaln, event_shape=2).moments([1, 1]), "A returned shape"),
         (lambda: ef.Family(jnp.log, lambda t: -(t**2)).fit([1.0]), "not both finite and convex"),

@@ -1,7 +1,7 @@
 """Check the arguments of `Family`, and split them into structure and numbers."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -72,6 +72,19 @@ def define(
     return Form(
         values, definition if init is None else dataclasses.replace(definition, init=_flat(init, definition))
     )
+
+
+def read_default_estimate(given: Any, definition: Definition) -> tuple[str, ...]:
+    """Return the hyperparameters that the `default_estimate` hook names, sorted."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    names, known = list(given) if several else [] if given is None else [given], [*definition.example_hyper]
+    for name in names:
+        if name not in known:
+            raise ValueError(
+                f"default_estimate names {name!r}, but the hyperparameters of {definition.label} are "
+                f"{known}. Give it a starting value in hyper."
+            )
+    return tuple(sorted(set(names)))
 
 
 def _check_hyper_names(values: Mapping[str, Any], functions: list[Function], support: Support | None) -> None:

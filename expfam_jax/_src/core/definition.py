@@ -5,7 +5,7 @@ import difflib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -38,7 +38,7 @@ class Hooks:
     cdf: Function | None = None
     quantile: Function | None = None
     conjugate: Any = None
-    default_link: str = "natural"
+    default_link: Hashable = "natural"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,7 +159,7 @@ def scalar(value: Any, dtype: Any, name: str) -> Array:
 
 def read_hooks(given: Mapping[str, Any]) -> Hooks:
     """Check the names and kinds of a family's hooks."""
-    known = [field.name for field in dataclasses.fields(Hooks)]
+    known = [*(field.name for field in dataclasses.fields(Hooks)), "default_estimate"]
     for name, hook in given.items():
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
@@ -167,7 +167,14 @@ def read_hooks(given: Mapping[str, Any]) -> Hooks:
             raise TypeError(f"Family has no argument or hook {name!r}. {hint}")
         if name not in ("default_link", "conjugate") and hook is not None and not callable(hook):
             raise TypeError(f"The hook {name} is {hook!r}, but must be a function; see help(ef.Family).")
-    return Hooks(**given)
+    hooks = Hooks(**given)
+    try:
+        hash(hooks.default_link)
+    except TypeError:
+        raise TypeError(
+            f"default_link is {hooks.default_link!r}, but must be a link's name or an ef.glm.Link."
+        ) from None
+    return hooks
 
 
 def studied(function: Callable[[Definition], _Result]) -> Callable[[Definition], _Result]:

@@ -1,8 +1,7 @@
 """`Family`: an exponential family as users write and call it."""
 
-import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core import derived, distribution
 from expfam_jax._src.core.conjugacy.conjugate import Conjugate, usual_prior
-from expfam_jax._src.core.construction import define, read_hyper
+from expfam_jax._src.core.construction import define, read_default_estimate, read_hyper
 from expfam_jax._src.core.definition import Function, Natural, check_trailing_shape
 from expfam_jax._src.core.fit import Fit, fit, params_of
 from expfam_jax._src.core.form import Form
@@ -62,10 +61,11 @@ class Family:
             - `conjugate`, a conjugate prior in closed form;
             - `translate(theta, by)` → the θ of x + by, which lets fits centre the data;
             - `dispersed(eta, dispersion)` → θ, for a family whose GLMs have a dispersion;
-            - `default_link`, the name of the link that GLMs use.
+            - `default_link`, the link that GLMs use, or its name;
+            - `default_estimate`, the names of the hyperparameters that GLMs estimate until they are set.
     """
 
-    __slots__ = ("_form",)
+    __slots__ = ("_form", "_unset")
 
     def __init__(
         self,
@@ -82,16 +82,25 @@ class Family:
         name: str | None = None,
         **hooks: Any,
     ) -> None:
+        unset = hooks.pop("default_estimate", None)
         self._form: Form = define(T, A, h, log_h, support, event_shape, domain, init, hyper, name, hooks)
+        # Apart from the definition, so that setting a hyperparameter keeps the compiled code.
+        self._unset: tuple[str, ...] = read_default_estimate(unset, self._form.definition)
 
-    def tree_flatten(self) -> tuple[tuple[Form], None]:
-        return (self._form,), None
+    def tree_flatten(self) -> tuple[tuple[Form], tuple[str, ...]]:
+        return (self._form,), self._unset
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Form]) -> "Family":
+    def tree_unflatten(cls, unset: tuple[str, ...], children: tuple[Form]) -> "Family":
         family = object.__new__(cls)
-        (family._form,) = children
+        (family._form,), family._unset = children, unset
         return family
+
+    def _replace(self, values: Mapping[str, Any], unset: Iterable[str] | None = None) -> "Family":
+        """Return the family at these hyperparameters, which count as set unless `unset` names them."""
+        unset = set(self._unset) - set(values) if unset is None else unset
+        form = Form(self.hyper | dict(values), self._form.definition)
+        return self.tree_unflatten(tuple(sorted(unset)), (form,))
 
     @property
     def name(self) -> str:
@@ -124,7 +133,7 @@ class Family:
             if name not in shapes:
                 raise ValueError(f"{self.name} has no hyperparameter {name!r}. It has {list(shapes)}.")
             check_trailing_shape(value, shapes[name], name, "as it did when the family was made")
-        return self.tree_unflatten(None, (dataclasses.replace(self._form, hyper=self.hyper | values),))
+        return self._replace(values)
 
     def __repr__(self) -> str:
         def show(value: Any) -> str:

@@ -234,7 +234,7 @@ def _fit(
         ),
         inputs,
     )
-    family = family.tree_unflatten(None, (Form(family.hyper | hyper, form.definition),))
+    family = family._replace(hyper)
     return Fit(
         family, theta, params, loglik, summary.nobs, found.status, found.steps, hyper_se, target, centred, cov
     )

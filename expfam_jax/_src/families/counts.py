@@ -140,19 +140,21 @@ _NEGATIVE_BINOMIAL = Family(
     log_prob=_negative_binomial_log_prob,
     sample=_negative_binomial_sample,
     default_link="log",
+    default_estimate=("shape",),
 )
 
 
 def NegativeBinomial(shape: Any = None) -> Family:
     """Counts with parameter `mean` and variance mean + mean² / `shape`.
 
-    T = x and θ = log(mean / (mean + shape)). The shape is 1 unless given, and `estimate=("shape",)` fits it.
+    T = x and θ = log(mean / (mean + shape)). If no shape is given, a GLM estimates it. Elsewhere it is
+    then 1, and `estimate=("shape",)` fits it.
 
     >>> family = ef.families.NegativeBinomial(2.0)
     >>> round(float(family.fisher(family.from_params(mean=4.0))), 10)
     12.0
     """
-    return with_positive(_NEGATIVE_BINOMIAL, "shape", 1 if shape is None else shape)
+    return _NEGATIVE_BINOMIAL if shape is None else with_positive(_NEGATIVE_BINOMIAL, "shape", shape)
 
 
 def _logarithmic_log_first(theta: Array) -> Array:

@@ -42,7 +42,9 @@ def product(*families: Family) -> Family:
         raise TypeError("product takes one or more families as its arguments: write ef.product(*families).")
     forms = [form_of(family) for family in families]
     family, parts = _product(tuple(form.definition for form in forms))
-    return family.with_hyper(**_merge(part.outer(f.hyper) for part, f in zip(parts, forms, strict=True)))
+    pairs = list(zip(parts, families, strict=True))
+    unset = _merge(part.outer(dict.fromkeys(own._unset)) for part, own in pairs)
+    return family.with_hyper(**_merge(part.outer(own.hyper) for part, own in pairs))._replace({}, unset)
 
 
 def _merge(mappings: Any) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def transform(
     shapes = tuple((name, value.shape) for name, value in sorted(own.items()))
     bijection = relate(form.definition, forward, inverse, support, shapes)
     check_on_probes(bijection, form.hyper | own)
-    return _transformed(bijection).with_hyper(**form.hyper, **own)
+    return _transformed(bijection).with_hyper(**form.hyper, **own)._replace({}, family._unset)
 
 
 @functools.lru_cache(REMEMBERED)

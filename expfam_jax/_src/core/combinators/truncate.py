@@ -59,7 +59,8 @@ def truncate(family: Family, low: Any = None, high: Any = None) -> Family:
             xp = jnp if isinstance(bound, jax.Array) or isinstance(values[side], jax.Array) else np
             beyond = bound < values[side] if side == "low" else bound > values[side]
             bounds[side] = xp.where(beyond, values[side], bound)
-    return truncated.with_hyper(**form.hyper, **{names[side]: bound for side, bound in bounds.items()})
+    truncated = truncated.with_hyper(**form.hyper, **{names[side]: bound for side, bound in bounds.items()})
+    return truncated._replace({}, family._unset)
 
 
 def _range(definition: Definition) -> tuple[Bound, Bound]:
