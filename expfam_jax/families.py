@@ -19,6 +19,7 @@ from expfam_jax._src.families.proportions import Beta, ContinuousBernoulli
 from expfam_jax._src.families.simplex import Dirichlet, GeneralizedDirichlet, Multinomial
 from expfam_jax._src.families.skewed import InverseGaussian, LogNormal
 from expfam_jax._src.families.truncated_normal import TruncatedNormal
+from expfam_jax._src.families.tweedie import Tweedie
 from expfam_jax._src.families.wishart import InverseWishart, Wishart
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "Poisson",
     "Rayleigh",
     "TruncatedNormal",
+    "Tweedie",
     "VonMises",
     "VonMisesFisher",
     "Weibull",

@@ -107,7 +107,8 @@ def near(actual, expected, tolerance):
 
 
 def test_the_whole_catalogue_is_listed():
-    assert {name.split()[0] for name in CATALOGUE} == set(ef.families.__all__)
+    # Tweedie has a mass at 0, which these laws do not suit, and so has test_tweedie.py.
+    assert {name.split()[0] for name in CATALOGUE} | {"Tweedie"} == set(ef.families.__all__)
 
 
 def test_parameters_round_trip(case):

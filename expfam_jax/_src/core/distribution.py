@@ -12,6 +12,7 @@ from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.core.definition import Definition, scalar
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.integration import inversion, measure
+from expfam_jax._src.core.support import ZeroOrPositive
 from expfam_jax._src.special.products import inner
 from expfam_jax._src.special.quadrature import error_limit
 
@@ -33,7 +34,17 @@ def is_available(quantity: Callable[..., Array], form: Form, *args: Any) -> bool
     return True
 
 
+def refuse_atom(definition: Definition, lacks: str) -> None:
+    """Raise if the family mixes a probability with a density."""
+    if isinstance(definition.support, ZeroOrPositive):
+        raise Unavailable(
+            f"{definition.label} has no {lacks}. It has a probability at 0 as well as a density, and this "
+            "takes only one or the other. Use draws from sample; log_prob at 0 gives that probability."
+        )
+
+
 def _require_support(definition: Definition, lacks: str, hook: str | None) -> None:
+    refuse_atom(definition, lacks)
     if not measure.is_integrable(definition):
         choice = f"the hook {hook}, or " if hook else ""
         raise Unavailable(f"{definition.label} has no {lacks}. It needs {choice}{measure.INTEGRABLE}.")

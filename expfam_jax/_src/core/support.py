@@ -110,6 +110,17 @@ class Positive(Support):
 
 
 @dataclasses.dataclass(frozen=True)
+class ZeroOrPositive(Support):
+    """The numbers above 0, and 0 with a probability of its own, which an integral would miss."""
+
+    def _holds(self, x: Array, hyper: Mapping[str, Any]) -> Array:
+        return x >= 0
+
+    def _describe(self) -> str:
+        return "0 and numbers above it"
+
+
+@dataclasses.dataclass(frozen=True)
 class Interval(Support):
     """The numbers from `low` to `high`, both included. An end may be infinite, or name a hyperparameter."""
 

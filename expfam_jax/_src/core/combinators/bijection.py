@@ -16,6 +16,7 @@ from expfam_jax._src.base.text import number
 from expfam_jax._src.core.combinators.parts import REMEMBERED, Part
 from expfam_jax._src.core.combinators.supports import admits, directions
 from expfam_jax._src.core.definition import Definition, Function, call
+from expfam_jax._src.core.distribution import refuse_atom
 from expfam_jax._src.core.support import Counts, Finite, Support
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
@@ -124,6 +125,7 @@ def relate(
         examples = cast((np.zeros(shape), {name: np.ones(own) for name, own in hyper_shapes}), float_type())
         return jax.eval_shape(lambda value, hyper: jnp.asarray(call(function, hyper, value)), *examples).shape
 
+    refuse_atom(definition, "change of variable")
     event, label = definition.event_shape, definition.label
     shape = shape_after(forward, event)
     if (back := shape_after(inverse, shape)) != event:

@@ -15,6 +15,7 @@ from expfam_jax._src.core.combinators.parts import REMEMBERED, Part, unused_name
 from expfam_jax._src.core.combinators.supports import ends_of, narrowed
 from expfam_jax._src.core.construction import read_hyper
 from expfam_jax._src.core.definition import Definition
+from expfam_jax._src.core.distribution import refuse_atom
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.integration.measure import is_integrable
@@ -41,6 +42,7 @@ def truncate(family: Family, low: Any = None, high: Any = None) -> Family:
             f"An observation of {definition.label} has shape {definition.event_shape}, but truncate takes a "
             "family of single numbers. Truncate the parts of a product before joining them."
         )
+    refuse_atom(definition, "truncated form")
     if not is_integrable(definition):
         raise ValueError(
             f"truncate needs to know the range of {definition.label}, and whether it is one of counts. "
