@@ -219,7 +219,7 @@ def test_init_and_max_steps():
 def test_summary_and_column_names():
     fit = ef.glm.fit(F.Poisson(), pd.DataFrame({"dose": D_X}), pd.Series(D_Y))
     lines = [line.split() for line in fit.summary().splitlines()]
-    assert ["dose", "0.773369", "0.199647", "3.874", "0.000107"] in lines
+    assert ["dose", "0.773369", "0.199647", "3.874", "0.000107", "***"] in lines
     assert "on 4 degrees of freedom" in fit.summary()
     assert repr(fit) == fit.summary()
     with pytest.raises(ValueError, match="but the fit had"):

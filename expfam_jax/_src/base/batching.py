@@ -83,7 +83,7 @@ def _map_flattened(
 ) -> Any:
     def flatten(leaf: Array, own: tuple) -> Array | None:
         item = leaf.shape[len(own) :]
-        return jnp.broadcast_to(leaf, batch + item).reshape(-1, *item) if own else None
+        return jnp.broadcast_to(leaf, batch + item).reshape(math.prod(batch), *item) if own else None
 
     own = [flatten(leaf, axes) for leaf, axes in zip(leaves, batches, strict=True)]
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), _map_own(function, leaves, own, block))

@@ -8,9 +8,9 @@ import jax
 _Class = TypeVar("_Class", bound=type)
 
 
-def static() -> Any:
+def static(default: Any = dataclasses.MISSING) -> Any:
     """Mark a field as structure: it is hashable, and a new value recompiles."""
-    return dataclasses.field(metadata={"static": True})
+    return dataclasses.field(default=default, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))

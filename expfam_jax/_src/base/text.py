@@ -1,5 +1,6 @@
 """Plain-text tables for printing fits."""
 
+import html
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ class Text(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self)}</pre>"
 
 
 def number(value: Any, digits: int = 6) -> str:
@@ -35,3 +39,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def entry(name: str, index: Sequence[int]) -> str:
     """Return how a user would index `name`, as in `Y[3, 17]`."""
     return f"{name}[{', '.join(map(str, index))}]" if len(index) else name
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    """Raise unless the argument `name` is one of `choices`."""
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(
+            f"{name} is {value!r}, but must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}."
+        )

@@ -18,9 +18,10 @@ from expfam_jax._src.core.matching import Target, match
 from expfam_jax._src.core.summary import log_likelihood, summarize
 from expfam_jax._src.solve import nuisance
 from expfam_jax._src.solve.implicit import shield
-from expfam_jax._src.solve.newton import Fence, Problem, newton
+from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.profile import Joint
 from expfam_jax._src.solve.status import Status, as_status, is_converged
+from expfam_jax._src.solve.steps import Fence, Problem
 from expfam_jax._src.special.matrices import inverse_and_logdet
 
 _MOST_PARAMETERS = 256
@@ -129,7 +130,9 @@ def estimate_jointly(
     """Maximise over θ and the named hyperparameters, differentiably. `constant` is as for `match`."""
     size, fixed = target.size(), _Sample(names, *lax.stop_gradient((target, x, weights)))
     start = fixed.layout.ravel([fixed.target.form.hyper[name] for name in names])
-    found = nuisance.search(Joint(fixed.loss, fixed.solve), size, start, valid)
+    found = nuisance.search(
+        Joint(fixed.loss, fixed.solve), jnp.full(size, jnp.nan, start.dtype), start, valid
+    )
     on_edge = jnp.all(constant) | (jnp.any(constant) & (found.steps == 0))
     endless = valid & on_edge & ~is_converged(found.status) & (target.prior is None)
     status = jnp.where(endless, as_status(Status.NO_MLE), found.status)

@@ -14,8 +14,9 @@ from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.horizon import resistance
 from expfam_jax._src.solve.detours import newton_with_detours
 from expfam_jax._src.solve.implicit import implicit, shield
-from expfam_jax._src.solve.newton import Expansion, Fence, Problem, newton
+from expfam_jax._src.solve.newton import Expansion, newton
 from expfam_jax._src.solve.status import Status, as_status, is_converged
+from expfam_jax._src.solve.steps import Fence, Problem
 from expfam_jax._src.special.matrices import factorise
 
 if TYPE_CHECKING:

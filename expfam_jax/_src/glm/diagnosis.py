@@ -4,12 +4,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import cast, concrete
-from expfam_jax._src.glm.inputs import Inputs, raise_for_penalty
-from expfam_jax._src.glm.model import Data
+from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.core import hyperparameters
+from expfam_jax._src.glm.faults import explain, raise_for_penalty
+from expfam_jax._src.glm.inputs import Inputs
 from expfam_jax._src.glm.result import GLMFit
-from expfam_jax._src.glm.screening import explain
-from expfam_jax._src.solve.status import Status, stalled_advice, tally, warn
+from expfam_jax._src.solve.status import Status, is_converged, stalled_advice, tally, warn
 
 _MOST_NAMED = 5
 
@@ -25,26 +25,30 @@ def report(inputs: Inputs, fit: GLMFit, moving: Array) -> None:
     if status == Status.INVALID_DATA:
         raise ValueError(_explain_invalid(inputs, 0))
     if status == Status.NO_MLE:
-        speed = np.asarray(concrete(moving))
-        fast = speed > 1e-3 * speed.max()
-        slopes = fast & (np.arange(len(fast)) >= inputs.model.intercept)
-        if slopes.any():
-            cause = (
-                f"the fit keeps improving as the coefficients of {_name(fit, slopes)} grow, as when classes "
-            )
-            cause += (
-                "are separated or a group's counts are all 0. Pass l2=..., or merge or drop those columns"
-            )
-        else:
-            cause = (
-                "y is on the edge of its range in every row, as when all values are 0 or a class never occurs"
-            )
-            cause += ". Add data, or drop the unused class"
-        warn(f"No maximum-likelihood estimate exists: {cause}.")
-    elif status != Status.CONVERGED:
+        warn(f"No maximum-likelihood estimate exists: {_cause(inputs, fit, np.asarray(concrete(moving)))}.")
+    elif not is_converged(status):
         warn(_advice(Status(int(status)), inputs, fit))
     else:
         _warn_of_aliasing(inputs, fit)
+
+
+def _cause(inputs: Inputs, fit: GLMFit, speed: np.ndarray) -> str:
+    if not speed.any() and inputs.response.link is not None:
+        return (
+            f"under the {fit.link} link the likelihood is highest where some row's mean is on the edge of its "
+            "range, such as 0 or 1. The coefficients are near that point, but have no standard errors. "
+            "Use a link that keeps every mean inside the range, such as link='natural'"
+        )
+    slopes = (speed > 1e-3 * speed.max()) & (np.array(_labels(fit)) != "Intercept")
+    if slopes.any():
+        return (
+            f"the fit keeps improving as the coefficients of {_name(fit, slopes)} grow, as when classes are "
+            "separated or a group's counts are all 0. Pass l2=... or firth=True, or merge or drop those columns"
+        )
+    return (
+        "y is on the edge of its range in every row, as when all values are 0 or a class never occurs. "
+        "Add data, or drop the unused class"
+    )
 
 
 def report_batch(inputs: Inputs, fits: GLMFit) -> None:
@@ -67,43 +71,65 @@ def report_batch(inputs: Inputs, fits: GLMFit) -> None:
     warn("\n".join([f"{heading} Select the others with fits.converged.", *notes]))
 
 
+def report_path(inputs: Inputs, fits: GLMFit, folds: Array) -> None:
+    """Raise for invalid data, and give one warning for the failures on a path. `folds` has every status."""
+    if (status := concrete(folds)) is None:
+        return
+    if status[0, 0] == Status.INVALID_DATA:
+        raise ValueError(_explain_invalid(inputs, 0))
+    if (failed := ~is_converged(status)).any():
+        warn(
+            f"{failed.sum():,} of the {failed.size:,} fits on the path and its folds did not converge "
+            f"({tally(status[failed])}), first at penalty {np.argmax(failed.any(axis=0))}. There cv_loss is NaN. "
+            "Use larger penalties, or folds that each leave every class and group some rows."
+        )
+    else:
+        _warn_of_aliasing(inputs, fits)
+
+
 def _explain_invalid(inputs: Inputs, lane: int) -> str:
-    raise_for_penalty(inputs)
-    own = jax.tree.map(lambda value: value[lane], inputs.own)
-    data = Data(*(b if a is None else a for a, b in zip(own, inputs.shared, strict=True)))
-    response, data = jax.tree.map(concrete, (inputs.response, cast(data, inputs.settings.l2.dtype)))
+    raise_for_penalty(inputs.settings)
     return explain(
-        response, data, {name: (lane,) for name, value in own._asdict().items() if value is not None}
+        inputs.model, inputs.response, inputs.own, inputs.shared, lane, inputs.settings.dispersion.dtype
     )
 
 
 def _advice(status: Status, inputs: Inputs, fit: GLMFit) -> str:
     if status == Status.NO_MLE:
-        return "No maximum-likelihood estimate exists: classes are separated or a group is all 0. Try l2=..."
+        return "No maximum-likelihood estimate exists: classes are separated or a group is all 0. Try l2=... or firth=True."
     offset = " Check that the offset is on the link's scale." * ("offset" in inputs.model.used)
+    if inputs.model.estimate and int(fit.steps) > int(inputs.settings.max_steps) * (
+        status == Status.MAX_STEPS
+    ):
+        return hyperparameters.explain(fit.family._form, inputs.model.estimate, status)
     if status == Status.MAX_STEPS:
-        return f"The fit did not converge in {int(fit.steps)} steps. Raise max_steps, or pass l2=...{offset}"
+        other = "pass l2=..." if inputs.plan.first is None else "use solver='auto'."
+        return f"The fit did not converge in {int(fit.steps)} steps. Raise max_steps, or {other}{offset}"
     if int(fit.steps) == 0:
         return (
             "The fit could not start: some row's predictor is outside the family's domain, or overflows. "
             "Pass init= with coefficients that are valid for every row, and check the offset's scale."
         )
-    return stalled_advice(inputs.settings.l2.dtype) + offset
+    return stalled_advice(inputs.settings.dispersion.dtype) + offset
 
 
 def _warn_of_aliasing(inputs: Inputs, fit: GLMFit) -> None:
-    aliased = np.asarray(concrete(fit.aliased))
+    aliased = np.concatenate([np.asarray(concrete(part)) for part in jax.tree.leaves(fit.aliased)], axis=-1)
     if aliased.any():
         where = f" in {aliased.any(axis=1).sum():,} of {len(aliased):,} models" if aliased.ndim > 1 else ""
         warn(
             f"Aliased{where}: {_name(fit, np.atleast_2d(aliased).sum(axis=0))}. Such a column depends on "
-            f"those before it, to within rounding in {inputs.settings.l2.dtype}, so it gets coefficient 0 "
+            f"those before it, to within rounding in {inputs.settings.dispersion.dtype}, so it gets coefficient 0 "
             "and standard error NaN. Drop it, or centre it if its values are large and vary little.",
             AliasingWarning,
         )
 
 
+def _labels(fit: GLMFit) -> list[str]:
+    return jax.tree.leaves(fit.columns)
+
+
 def _name(fit: GLMFit, chosen: np.ndarray) -> str:
-    names = [repr(name) for name, pick in zip(fit.columns, chosen, strict=True) if pick]
+    names = [repr(name) for name, pick in zip(_labels(fit), chosen, strict=True) if pick]
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return f"column{'s' * (len(names) > 1)} {', '.join(names[:_MOST_NAMED])}{more}"

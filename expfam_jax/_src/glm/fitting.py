@@ -1,21 +1,32 @@
-"""`fit` and `fit_many`."""
+"""`fit`, `fit_many` and `fit_natural`."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
 from expfam_jax._src.base.arrays import full_precision
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.support import check_size
+from expfam_jax._src.glm import estimation
 from expfam_jax._src.glm.batch import default_batch_size, estimate_many
 from expfam_jax._src.glm.diagnosis import report, report_batch
-from expfam_jax._src.glm.estimation import estimate
-from expfam_jax._src.glm.inputs import read
-from expfam_jax._src.glm.model import Data
+from expfam_jax._src.glm.inputs import Inputs, is_sparse, read
+from expfam_jax._src.glm.model import Data, Model, Plan, Settings
 from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.regression.links import Link
 
-_estimate = jax.jit(full_precision(estimate), static_argnums=0)
+
+@functools.partial(jax.jit, static_argnames=("model", "plan"))
+@full_precision
+def _estimate(
+    model: Model, plan: Plan, family: Family, data: Data, settings: Settings
+) -> tuple[GLMFit, Array]:
+    result, aside = estimation.estimate(model, plan, family, data, settings)
+    return result, aside.moving
 
 
 def fit(
@@ -23,21 +34,27 @@ def fit(
     X: Any,
     y: Any,
     *,
-    link: str | None = None,
+    link: str | Link | None = None,
     intercept: bool = True,
     weights: Any = None,
+    freq_weights: Any = None,
     offset: Any = None,
     trials: Any = None,
+    l1: Any = 0.0,
     l2: Any = 0.0,
+    firth: bool = False,
     dispersion: Any = None,
-    solver: str = "auto",
+    estimate: str | Sequence[str] = (),
+    solver: Any = "auto",
     init: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
+    progress: bool = False,
 ) -> GLMFit:
-    """Fit a generalised linear model: minimise Σ weight · (−log p(y)) + l2/2 ‖w‖², at dispersion 1.
+    """Fit a generalised linear model: minimise Σ weight · (−log p(y)) + l1 ‖w‖₁ + l2/2 ‖w‖², at dispersion 1.
 
-    The natural parameter of T's first statistic is Xw + offset. Any others are shared by all rows.
+    The predictor Xw + offset gives T's first statistic its natural parameter or, through a link, its mean.
+    Any other natural parameters are shared by all rows.
 
     >>> fit = ef.glm.fit(ef.families.Poisson(), [0, 1, 2, 3, 4], [1, 0, 4, 6, 13])
     >>> print(fit.coef.round(4), fit.se.round(4))
@@ -45,28 +62,50 @@ def fit(
 
     Args:
         family: any `ef.Family`.
-        X: (n, p), or (n,) for one column. A data frame's column names label the results.
+        X: (n, p), dense or SciPy sparse, or (n,) for one column. A data frame's column names label the results.
         y: (n, *event_shape).
-        link: 'natural', or the usual name of the family's canonical link. None is the family's default.
+        link: 'natural', 'identity', 'log', 'logit', 'probit', 'cloglog', 'loglog', 'cauchit', 'inverse',
+            'inverse_squared', 'sqrt', 'softplus' or an `ef.glm.Link`. None is the family's default.
         intercept: whether to add an unpenalised intercept, which comes first in `coef`.
         weights: (n,) prior weights. A row of weight 0 has no effect, whatever it holds.
+        freq_weights: (n,) how many times each row was observed.
         offset: (n,), or (n, K − 1) for K classes; it is added to the predictor.
         trials: (n,), for a family with the hyperparameter `trials`, whose y then counts successes.
+        l1: a scalar, or one value for each column of X. It gives exact zeros.
         l2: a scalar, one value for each column of X, or a matrix.
+        firth: whether to add Jeffreys's penalty, which keeps estimates finite under separation.
         dispersion: a number, 'pearson' or 'mle'. None is 'pearson' for a dispersed family and else 1.
-        solver: 'auto' or 'irls', which are the same.
+        estimate: hyperparameters to fit as well. They are returned in `fit.family.hyper`.
+        solver: 'auto', 'irls', 'newton-cg', 'lbfgs', 'sgd' or an Optax optimiser.
         init: coefficients to start from, shaped like `coef`.
         tol: the Newton decrement to reach before the last step; 1.5e-8 by default, or 1e-5 in float32.
-        max_steps: the most Newton steps to take; 100 by default.
+        max_steps: the most steps to take: by default 100, or 2,000 of 'lbfgs' or 'sgd', or 20,000 of Optax.
+        progress: whether to show a progress bar.
 
     Raises:
         ValueError: for a wrong shape, and outside `jit` for invalid data. Any other failure
             sets `status`, and outside `jit` gives an `ef.ConvergenceWarning`.
     """
-    options = {"l2": l2, "dispersion": dispersion, "tol": tol, "max_steps": max_steps}
-    data = Data(X, y, weights, offset, trials, init)
-    inputs = read(family, data, False, link=link, intercept=intercept, solver=solver, **options)
-    result, moving = _estimate(inputs.model, inputs.family, inputs.shared, inputs.settings)
+    options = {
+        "link": link,
+        "intercept": intercept,
+        "l1": l1,
+        "l2": l2,
+        "firth": firth,
+        "dispersion": dispersion,
+    }
+    options |= {
+        "estimate": estimate,
+        "solver": solver,
+        "tol": tol,
+        "max_steps": max_steps,
+        "progress": progress,
+    }
+    return _fit_one(read(family, Data(X, y, weights, freq_weights, offset, trials, init), **options))
+
+
+def _fit_one(inputs: Inputs) -> GLMFit:
+    result, moving = _estimate(inputs.model, inputs.plan, inputs.family, inputs.shared, inputs.settings)
     result = dataclasses.replace(result, _names=inputs.names)
     report(inputs, result, moving)
     return result
@@ -77,17 +116,22 @@ def fit_many(
     X: Any,
     Y: Any,
     *,
-    link: str | None = None,
+    link: str | Link | None = None,
     intercept: bool = True,
     weights: Any = None,
+    freq_weights: Any = None,
     offset: Any = None,
     trials: Any = None,
+    l1: Any = 0.0,
     l2: Any = 0.0,
+    firth: bool = False,
     dispersion: Any = None,
-    solver: str = "auto",
+    estimate: str | Sequence[str] = (),
+    solver: Any = "auto",
     init: Any = None,
     tol: float | None = None,
     max_steps: int | None = None,
+    progress: bool = False,
     batch_size: int | None = None,
 ) -> GLMFit:
     """Fit one GLM to each row of Y. Every result has a leading models axis, and `fits[i]` is one fit.
@@ -103,13 +147,68 @@ def fit_many(
         Y: (models, n, *event_shape).
         batch_size: how many models to fit at a time. It bounds memory, and changes no result beyond rounding.
 
-    The others are as in `fit`; `weights`, `offset`, `trials` and `init` may have a leading models axis.
+    The others are as in `fit`; the weights, `offset`, `trials` and `init` may have a leading models axis.
     """
-    options = {"l2": l2, "dispersion": dispersion, "tol": tol, "max_steps": max_steps}
-    data = Data(X, Y, weights, offset, trials, init)
-    inputs = read(family, data, True, link=link, intercept=intercept, solver=solver, **options)
+    options = {
+        "link": link,
+        "intercept": intercept,
+        "l1": l1,
+        "l2": l2,
+        "firth": firth,
+        "dispersion": dispersion,
+    }
+    options |= {
+        "estimate": estimate,
+        "solver": solver,
+        "tol": tol,
+        "max_steps": max_steps,
+        "progress": progress,
+    }
+    inputs = read(family, Data(X, Y, weights, freq_weights, offset, trials, init), many=True, **options)
     size = default_batch_size(inputs) if batch_size is None else check_size("batch_size", batch_size, 1)
-    result = estimate_many(inputs.model, inputs.family, inputs.own, inputs.shared, inputs.settings, size)
-    result = dataclasses.replace(result, _names=inputs.names)
+    result = dataclasses.replace(estimate_many(*inputs[:6], size), _names=inputs.names)
     report_batch(inputs, result)
     return result
+
+
+def fit_natural(
+    family: Family,
+    X: Sequence[Any],
+    y: Any,
+    *,
+    weights: Any = None,
+    freq_weights: Any = None,
+    offset: Any = None,
+    trials: Any = None,
+    init: Any = None,
+    **options: Any,
+) -> GLMFit:
+    """Make every natural parameter linear in a design of its own. `coef`, `se` and `aliased` are tuples.
+
+    For `Normal()` this fits the mean and the variance at once, and is convex.
+
+    >>> x, y = [0, 0, 1, 1], [1.0, 3.0, 0.0, 8.0]
+    >>> fit = ef.glm.fit_natural(ef.families.Normal(), (x, x), y)
+    >>> params = fit.family.to_params(fit.predict(([0, 1], [0, 1]), "natural"))
+    >>> print(params["mean"].round(8), params["variance"].round(8))
+    [2. 4.] [ 1. 16.]
+
+    Args:
+        X: a design for each of T's statistics, or None for one that all rows share. The first may be sparse.
+        offset: it is added to the first natural parameter.
+        **options: those of `fit`, without `link` and `dispersion`. `l1` and `l2` may be tuples like X.
+    """
+    form = form_of(family)
+    count, label = len(form.layout.shapes), form.definition.label
+    for name in {"link", "dispersion", "many", "natural"} & set(options):
+        raise TypeError(
+            f"fit_natural takes no {name}, since its predictors are the natural parameters. Use fit."
+        )
+    for name, parts in {"X": X, "init": init, "l1": options.get("l1"), "l2": options.get("l2")}.items():
+        whole = name == "X" or (name == "init" and parts is not None) or isinstance(parts, tuple)
+        if whole and not (isinstance(parts, tuple | list) and len(parts) == count):
+            raise ValueError(f"{name} must be a tuple of {count}: one for each statistic of {label}.")
+    if any(map(is_sparse, X[1:])):
+        raise ValueError("Only the first design may be sparse. Pass the others through .toarray().")
+    data = Data(tuple(X), y, weights, freq_weights, offset, trials, init)
+    return _fit_one(read(family, data, natural=True, link="natural", **options))

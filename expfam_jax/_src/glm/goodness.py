@@ -1,7 +1,8 @@
 """How well a GLM fits: deviance, dispersion and log-likelihood."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,13 +11,58 @@ from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import only_if
 from expfam_jax._src.core.divergence import difference, divergence, with_value
 from expfam_jax._src.core.form import expand
+from expfam_jax._src.glm.model import Model
+from expfam_jax._src.glm.saturation import saturate
 from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
+from expfam_jax._src.regression.minimize import without_overflow
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.implicit import implicit, shield
-from expfam_jax._src.solve.newton import Expansion, Problem, newton
+from expfam_jax._src.solve.newton import Expansion, newton
 from expfam_jax._src.solve.status import is_converged
+from expfam_jax._src.solve.steps import Problem
 
 _MAX_STEPS = 50
+
+
+class Goodness(NamedTuple):
+    deviance: Array
+    null_deviance: Array
+    loglik: Array
+    dispersion: Array
+    loglik_dispersion: Array
+    """The dispersion at which `loglik` was taken."""
+
+
+def measure(
+    model: Model, held: Likelihood, z: Array, null: Array, y: Array, given: Array, df_resid: Array
+) -> Goodness:
+    """Measure the fit `z` and the null model, under a likelihood with no link. `given` is a fixed dispersion."""
+    response, nobs = held.response, jnp.sum(held.copies())
+    if model.natural:
+        # With every parameter free, one row's likelihood has no maximum.
+        unknown = jnp.full_like(given, jnp.nan)
+        return Goodness(unknown, unknown, log_likelihood(held, z, y), given, jnp.ones_like(given))
+
+    best, null = (
+        held.each(functools.partial(saturate, anchor=held.anchor), z),
+        jnp.broadcast_to(null, z.shape),
+    )
+    residual = deviance(held, z, best)
+    null_deviance = deviance(without_overflow(held, lax.stop_gradient(null)), null, best)
+    dispersion = likeliest = given
+    if response.dispersed and model.dispersion != "fixed":
+        dispersion = likeliest = most_likely_dispersion(held, z, y, residual / nobs)
+    if model.dispersion == "pearson":
+        dispersion = jnp.where(df_resid > 0, pearson(held, z) / jnp.where(df_resid > 0, df_resid, 1), jnp.nan)
+    loglik = jnp.where(
+        likeliest == 0, jnp.inf, log_likelihood(held, z, y, jnp.where(likeliest == 0, 1, likeliest))
+    )
+    if model.dispersion == "pearson" and not response.dispersed:
+        outside = held.each(lambda row, _, __, y: ~row.form.in_support(y), z, y) & (held.weights() > 0)
+        loglik = jnp.where(jnp.any(outside), jnp.nan, loglik)
+    return Goodness(
+        residual, null_deviance, loglik, dispersion, likeliest if response.dispersed else 1 + 0 * given
+    )
 
 
 def deviance(likelihood: Likelihood, eta: Array, best: Array) -> Array:
@@ -45,23 +91,25 @@ def pearson(likelihood: Likelihood, eta: Array) -> Array:
 
 def log_likelihood(likelihood: Likelihood, eta: Array, y: Array, dispersion: Array | float = 1.0) -> Array:
     """Return Σ weight · log p(y); for a dispersed family Σ log p(y), each row at dispersion / weight."""
-    weights = likelihood.weights()
+    weights, copies = likelihood.weights(), likelihood.copies()
     counted = weights > 0
 
-    def log_prob(response: Response, eta: Array, _: Array, y: Array, weight: Array, live: Any) -> Array:
+    def log_prob(
+        response: Response, eta: Array, statistic: Array, y: Array, weight: Array, live: Any
+    ) -> Array:
         response, eta, y, spread = shield(live, (response, eta, y, dispersion / weight))
-        return response.form.log_density(response.natural(eta, spread), y)
+        return response.log_prob(response.through_link(eta, statistic), y, spread)
 
     if likelihood.response.dispersed:
-        terms = likelihood.keeping(counted).each(log_prob, eta, y, jnp.where(counted, weights, 1), counted)
-        return jnp.sum(terms)
+        precision = jnp.where(counted, weights, 1) / jnp.where(counted, copies, 1)
+        return jnp.sum(copies * likelihood.keeping(counted).each(log_prob, eta, y, precision, counted))
     live = counted if likelihood.rows.live is None else likelihood.rows.live
     return likelihood.total(log_prob, eta, y, jnp.ones_like(weights), live)
 
 
 def most_likely_dispersion(likelihood: Likelihood, eta: Array, y: Array, guess: Array) -> Array:
     """Return the dispersion that maximises the log-likelihood at `eta`. A perfect fit keeps `guess`."""
-    count = jnp.maximum(jnp.sum(likelihood.weights() > 0), 1).astype(eta.dtype)
+    count = lax.stop_gradient(jnp.sum(likelihood.copies()))
 
     def loss(data: tuple[Likelihood, Array, Array], point: Array) -> Expansion:
         return expand(lambda log: -log_likelihood(*data, jnp.exp(log[0])) / count, point)

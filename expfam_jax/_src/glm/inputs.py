@@ -1,41 +1,78 @@
-"""Check the shapes and options of a GLM, before anything is allocated or compiled."""
+"""Check the shapes of a GLM's arguments, before anything is allocated or compiled."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, concrete, float_type
-from expfam_jax._src.base.text import number
+from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, float_type
 from expfam_jax._src.core.family import Family, form_of
+from expfam_jax._src.core.hyperparameters import read_names
 from expfam_jax._src.core.observations import check_one_distribution, read_observations
-from expfam_jax._src.core.support import check_size
-from expfam_jax._src.glm.model import Data, Model, Settings
-from expfam_jax._src.glm.screening import penalty_matrix
+from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data, Model, Plan, Settings
+from expfam_jax._src.glm.options import (
+    check_solver,
+    choose_plan,
+    is_zero,
+    read_dispersion,
+    read_flag,
+    read_settings,
+)
+from expfam_jax._src.regression.links import read_link
 from expfam_jax._src.regression.response import Response
+from expfam_jax._src.regression.sparse import SparseMatrix
 
-MOST_COEFFICIENTS = 8192
-_DEFAULT_STEPS = 100
+Names = tuple[tuple[str, ...] | None, ...]
 
 
 class Inputs(NamedTuple):
     """A checked call. Arrays with a models axis are in `own`, unconverted, and the others in `shared`."""
 
     model: Model
+    plan: Plan
     family: Family
     own: Data
     shared: Data
     settings: Settings
-    names: tuple[str, ...] | None
+    names: Names
 
     @property
     def response(self) -> Response:
-        return Response(self.family._form, self.model.scale)
+        return self.model.response(self.family)
 
 
 def column_names(X: Any) -> tuple[str, ...] | None:
     """Return the column labels of a data frame."""
     return tuple(map(str, X.columns)) if hasattr(X, "columns") else None
+
+
+def is_sparse(X: Any) -> bool:
+    return hasattr(X, "tocsr")
+
+
+def read_matrix(X: Any) -> Any:
+    """Return X as numbers, leaving a SciPy sparse matrix as it is."""
+    if not is_sparse(X):
+        return as_numbers(X, "X")
+    if X.dtype.kind not in "biuf" or X.nnz >= 2**31:
+        raise ValueError(
+            f"X holds {X.nnz:,} entries of type {X.dtype}, but must hold under 2³¹ real numbers."
+        )
+    return X
+
+
+def convert(data: Data, dtype: np.dtype) -> Data:
+    """Give every array this precision."""
+    if data.X is None:
+        return cast(data, dtype)
+    X = tuple(SparseMatrix.of(X, dtype) if is_sparse(X) else cast(X, dtype) for X in data.X)
+    return cast(data._replace(X=None), dtype)._replace(X=X)
+
+
+def merge(own: Data, shared: Data, dtype: np.dtype) -> Data:
+    """Return one model's data, from its own arrays and those that a batch shares."""
+    return Data(*(b if a is None else a for a, b in zip(cast(own, dtype), shared, strict=True)))
 
 
 def read_rows(
@@ -54,63 +91,129 @@ def read_rows(
     raise ValueError(f"{name} has shape {np.shape(value)}, but must be {wanted}: {reason}.")
 
 
-def check_takes_trials(family: Family) -> None:
-    if "trials" not in family.hyper:
+def read_row_arguments(
+    family: Family, response: Response, data: Data, rows: int, models: tuple[int, ...] | None
+) -> dict[str, tuple[Any, bool]]:
+    """Return each optional argument that has an entry for each row, and whether each model has its own."""
+    if data.trials is not None and "trials" not in family.hyper:
         raise ValueError(
             f"trials was given, but {family._form.definition.label} has no hyperparameter of that name. "
             "Use ef.families.Binomial(), or give the family hyper={'trials': 1} and use it in A and h."
         )
+    shapes = dict.fromkeys(ROW_ARGUMENTS, (rows,)) | {"offset": (rows, *response.coef_shape)}
+    return {name: read_rows(getattr(data, name), name, shape, models) for name, shape in shapes.items()}
+
+
+def read_labels(labels: Any, name: str) -> tuple[Any, int]:
+    """Return a code for each row's group, and a bound on the number of groups."""
+    if np.ndim(labels) != 1:
+        raise ValueError(f"{name} has shape {np.shape(labels)}, but must have one label for each row.")
+    if isinstance(labels, jax.core.Tracer):
+        return jax.numpy.unique(labels, return_inverse=True, size=labels.size)[1], labels.size
+    labels = labels.to_numpy(object, na_value=None) if hasattr(labels, "iloc") else np.asarray(labels, object)
+    for row in [row for row, label in enumerate(labels) if label is None or label != label][:1]:
+        raise ValueError(f"{name}[{row}] is missing. Give the row a label, or drop it.")
+    codes: dict[Any, int] = {}
+    coded = np.array([codes.setdefault(label, len(codes)) for label in labels], np.int32)
+    if len(codes) < 2:
+        raise ValueError(f"{name} puts every row in one group, but must give at least two.")
+    return coded, len(codes)
+
+
+def separate(arrays: dict[str, tuple[Any, bool]], dtype: np.dtype) -> tuple[Data, Data]:
+    """Return the arrays that have a models axis, and the others, converted."""
+    own = Data(**{name: value if batched else None for name, (value, batched) in arrays.items()})
+    shared = Data(**{name: None if batched else value for name, (value, batched) in arrays.items()})
+    return own, convert(shared, dtype)
 
 
 def read(
-    family: Family, data: Data, many: bool, *, link: Any, intercept: Any, solver: Any, **options: Any
+    family: Family,
+    data: Data,
+    *,
+    many: bool = False,
+    natural: bool = False,
+    link: Any = None,
+    intercept: Any = True,
+    l1: Any = 0.0,
+    l2: Any = 0.0,
+    firth: Any = False,
+    dispersion: Any = None,
+    estimate: Any = (),
+    solver: Any = "auto",
+    tol: Any = None,
+    max_steps: Any = None,
+    progress: Any = False,
 ) -> Inputs:
-    """Check the arguments of `fit`, or of `fit_many` if `many`."""
+    """Check the arguments of `fit`, or of `fit_many` if `many`, or of `fit_natural` if `natural`."""
     form = form_of(family)
-    if solver not in ("auto", "irls"):
-        raise ValueError(f"solver is {solver!r}, but must be 'auto' or 'irls'.")
-    if not isinstance(intercept, bool | np.bool_):
-        raise TypeError("intercept must be True or False; under jax.jit, close over it or make it static.")
+    estimate = read_names(form, sorted({*read_names(form, estimate), *family._unset}))
     if np.ndim(form.hyper.get("trials", 0)):
-        if data.trials is None:
-            data = data._replace(trials=form.hyper["trials"])
+        data = data._replace(trials=form.hyper["trials"]) if data.trials is None else data
         family = family.with_hyper(trials=1)
-    if data.trials is not None:
-        check_takes_trials(family)
     check_one_distribution(family._form, "Use jax.vmap to fit at several values.")
-
+    given = data.X if natural else (data.X,)
     if not many:
-        check_row_order(X=data.X, y=data.y, weights=data.weights, offset=data.offset, trials=data.trials)
+        check_row_order(**data._replace(X=given[0], init=None)._asdict())
     y = read_observations(form, data.y, "Y" if many else "y", ("models", "n") if many else ("n",))
     models, rows = (y.shape[:1], y.shape[1]) if many else (None, len(y))
-    X = _read_design(data.X, rows, models)
-    link = form.definition.hooks.default_link if link is None else link
-    response = Response.of(family._form, link)
-    columns = X.shape[-1] + bool(intercept)
-    _check_size(columns, response)
 
-    arrays = {
-        "X": (X, X.ndim == 3),
-        "y": (y, many),
-        "weights": read_rows(data.weights, "weights", (rows,), models),
-        "offset": read_rows(data.offset, "offset", (rows, *response.coef_shape), models),
-        "trials": read_rows(data.trials, "trials", (rows,), models),
-        "init": read_rows(data.init, "init", (columns, *response.coef_shape), models),
-    }
-    scalars = [name for name in ("weights", "offset") if type(getattr(data, name)) in (int, float)]
-    dtype = float_type(
-        [value for name, (value, _) in arrays.items() if name not in ("trials", "init", *scalars)]
+    X = tuple(
+        np.zeros((rows, 0), bool) if natural and X is None else _read_design(X, rows, models) for X in given
     )
-    own = Data(*(value if batched else None for value, batched in arrays.values()))
-    shared = Data(*(None if batched else value for value, batched in arrays.values()))
-    method, settings = _read_settings(response, X.shape[-1], dtype, **options)
-    used = tuple(name for name in ("weights", "offset", "trials") if arrays[name][0] is not None)
-    model = Model(link, response.scale, bool(intercept), method, used)
-    return Inputs(model, cast(family, dtype), own, cast(shared, dtype), settings, column_names(data.X))
+    intercepts = tuple(read_flag(intercept, "intercept") or part is None for part in given)
+    link = read_link(form.definition.hooks.default_link if link is None else link)
+    model = Model(link, intercepts, estimate=estimate, firth=read_flag(firth, "firth"), natural=natural)
+    response = model.response(family)
+    if response.dispersed and "dispersion" in estimate:
+        raise ValueError(
+            "estimate names 'dispersion', which a GLM finds itself. Pass dispersion='mle' instead."
+        )
+    shapes = [
+        (x.shape[-1] + one, *shape)
+        for x, one, shape in zip(X, intercepts, model.shapes(response), strict=True)
+    ]
+    if not all(map(math.prod, shapes)):
+        raise ValueError("There is no coefficient to fit. Give X a column, or pass intercept=True.")
+
+    arrays = {"X": (X, X[0].ndim == 3), "y": (y, many)} | read_row_arguments(
+        family, response, data, rows, models
+    )
+    typed = [
+        name
+        for name in ("weights", "freq_weights", "offset")
+        if type(getattr(data, name)) not in (int, float)
+    ]
+    dtype = float_type(
+        [np.zeros(0, x.dtype) if is_sparse(x) else x for x in X], y, [arrays[name][0] for name in typed]
+    )
+    if data.init is not None:
+        inits = [
+            read_rows(init, "init", shape, models)
+            for init, shape in zip(model.as_parts(data.init), shapes, strict=True)
+        ]
+        arrays["init"] = tuple(init for init, _ in inits), inits[0][1]
+
+    l1, l2 = (value if natural and isinstance(value, tuple) else (value,) * len(X) for value in (l1, l2))
+    method = read_dispersion(response, dispersion)
+    size = sum(map(math.prod, shapes)) + (0 if natural else response.size - response.width)
+    check_solver(solver, size, model.firth)
+    options = {"l1": l1, "l2": l2, "dispersion": dispersion, "tol": tol, "max_steps": max_steps}
+    settings = read_settings([x.shape[-1] for x in X], dtype, solver, **options)
+    own, shared = separate(arrays, dtype)
+    plan = choose_plan(solver, (own.X or shared.X)[0], size, settings.l1 is not None, model.firth, progress)
+    if not plan.covariance and shapes[0][0] > rows and settings.l1 is None and is_zero(settings.l2):
+        raise ValueError(
+            f"X has {X[0].shape[-1]:,} columns and only {rows:,} rows, so the data cannot decide the "
+            "coefficients. Pass a penalty, l1=... or l2=..."
+        )
+    used = tuple(name for name in ROW_ARGUMENTS if arrays[name][0] is not None)
+    model = Model(link, intercepts, method, used, estimate, model.firth, natural)
+    return Inputs(model, plan, cast(family, dtype), own, shared, settings, tuple(map(column_names, given)))
 
 
 def _read_design(X: Any, rows: int, models: tuple[int, ...] | None) -> Any:
-    X = as_numbers(X, "X")
+    X = read_matrix(X)
     if np.shape(X) == (rows,):
         return X.reshape(rows, 1)
     if np.shape(X)[:-1] == (rows,) or (models and np.shape(X)[:-1] == (*models, rows)):
@@ -121,52 +224,3 @@ def _read_design(X: Any, rows: int, models: tuple[int, ...] | None) -> Any:
         f"X has shape {np.shape(X)}, but must be ({rows}, p) or ({models[0]}, {rows}, p), since Y holds "
         f"{models[0]} models of {rows} rows. If Y has a column for each model, pass Y.T."
     )
-
-
-def _check_size(columns: int, response: Response) -> None:
-    if not columns or not response.width:
-        raise ValueError("There is no coefficient to fit. Give X a column, or pass intercept=True.")
-    if (count := columns * response.width + response.size - response.width) > MOST_COEFFICIENTS:
-        raise ValueError(
-            f"This model has {count:,} coefficients, but IRLS forms their Hessian and is limited to "
-            f"{MOST_COEFFICIENTS:,}. Use fewer columns."
-        )
-
-
-def _read_settings(
-    response: Response, columns: int, dtype: np.dtype, *, l2: Any, dispersion: Any, tol: Any, max_steps: Any
-) -> tuple[str, Settings]:
-    l2 = cast(as_numbers(l2, "l2"), dtype)
-    if l2.shape not in [(), (columns,), (columns, columns)]:
-        raise ValueError(
-            f"l2 has shape {l2.shape}, but must be a scalar, ({columns},) or ({columns}, {columns}), "
-            "for the columns of X without the intercept."
-        )
-    if dispersion is None:
-        dispersion = "pearson" if response.dispersed else 1.0
-    method = dispersion if isinstance(dispersion, str) else "fixed"
-    allowed = ["pearson"] * (response.size == 1) + ["mle"] * response.dispersed
-    if isinstance(dispersion, str) and dispersion not in allowed:
-        choices = "".join(f" or {name!r}" for name in allowed)
-        raise ValueError(f"dispersion is {dispersion!r}, but for this family must be a number{choices}.")
-    dispersion = _positive(dispersion if method == "fixed" else 1.0, "dispersion", dtype)
-    if not isinstance(max_steps, jax.Array):
-        max_steps = np.int32(
-            _DEFAULT_STEPS if max_steps is None else min(check_size("max_steps", max_steps, 0), 2**30)
-        )
-    return method, Settings(l2, dispersion, None if tol is None else _positive(tol, "tol", dtype), max_steps)
-
-
-def _positive(value: Any, name: str, dtype: np.dtype) -> Any:
-    value = cast(as_numbers(value, name), dtype)
-    if value.shape or ((known := concrete(value)) is not None and not 0 < known < np.inf):
-        raise ValueError(f"{name} is {value}, but must be one finite number above 0.")
-    return value
-
-
-def raise_for_penalty(inputs: Inputs) -> None:
-    """Raise if `l2` is known, and is no penalty."""
-    l2 = concrete(inputs.settings.l2)
-    if l2 is not None and not penalty_matrix(jax.numpy.asarray(l2), len(l2) if l2.ndim else 1)[1]:
-        wanted = "positive semidefinite" if l2.ndim == 2 else "at least 0"
-        raise ValueError(f"l2 must be finite and {wanted}, but is {number(l2)}. Use 0 for no penalty.")

@@ -1,37 +1,94 @@
-"""The inputs of a GLM once their shapes are checked: its structure, its data and its settings."""
+"""The inputs of a GLM once their shapes are checked: its structure, its method, its data and its settings."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
+from expfam_jax._src.core.definition import Definition, studied
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.regression.links import Link
+from expfam_jax._src.regression.response import Response
+
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """The choices that decide what is compiled."""
+    """What is fitted. A fit keeps this."""
 
-    link: str
-    scale: float
-    """θ per unit of predictor."""
-    intercept: bool
-    dispersion: str
+    link: str | Link
+    intercepts: tuple[bool, ...]
+    """For each design, whether it has an intercept."""
+    dispersion: str = "fixed"
     """How the dispersion is found: 'fixed', 'pearson' or 'mle'."""
-    used: tuple[str, ...]
-    """Which of weights, offset and trials the fit was given."""
+    used: tuple[str, ...] = ()
+    """Which of the rows' optional arguments the fit was given."""
+    estimate: tuple[str, ...] = ()
+    firth: bool = False
+    natural: bool = False
+    """Whether each statistic has a design, as in `fit_natural`."""
+
+    def response(self, family: Family) -> Response:
+        form = family._form
+        return Response.of(
+            Form(form.hyper, _undispersed(form.definition)) if self.natural else form, self.link
+        )
+
+    def is_quasi(self, response: Response) -> bool:
+        return self.dispersion == "pearson" and not response.dispersed
+
+    def shapes(self, response: Response) -> list[tuple[int, ...]]:
+        """Return, for each design, the shape of one column's coefficients."""
+        layout = response.form.layout
+        return [
+            (len(response.coordinates(k)),) if layout.shapes[k] else () for k in range(len(self.intercepts))
+        ]
+
+    def as_given(self, parts: Any) -> Any:
+        """Return one item for each design as users see it: a tuple only from `fit_natural`."""
+        return tuple(parts) if self.natural else parts[0]
+
+    def as_parts(self, given: Any) -> tuple:
+        return tuple(given) if self.natural else (given,)
+
+
+@studied
+def _undispersed(definition: Definition) -> Definition:
+    return dataclasses.replace(definition, hooks=dataclasses.replace(definition.hooks, dispersed=None))
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How it is fitted."""
+
+    orthonormal: bool
+    """Whether X is orthonormalised, or only centred and scaled."""
+    matrix_free: bool
+    covariance: bool
+    """Whether the information matrix is formed once at the end, for inference."""
+    first: Any = None
+    """A method that uses gradients alone, and goes ahead of Newton's."""
+    progress: bool = False
 
 
 class Data(NamedTuple):
     """One model's arrays. In a batch, any of them may have a leading models axis."""
 
     X: Any
-    y: Any
-    weights: Any
-    offset: Any
-    trials: Any
-    init: Any
+    """A tuple with a matrix for each design."""
+    y: Any = None
+    weights: Any = None
+    freq_weights: Any = None
+    offset: Any = None
+    trials: Any = None
+    init: Any = None
+
+
+ROW_ARGUMENTS = ("weights", "freq_weights", "offset", "trials")
 
 
 class Settings(NamedTuple):
-    """Numbers that all models of a batch share."""
+    """Numbers that all models of a batch share. The penalties are tuples, with an entry for each design."""
 
+    l1: Any
     l2: Any
     dispersion: Any
     tol: Any

@@ -1,7 +1,6 @@
-"""Predictions of a fitted GLM."""
+"""Predictions of a fitted GLM, and their intervals."""
 
-import dataclasses
-import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,93 +8,115 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, full_precision
-from expfam_jax._src.glm.inputs import check_takes_trials, column_names, read_rows
+from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.glm.model import Data
+from expfam_jax._src.glm.rows import Cases, over_rows
+from expfam_jax._src.glm.wald import critical_value, read_level
 from expfam_jax._src.regression.response import Response
-from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.solve.status import warn
 
 if TYPE_CHECKING:
     from expfam_jax._src.glm.result import GLMFit
 
-_NEUTRAL = {
-    "offset": "offset=0 for none",
-    "trials": "trials=1 for the mean per trial",
-    "weights": "weights=1",
-}
+
+def predict(fit: "GLMFit", given: Data, kind: str) -> Any:
+    check_choice("kind", kind, ("mean", "link", "natural"))
+    dispersed = fit._model.response(fit.family).dispersed
+    needs = ["offset"] + ["trials"] * (kind == "mean") + ["weights"] * (kind == "natural" and dispersed)
+    return _with_warning(fit, *over_rows(_predict, fit, given, needs, kind=kind))
 
 
-def predict(fit: "GLMFit", X: Any, kind: str, given: dict[str, Any]) -> Any:
-    """Check the new rows, and predict for them."""
-    if kind not in ("mean", "link", "natural"):
-        raise ValueError(f"kind is {kind!r}, but must be 'mean', 'link' or 'natural'.")
-    response, models = Response(fit.family._form, fit._model.scale), fit.status.shape
-    matters = {"offset": True, "trials": kind == "mean", "weights": kind == "natural" and response.dispersed}
-    for name in fit._model.used:
-        if matters[name] and given[name] is None:
-            raise ValueError(
-                f"The fit used {name}, which changes this prediction. Pass it, or {_NEUTRAL[name]}."
-            )
-    if given["trials"] is not None:
-        check_takes_trials(fit.family)
+def interval(fit: "GLMFit", given: Data, level: Any, kind: str) -> Any:
+    check_choice("kind", kind, ("mean", "link"))
+    needs = ["offset"] + ["trials"] * (kind == "mean")
+    return _with_warning(fit, *over_rows(_interval, fit, given, needs, read_level(level), kind=kind))
 
-    X = _read_design(fit, X)
-    shapes = {"offset": response.coef_shape, "trials": (), "weights": ()}
-    read = [read_rows(given[name], name, (X.shape[-2], *shape), models) for name, shape in shapes.items()]
-    arrays, batched = zip((X, X.ndim > 2), *read, strict=True)
-    dtype = float_type(fit.coef, X)
-    result, outside = _predict(dataclasses.replace(fit, _names=None), cast(arrays, dtype), kind, batched)
-    if (outside := concrete(outside)) is not None and outside.any():
+
+def _with_warning(fit: "GLMFit", result: Any, outside: Array) -> Any:
+    if (known := concrete(outside)) is not None and known.any():
         warn(
-            f"{outside.sum():,} predictions are NaN, the first at row {np.argwhere(outside)[0][-1]}: the "
-            f"predictor leaves the domain of {response.form.definition.label}. Predict nearer to the data.",
+            f"{known.sum():,} predictions are NaN, the first at row {np.argwhere(known)[0][-1]}: the "
+            f"predictor leaves the domain of {fit.family._form.definition.label}. Predict nearer to the data.",
             RuntimeWarning,
         )
     return result
 
 
-def _read_design(fit: "GLMFit", X: Any) -> Any:
-    names, columns = column_names(X), fit.aliased.shape[-1] - fit._model.intercept
-    if None not in (names, fit._names) and names != fit._names:
-        raise ValueError(
-            f"X has the columns {names}, but the fit had {fit._names}. Select those, in that order."
+def _with_offset(cases: Cases) -> Array:
+    eta, offset = cases.predictors(), cases.data.offset
+    return eta if offset is None else eta.at[:, : cases.response.width].add(offset.reshape(len(eta), -1))
+
+
+def _as_coefficients(cases: Cases, eta: Array) -> Any:
+    """Give one row's predictors the structure of one row of `coef`."""
+    model = cases.fit._model
+    shapes = model.shapes(cases.response)
+    parts = jnp.split(eta, np.cumsum([math.prod(shape) for shape in shapes]))
+    return model.as_given([part.reshape(shape) for part, shape in zip(parts, shapes, strict=False)])
+
+
+def _mean(response: Response, eta: Array) -> Array:
+    z = response.through_link(eta)
+    if response.link is None or response.coef_shape:
+        return response.mean(z)
+    return jnp.where(jnp.isnan(response.cumulant(z)), jnp.nan, response.link_mean(eta)[0])
+
+
+def _predict(cases: Cases, kind: str) -> tuple[Any, Array]:
+    response, data = cases.response, cases.data
+
+    def one_row(eta: Array, trials: Array | None, spread: Array) -> tuple[Any, Array]:
+        if kind == "link":
+            return _as_coefficients(cases, eta), jnp.array(False)
+        row = response.with_trials(trials)
+        z = row.through_link(eta)
+        outside = jnp.isnan(row.cumulant(z))
+        value = _mean(row, eta) if kind == "mean" else row.form.layout.unravel(row.natural(z, spread))
+        return jax.tree.map(lambda part: jnp.where(outside, jnp.nan, part), value), outside & jnp.all(
+            jnp.isfinite(eta)
         )
-    X = as_numbers(X, "X")
-    if np.ndim(X) == 1 and columns == 1:
-        return X.reshape(-1, 1)
-    if np.ndim(X) < 2 or X.shape[-1] != columns or X.shape[:-2] not in ((), fit.status.shape):
-        raise ValueError(f"X has shape {np.shape(X)}, but must be (rows, {columns}), with the fit's columns.")
-    return X
+
+    spread = jnp.broadcast_to(cases.fit.dispersion, cases.count) / (
+        1 if data.weights is None else data.weights
+    )
+    rows = _with_offset(cases), data.trials, spread
+    return map_blocks(lambda block: jax.vmap(one_row)(*block), rows, response.form.block or cases.count)
 
 
-@functools.partial(jax.jit, static_argnames=("kind", "batched"))
-@full_precision
-def _predict(fits: "GLMFit", arrays: tuple, kind: str, batched: tuple[bool, ...]) -> tuple[Any, Array]:
-    def one_model(fit: "GLMFit", arrays: tuple) -> tuple[Any, Array]:
-        X, offset, trials, weights = arrays
-        finite = jnp.all(jnp.isfinite(fit.coef))
-        coef = cast(jnp.where(finite, fit.coef, 0), X.dtype).reshape(len(fit.coef), -1)
-        eta = X @ coef[1:] + coef[:1] if fit._model.intercept else X @ coef
-        eta += 0 if offset is None else offset.reshape(eta.shape)
-        response = Response(cast(fit.family._form, X.dtype), fit._model.scale, fit._shared.astype(X.dtype))
-        spread = jnp.broadcast_to(fit.dispersion.astype(X.dtype), len(X))
-        response, eta, trials, weights, spread = shield(
-            fit.converged, (response, eta, trials, weights, spread)
-        )
+def _interval(cases: Cases, level: Array, kind: str) -> tuple[Any, Array]:
+    fit, response = cases.fit, cases.response
+    reach = critical_value(fit, jax.lax.stop_gradient(level)) * jnp.sqrt(fit.dispersion)
+    reach = jnp.where(fit.converged & ~fit._selected, reach, jnp.nan)
 
-        def one_row(eta: Array, trials: Array | None, spread: Array) -> tuple[Any, Array]:
-            row = response.with_trials(trials)
-            if kind == "link":
-                return eta.reshape(row.coef_shape), jnp.array(False)
-            outside = jnp.isnan(row.cumulant(eta))
-            value = row.mean(eta) if kind == "mean" else row.form.layout.unravel(row.natural(eta, spread))
-            value = jax.tree.map(lambda part: jnp.where(outside, jnp.nan, part), value)
-            return value, outside & jnp.all(jnp.isfinite(eta))
+    def around(centre: Array, loadings: Array) -> Array:
+        half = reach * jnp.linalg.norm(loadings, axis=-1)
+        return jnp.stack([centre - half, centre + half], axis=-1)
 
-        result, outside = jax.vmap(one_row)(eta, trials, spread if weights is None else spread / weights)
-        result = jax.tree.map(lambda part: jnp.where(finite, part, jnp.nan), result)
-        return mark_failure(fit.converged, result, (fit.coef, arrays)), outside & finite
+    def one_row(eta: Array, trials: Array | None, loadings: Array) -> tuple[Any, Array]:
+        row = response.with_trials(trials)
+        if kind == "link":
+            ends = jax.vmap(lambda end: _as_coefficients(cases, end), -1, -1)(around(eta, loadings))
+            return ends, jnp.array(False)
+        mean, along = jax.linearize(lambda eta: _mean(row, eta), eta)
+        if len(eta) > 1:
+            ends = around(mean, jax.vmap(along, -1, -1)(loadings))
+        else:
+            rising = along(jnp.ones_like(eta)).ravel()[0] >= 0
+            ends = jax.vmap(lambda end: _mean(row, end), -1, -1)(around(eta, loadings))
+            ends = jnp.where(rising, ends, ends[..., ::-1])
+            # An end beyond the link's range, or beyond a pole, sets no limit.
+            sides = jnp.array([-1, 1], ends.dtype).reshape((1,) * mean.ndim + (2,))
+            ends = jnp.where(
+                ((ends - mean[..., None]) * sides >= 0) | jnp.isnan(reach), ends, sides * jnp.inf
+            )
+        outside = jnp.any(jnp.isnan(mean))
+        return jnp.where(outside, jnp.nan, ends), outside & jnp.all(jnp.isfinite(eta))
 
-    for _ in range(fits.status.ndim):
-        one_model = jax.vmap(one_model, (0, tuple(0 if own else None for own in batched)))
-    return one_model(fits, arrays)
+    def block(rows: tuple[Array, Array | None, Array]) -> Any:
+        return jax.vmap(one_row)(rows[0], rows[1], cases.loadings(rows[2]))
+
+    return map_blocks(
+        block, (_with_offset(cases), cases.data.trials, jnp.arange(cases.count)), cases.block_rows()
+    )

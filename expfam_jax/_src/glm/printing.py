@@ -1,23 +1,26 @@
-"""A fitted GLM as text."""
+"""A fitted GLM as text, or as a data frame."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from expfam_jax._src.base.arrays import concrete
-from expfam_jax._src.base.text import number, table
-from expfam_jax._src.regression.response import Response
+from expfam_jax._src.base.extras import require
+from expfam_jax._src.base.text import check_choice, number, table
 from expfam_jax._src.solve.status import Status, tally
 
 if TYPE_CHECKING:
     from expfam_jax._src.glm.result import GLMFit
 
+_MOST_LINES = 200
+_STARS = ((0.001, "***"), (0.01, "** "), (0.05, "*  "), (0.1, ".  "))
+
 
 def _on_host(fit: "GLMFit") -> "GLMFit":
     if any(concrete(leaf) is None for leaf in jax.tree.leaves(fit)):
         raise TypeError(
-            "summary needs the fit's numbers. Return the fit from jit or vmap, and call it outside."
+            "A table needs the fit's numbers. Return the fit from jit or vmap, and call this outside."
         )
     return jax.tree.map(concrete, fit)
 
@@ -27,43 +30,89 @@ def _title(fit: "GLMFit") -> str:
     return f"{f'of {name} ' if name else ''}with the {fit.link} link"
 
 
-def _labels(fit: "GLMFit") -> list[str]:
-    """Label each entry of `coef.ravel()`; a vector statistic adds the index of its entry, such as a class."""
-    response = Response(fit.family._form, fit._model.scale)
-    if not response.coef_shape:
-        return list(fit.columns)
-    entries = [np.argmax(response.geometry.index == k) for k in range(response.width)]
-    return [f"{column}[{entry}]" for column in fit.columns for entry in entries]
+def terms(fit: "GLMFit") -> list[str]:
+    """Label each coefficient. A vector statistic adds the index of its entry, such as a class."""
+    model, labels = fit._model, []
+    response = model.response(fit.family)
+    for k, (columns, shape) in enumerate(
+        zip(model.as_parts(fit.columns), model.shapes(response), strict=True)
+    ):
+        first = sum(response.base.layout.sizes[:k])
+        entries = [int(np.argmax(response.geometry.index == z)) - first for z in response.coordinates(k)]
+        suffixes = (
+            [f"[{fit._levels[entry] if fit._levels else entry}]" for entry in entries] if shape else [""]
+        )
+        labels += [
+            f"{f'θ{k}: ' * model.natural}{column}{suffix}" for column in columns for suffix in suffixes
+        ]
+    return labels
+
+
+def _flat(fit: "GLMFit", values: Any) -> np.ndarray:
+    """Return something shaped like `coef` with a row for each model."""
+    return np.hstack([np.reshape(part, (fit.status.size, -1)) for part in jax.tree.leaves(values)])
+
+
+def _tests(fit: "GLMFit") -> dict[str, np.ndarray]:
+    coef, se = _flat(fit, fit.coef), _flat(fit, fit.se)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return {"coef": coef, "se": se, "statistic": coef / se, "pvalue": _flat(fit, fit.pvalues)}
+
+
+def _coefficient_table(fit: "GLMFit") -> list[str]:
+    test, tests = "z" if fit._model.dispersion == "fixed" else "t", _tests(fit)
+    lines = list(zip(terms(fit), np.asarray(fit._is_aliased), *(v[0] for v in tests.values()), strict=True))
+    notes = []
+    if fit._selected:
+        lines = [line for line in lines if line[2] != 0]
+        notes.append(
+            f"The l1 penalty holds {tests['coef'].size - len(lines):,} coefficients at 0, and rules out tests."
+        )
+    elif fit._root is None:
+        notes.append("The model is too large for standard errors.")
+    if len(lines) > _MOST_LINES:
+        notes.append(f"{len(lines) - _MOST_LINES:,} more coefficients are in table().")
+    if fit._selected or fit._root is None:
+        return [table(["", "Estimate"], [[line[0], number(line[2])] for line in lines[:_MOST_LINES]]), *notes]
+
+    def row(label: str, aliased: bool, coef: float, se: float, z: float, p: float) -> list[str]:
+        if aliased:
+            return [label, "aliased", "", "", "", ""]
+        stars = next((stars for level, stars in _STARS if p < level), "")
+        return [label, number(coef), number(se), number(z, 4), number(p, 3), stars]
+
+    header = ["", "Estimate", "Std. Error", f"{test} value", f"Pr(>|{test}|)", ""]
+    legend = "Significance: " + ", ".join(f"{stars.strip()} {level}" for level, stars in _STARS)
+    return [table(header, [row(*line) for line in lines[:_MOST_LINES]]), legend, *notes]
 
 
 def describe(fit: "GLMFit") -> str:
     """Return the coefficient table of one fit, and its measures of fit."""
     fit = _on_host(fit)
-    test = "z" if fit._model.dispersion == "fixed" else "t"
-    with np.errstate(divide="ignore", invalid="ignore"):
-        values = [np.ravel(part) for part in (fit.coef, fit.se, fit.coef / fit.se, fit.pvalues)]
-    width = fit.coef.size // len(fit.aliased)
-    rows = [
-        [label, "aliased", "", "", ""]
-        if aliased
-        else [label, number(coef), number(se), number(z, 4), number(p, 3)]
-        for label, aliased, coef, se, z, p in zip(
-            _labels(fit), np.repeat(fit.aliased, width), *values, strict=True
+    model, status = fit._model, Status(int(fit.status))
+    lines = [f"GLM {_title(fit)}, on {fit.nobs:,.10g} rows: {status.name} after {fit.steps} steps", ""]
+    lines += [*_coefficient_table(fit), ""]
+    if fit._penalised:
+        lines.append(
+            "The estimates are penalised" + ", by Firth's method." * model.firth + "." * (not model.firth)
         )
-    ]
-    df_null = fit.df_resid + width * (np.sum(~fit.aliased) - fit._model.intercept)
-    lines = [
-        f"GLM {_title(fit)}, on {fit.nobs:,} rows: {Status(int(fit.status)).name} after {fit.steps} steps",
-        "",
-        table(["", "Estimate", "Std. Error", f"{test} value", f"Pr(>|{test}|)"], rows),
-        "",
-        *([f"Shared natural parameters: {number(fit._shared)}"] if fit._shared.size else []),
-        f"Dispersion: {number(fit.dispersion)} ({fit._model.dispersion})",
-        f"Null deviance: {number(fit.null_deviance)} on {df_null:,} degrees of freedom",
-        f"Residual deviance: {number(fit.deviance)} on {fit.df_resid:,} degrees of freedom",
-        f"Log-likelihood: {number(fit.loglik)}, AIC: {number(fit.aic)}",
-    ]
-    return "\n".join(lines)
+    if fit._shared.size:
+        lines.append(f"Shared natural parameters: {number(fit._shared)}")
+    for name, se in fit.hyper_se.items():
+        note = (
+            "at its limit"
+            if status == Status.BOUNDARY and np.isnan(se).all()
+            else f"std. error {number(se, 4)}"
+        )
+        lines.append(f"Estimated {name}: {number(fit.family.hyper[name])} ({note})")
+    if not model.natural:
+        df_null = fit.nobs - fit._shared.size - model.intercepts[0] * model.response(fit.family).width
+        lines += [
+            f"Dispersion: {number(fit.dispersion)} ({model.dispersion})",
+            f"Null deviance: {number(fit.null_deviance)} on {df_null:,.10g} degrees of freedom",
+            f"Residual deviance: {number(fit.deviance)} on {fit.df_resid:,.10g} degrees of freedom",
+        ]
+    return "\n".join([*lines, f"Log-likelihood: {number(fit.loglik)}, AIC: {number(fit.aic)}"])
 
 
 def describe_batch(fits: "GLMFit") -> str:
@@ -72,9 +121,34 @@ def describe_batch(fits: "GLMFit") -> str:
     heading = f"{fits.status.size:,} GLMs {_title(fits)}: {tally(np.asarray(fits.status))}"
     if not np.any(fits.converged):
         return heading
-    coef = fits.coef[fits.converged]
-    quantiles = np.quantile(coef.reshape(len(coef), -1), [0.05, 0.5, 0.95], axis=0).T
-    rows = [
-        [label, *(number(q, 4) for q in row)] for label, row in zip(_labels(fits), quantiles, strict=True)
-    ]
+    coef = _flat(fits, fits.coef)[np.ravel(fits.converged), :_MOST_LINES]
+    quantiles = np.quantile(coef, [0.05, 0.5, 0.95], axis=0).T
+    rows = [[label, *(number(q, 4) for q in row)] for label, row in zip(terms(fits), quantiles, strict=False)]
     return f"{heading}\n\n{table(['Converged estimates', '5%', 'Median', '95%'], rows)}"
+
+
+def frame(fits: "GLMFit", adjust: str | None) -> Any:
+    """Return a data frame with a row for each model and coefficient."""
+    check_choice("adjust", adjust, ("bh", "by", "bonferroni", None))
+    pandas, fits = require("pandas", "formula"), _on_host(fits)
+    tests, labels = _tests(fits), terms(fits)
+    if adjust is not None and fits.status.ndim:
+        tests["adjusted_pvalue"] = np.apply_along_axis(_adjust, 0, tests["pvalue"], adjust)
+    model = np.repeat(np.arange(fits.status.size), len(labels))
+    status = np.array([status.name for status in Status])[np.ravel(fits.status)[model]]
+    columns = {"model": model, "term": labels * fits.status.size} | {
+        name: v.ravel() for name, v in tests.items()
+    }
+    return pandas.DataFrame(columns | {"status": status})
+
+
+def _adjust(pvalues: np.ndarray, method: str) -> np.ndarray:
+    """Adjust for the number of tests. A model with no p-value is not one."""
+    from scipy.stats import false_discovery_control  # scipy.stats takes half a second to import.
+
+    adjusted, tested = pvalues.copy(), pvalues[~np.isnan(pvalues)]
+    bonferroni = method == "bonferroni" or len(tested) < 2
+    adjusted[~np.isnan(pvalues)] = (
+        np.minimum(tested * len(tested), 1) if bonferroni else false_discovery_control(tested, method=method)
+    )
+    return adjusted

@@ -12,8 +12,9 @@ from expfam_jax._src.base.batching import only_if
 from expfam_jax._src.regression.likelihood import expand_loss
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.implicit import implicit, shield
-from expfam_jax._src.solve.newton import Expansion, Fence, Problem, newton
+from expfam_jax._src.solve.newton import Expansion, newton
 from expfam_jax._src.solve.status import is_converged
+from expfam_jax._src.solve.steps import Fence, Problem
 
 _MAX_STEPS = 400
 

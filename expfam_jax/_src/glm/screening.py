@@ -1,24 +1,24 @@
-"""Find the entries of a GLM's data that cannot be fitted: as masks under `jit`, and in words outside it."""
+"""Mask the entries of a GLM's data that cannot be fitted, so that nothing later meets a NaN."""
 
+import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import cast, epsilon
+from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import map_blocks, only_if
-from expfam_jax._src.base.text import entry
+from expfam_jax._src.core.definition import Definition, studied
+from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.observations import (
-    explain_observation,
-    explain_weight,
     has_mass,
     is_possible,
     is_weight,
     where_possible,
 )
-from expfam_jax._src.core.summary import block_rows, is_usable
+from expfam_jax._src.core.summary import block_rows
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.regression.likelihood import Likelihood, Rows
 from expfam_jax._src.regression.response import Response
@@ -32,23 +32,23 @@ class Screened(NamedTuple):
     valid: Array
 
 
-def _is_trials(trials: Array) -> Array:
+def is_trials(trials: Array) -> Array:
     return is_weight(trials) & (trials % 1 == 0)
 
 
-def effective_weights(weights: Array | None, trials: Array | None) -> Array | None:
-    """Return the weights with 0 for invalid ones, and for rows of no trials, which say nothing."""
-    if weights is not None:
-        weights = jnp.where(is_weight(weights), weights, 0)
+def effective_weights(data: Data) -> Array | None:
+    """Return the product of both weights, with 0 for invalid ones and for rows of no trials."""
+    given = [jnp.where(is_weight(w), w, 0) for w in (data.weights, data.freq_weights) if w is not None]
+    weights, trials = functools.reduce(jnp.multiply, given) if given else None, data.trials
     if trials is None:
         return weights
     return jnp.where(trials > 0, jnp.ones_like(trials) if weights is None else weights, 0)
 
 
-def penalty_matrix(l2: Array, columns: int) -> tuple[Array, Array]:
-    """Return `l2` as a symmetric matrix, and whether it is positive semidefinite; if not, the matrix is 0."""
+def screen_penalty(l2: Array, columns: int) -> tuple[Array, Array]:
+    """Return a penalty as a vector or a symmetric matrix, and whether it is one; if not, it becomes 0."""
     if l2.ndim < 2:
-        valid, matrix = jnp.all(is_weight(l2)), jnp.diag(jnp.broadcast_to(l2, columns))
+        valid, matrix = jnp.all(is_weight(l2)), jnp.broadcast_to(l2, columns)
     else:
         matrix = (l2 + l2.T) / 2
         fixed = lax.stop_gradient(matrix)
@@ -57,12 +57,29 @@ def penalty_matrix(l2: Array, columns: int) -> tuple[Array, Array]:
     return jnp.where(valid, matrix, 0), valid
 
 
-def screen(response: Response, data: Data, usable: Array) -> Screened:
+def judged_by(response: Response, quasi: bool) -> Response:
+    """Return the response whose support decides which y are allowed.
+
+    A quasi-likelihood needs only a possible mean, so rates and proportions serve as counts do.
+    """
+    if not quasi or response.form.definition.A is None:
+        return response
+    return dataclasses.replace(
+        response, form=Form(response.form.hyper, _means_only(response.form.definition))
+    )
+
+
+@studied
+def _means_only(definition: Definition) -> Definition:
+    return dataclasses.replace(definition, support=None, h=None, log_h=None)
+
+
+def screen(response: Response, data: Data, usable: Array, quasi: bool) -> Screened:
     """Return the likelihood, with every bad entry made finite, and whether all rows that count are good.
 
     `usable` marks the good rows of X.
     """
-    y, offset, trials = data.y, data.offset, data.trials
+    y, offset, trials, judge = data.y, data.offset, data.trials, judged_by(response, quasi)
     if offset is not None:
         offset = offset.reshape(len(y), response.width)
         usable &= jnp.all(jnp.isfinite(offset), axis=1)
@@ -70,27 +87,28 @@ def screen(response: Response, data: Data, usable: Array) -> Screened:
             jnp.where(jnp.isfinite(offset), offset, 0), ((0, 0), (0, response.size - response.width))
         )
     if trials is not None:
-        usable &= _is_trials(trials)
+        usable &= is_trials(trials)
 
     def read(y: Array, trials: Array | None) -> tuple[Array, Array]:
-        row = response.with_trials(trials)
-        possible = is_possible(row.form, y)
-        return possible, where_possible(possible, Response.statistic, row, y)
+        possible = is_possible(judge.with_trials(trials).form, y)
+        return possible, where_possible(possible, Response.statistic, response.with_trials(trials), y)
 
     possible, statistic = map_blocks(
         lambda rows: jax.vmap(read)(*rows), (y, trials), block_rows(response.form)
     )
-    usable &= possible & _have_mass(response, y, trials)
-    valid = usable if data.weights is None else is_weight(data.weights) & (usable | (data.weights == 0))
-    weights = effective_weights(data.weights, trials)
+    usable &= possible & _have_mass(judge, y, trials)
+    given = [weights for weights in (data.weights, data.freq_weights) if weights is not None]
+    valid = functools.reduce(jnp.logical_or, (weights == 0 for weights in given), usable)
+    valid = functools.reduce(jnp.logical_and, map(is_weight, given), valid)
+    weights = effective_weights(data)
     if trials is not None:
         usable &= trials > 0
         trials = jnp.where(usable, trials, 1)
-    rows = Rows(statistic, weights, offset, trials, None if weights is None else usable)
-    anchor = response.with_trials(None if trials is None else jnp.ones((), y.dtype)).start(y.dtype)
-    return Screened(
-        Likelihood(response, rows, anchor), jnp.all(valid) & (weights is None or jnp.any(weights > 0))
-    )
+    rows = Rows(statistic, weights, offset, trials, None if weights is None else usable, data.freq_weights)
+    one = response.with_trials(None if trials is None else jnp.ones((), y.dtype))
+    origin = one.start(y.dtype)
+    likelihood = Likelihood(response, rows, lax.stop_gradient(one.predictor_near(origin, 1.0)), origin)
+    return Screened(likelihood, jnp.all(valid) & (weights is None or jnp.any(weights > 0)))
 
 
 def _have_mass(response: Response, y: Array, trials: Array | None) -> Array:
@@ -108,33 +126,3 @@ def _have_mass(response: Response, y: Array, trials: Array | None) -> Array:
     tabled = jnp.all(check(jnp.arange(_SMALL_COUNTS, dtype=y.dtype), None))
     tabled &= jnp.all((y >= 0) & (y < _SMALL_COUNTS) & (y == jnp.floor(y)))
     return only_if(~tabled, lambda: check(y, None), jnp.ones(len(y), bool))
-
-
-def explain(response: Response, data: Data, lane: dict[str, tuple[int, ...]]) -> str:
-    """Name the first bad entry of one model's data. `lane` has the model's index in each batched argument."""
-    X, y, weights, offset, trials, _ = data = cast(data, data.X.dtype)
-
-    def name(argument: str, *index: int) -> str:
-        batched = argument in lane
-        return entry("Y" if argument == "y" and batched else argument, lane.get(argument, ()) + index)
-
-    weights = np.ones(len(y)) if weights is None else weights
-    for row in np.flatnonzero(~is_weight(weights))[:1]:
-        return explain_weight(weights[row], name("weights", row))
-    remedy = "Drop the row or give it weight 0."
-    for argument, values in [("X", X), ("offset", offset), ("trials", trials)]:
-        if values is not None:
-            with np.errstate(invalid="ignore"):
-                good = _is_trials(values) if argument == "trials" else np.isfinite(values)
-            for index in np.argwhere((~good.T & (weights > 0)).T)[:1]:
-                wanted = "a whole number from 0" if argument == "trials" else f"finite in {values.dtype}"
-                return f"{name(argument, *index)} is {values[tuple(index)]}, but must be {wanted}. {remedy}"
-
-    usable = jax.vmap(lambda y, trials: is_usable(response.with_trials(trials).form, y))
-    good = map_blocks(lambda rows: usable(*rows), (jnp.asarray(y), trials), block_rows(response.form))
-    for row in np.flatnonzero(~np.asarray(good) & (weights > 0))[:1]:
-        form = response.with_trials(None if trials is None else trials[row]).form
-        return explain_observation(form, y[row], name("y", row))
-    if data.init is not None and not np.isfinite(data.init).all():
-        return "init holds a value that is not finite. Leave it out, or take it from a converged fit."
-    return "No row has a positive weight, so there is nothing to fit."

@@ -1,56 +1,129 @@
 """Where a GLM's iterations begin: as near as the design allows to the fit that ignores X."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.core.form import expand
-from expfam_jax._src.regression.design import Dense, Design
-from expfam_jax._src.regression.likelihood import Likelihood, Rows
-from expfam_jax._src.regression.minimize import minimize
+from expfam_jax._src.glm.columns import Columns
+from expfam_jax._src.glm.model import Model
+from expfam_jax._src.regression.design import Dense
+from expfam_jax._src.regression.likelihood import Likelihood, Rows, expand_loss
+from expfam_jax._src.regression.minimize import Limits, minimize
+from expfam_jax._src.regression.objective import Objective
+from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.newton import Solution
+from expfam_jax._src.solve.status import Status
 from expfam_jax._src.special.matrices import factorise
 
 _POOLED_STEPS = 300
 _MOST_ROUNDS = 60
 
 
+def _without_columns(likelihood: Likelihood) -> Objective:
+    ones = jnp.ones((len(likelihood.rows.statistic), 1), likelihood.anchor.dtype)
+    return Objective(Dense(ones, likelihood.response.size), likelihood, Penalty())
+
+
 def pooled_fit(likelihood: Likelihood, valid: Array) -> Solution:
-    """Fit one predictor to all rows, ignoring the offset. The mean row is sufficient for that."""
+    """Fit one z to all rows, ignoring the offset and the link. The mean row is sufficient for that."""
     weights, rows = likelihood.weights(), likelihood.rows
     total = jnp.where(valid, jnp.sum(weights), 1)
     trials = None if rows.trials is None else jnp.sum(weights * rows.trials)[None] / total
     one = Rows(jnp.sum(weights[:, None] * rows.statistic, axis=0)[None] / total, trials=trials)
-    design = Dense(jnp.ones((1, 1), weights.dtype), likelihood.response.size)
-    pooled = Likelihood(likelihood.response, one, likelihood.anchor)
-    return minimize(design, pooled, None, likelihood.anchor, max_steps=_POOLED_STEPS, valid=valid)[0]
+    pooled = dataclasses.replace(likelihood.without_link(), rows=one)
+    return minimize(_without_columns(pooled), likelihood.origin, Limits(_POOLED_STEPS, valid=valid))[0]
 
 
-def nearest_coefficients(
-    design: Design, likelihood: Likelihood, penalty: Array | None, target: Array
+def _pooled_predictor(likelihood: Likelihood, pooled: Solution) -> Array:
+    response, z = lax.stop_gradient((likelihood.response, pooled.point[: likelihood.response.size]))
+    if response.link is None:
+        return z
+    one = response.with_trials(None if likelihood.rows.trials is None else jnp.ones((), z.dtype))
+    return one.predictor_near(
+        jnp.where(pooled.status == Status.NO_MLE.value, likelihood.origin, z), likelihood.anchor
+    )
+
+
+def choose_start(
+    model: Model, columns: Columns, objective: Objective, pooled: Solution, init: tuple | None
 ) -> Array:
+    """Return the point at which to start: the user's `init`, or one at which every row is valid."""
+    likelihood, blocks = objective.likelihood, columns.blocks
+    centre = _pooled_predictor(likelihood, pooled)
+    if not all(model.intercepts) or model.firth:
+        # The pooled fit may be at infinity when this model's is not.
+        centre = jnp.where(pooled.status == Status.NO_MLE.value, likelihood.anchor, centre)
+
+    if (
+        init is None
+        and likelihood.rows.offset is not None
+        and all(model.intercepts)
+        and not objective.factorised
+    ):
+        centre = nearest_coefficients(_without_columns(likelihood), centre)
+    elif init is None and not (likelihood.rows.offset is None and all(model.intercepts)):
+        anywhere = likelihood.response.link is None and not likelihood.response.geometry.bounded
+        if anywhere and not objective.factorised:
+            return jnp.zeros(objective.design.size, centre.dtype)
+        return nearest_coefficients(objective, centre)
+
+    pieces = []
+    for k, block in enumerate(blocks):
+        own, centre = centre[: block.predictors], centre[block.predictors :]
+        if init is not None and k < len(init):
+            pieces.append(block.from_user(jnp.where(jnp.isfinite(init[k]), init[k], 0)))
+        else:
+            first = block.basis.transform.diagonal()[0]
+            pieces.append(
+                jnp.pad(own / jnp.where(first == 0, 1, first), (0, block.place.stop - block.start - len(own)))
+            )
+    return jnp.concatenate(pieces)
+
+
+def null_fit(model: Model, held: Likelihood, pooled: Solution, valid: Array) -> Array:
+    """Return z under the model with no columns, which keeps the intercept, offset and shared parameters."""
+    rows, width = held.rows, held.response.width
+    point = jnp.zeros(width, rows.statistic.dtype)
+    if model.intercepts[0]:
+        if rows.offset is None:
+            if rows.trials is None and held.response.held is None:
+                return pooled.point
+            held = held.without_link()
+        objective = _without_columns(held)
+        start = nearest_coefficients(objective, _pooled_predictor(held, pooled))
+        null, _ = minimize(objective, start, Limits(_POOLED_STEPS, valid=valid))
+        point = jnp.where(null.status <= Status.NO_MLE.value, null.point, jnp.nan)
+    return held.through_link(jnp.broadcast_to(point, (len(rows.statistic), width)))
+
+
+def nearest_coefficients(objective: Objective, target: Array) -> Array:
     """Return coefficients whose predictors, offset included, are near `target` in every row, and valid.
 
     This is least squares. While some rows fall outside the domain, their weights are raised.
     """
-    design, likelihood, penalty, target = lax.stop_gradient((design, likelihood, penalty, target))
-    weights, offset, size = likelihood.weights(), likelihood.rows.offset, len(target)
+    objective, target = lax.stop_gradient((objective, target))
+    design, likelihood, size = objective.design, objective.likelihood, len(target)
+    weights, offset = likelihood.weights(), likelihood.rows.offset
     wanted = jnp.broadcast_to(target, (len(weights), size)) - (0 if offset is None else offset)
 
     def solve(weights: Array) -> Array:
-        gram = design.gram(weights[:, None, None] * jnp.eye(size, dtype=target.dtype)[None])
-        return factorise(gram if penalty is None else gram + penalty)[0] @ design.rmatvec(
-            weights[:, None] * wanted
-        )
+        curvatures = weights[:, None, None] * jnp.eye(size, dtype=target.dtype)[None]
+        pull = design.rmatvec(weights[:, None] * wanted)
+        if not objective.factorised:
+            return objective.operator(curvatures).divide(pull, None, 1e-3)[0]
+        return factorise(design.gram(curvatures) + objective.penalty.matrix(design.size))[0] @ pull
 
-    if not likelihood.response.geometry.bounded:
+    if not likelihood.response.geometry.bounded and likelihood.response.link is None:
         coef = solve(weights)
         return jnp.where(jnp.isfinite(coef), coef, 0)
 
-    def outside(response: Response, eta: Array, _: Array) -> Array:
-        value, _, curvature = expand(response.cumulant, eta)
+    def outside(response: Response, eta: Array, statistic: Array) -> Array:
+        value, _, curvature = expand_loss(response, eta, statistic, observed=False)
         inside = jnp.isfinite(value) & jnp.all(jnp.diag(curvature) >= 0)
-        if response.geometry.folded:
+        if response.geometry.folded and response.link is None:
             # No value shows a fold, so stay within the distance that cannot reach one.
             gap = eta - target
             inside &= gap @ expand(response.cumulant, target).hessian @ gap <= 0.8

@@ -1,36 +1,82 @@
 """Orthonormal columns for X, so that its units, shifts and near-collinearity cost no digits."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.regression.design import Dense, Design
 from expfam_jax._src.special.matrices import whitener
 
 # A row of weight 0 whose entries are beyond this, once whitened, holds a placeholder and not data.
 _WILDEST_ROW = 1e8
 
 
-class Basis(NamedTuple):
-    """Q = [1, X]·transform, orthonormal in the weights and the penalty together. Aliased columns are 0."""
+class Transform(Protocol):
+    """An upper triangular map from a basis's coefficients to those of [1, X]. It is constant to autodiff."""
 
-    matrix: Array
-    transform: Array
-    """Upper triangular; it maps coefficients of Q to those of [1, X]. It is constant to autodiff."""
+    def apply(self, coef: Array) -> Array:
+        """Map coefficients, which have a row for each column."""
+
+    def undo(self, coef: Array) -> Array:
+        """Map them back, ignoring aliased columns."""
+
+    def diagonal(self) -> Array:
+        """Return the diagonal, which is 0 for an aliased column."""
+
+    def reach(self) -> Array:
+        """Return the length of each row."""
+
+
+class Basis(NamedTuple):
+    """Columns that span what [1, X] does, and are better to fit in. Aliased columns are 0."""
+
+    design: Design
+    transform: Transform
     aliased: Array
-    penalty: Array
-    """The penalty on coefficients of Q. It also holds the aliased ones at 0."""
+    l2: Array
+    """The ridge on these columns, as a matrix or its diagonal. It also holds the aliased ones at 0."""
+    l1: Array | None
     usable: Array
     """Which rows of X hold numbers."""
 
 
-def orthonormalise(X: Array, weights: Array | None, l2: Array, intercept: bool) -> Basis:
-    """Return the basis for X under valid, non-negative weights and a (p, p) penalty."""
-    usable = jnp.all(jnp.isfinite(X), axis=1)
-    weights = lax.stop_gradient(jnp.where(usable, 1 if weights is None else weights, 0).astype(X.dtype))
+@pytree
+class Triangle:
+    """A transform that is stored whole."""
+
+    matrix: Array
+
+    def apply(self, coef: Array) -> Array:
+        return self.matrix @ coef
+
+    def undo(self, coef: Array) -> Array:
+        aliased = self.diagonal() == 0
+        triangle = self.matrix + jnp.diag(aliased.astype(coef.dtype))
+        return solve_triangular(triangle, jnp.where(aliased[:, None], 0, coef))
+
+    def diagonal(self) -> Array:
+        return jnp.diag(self.matrix)
+
+    def reach(self) -> Array:
+        return jnp.sqrt(jnp.sum(self.matrix**2, axis=1))
+
+
+def row_shares(usable: Array, weights: Array | None, dtype: Any) -> tuple[Array, Array]:
+    """Return each usable row's share of the weights, and their total."""
+    weights = lax.stop_gradient(jnp.where(usable, 1 if weights is None else weights, 0).astype(dtype))
     total = jnp.where(jnp.any(weights > 0), jnp.sum(weights), 1)
-    share, live = weights / total, (weights > 0)[:, None]
+    return weights / total, total
+
+
+def orthonormalise(X: Array, weights: Array | None, l2: Array, intercept: bool, width: int) -> Basis:
+    """Return columns that are orthonormal in the weights and the ridge together."""
+    usable, l2 = jnp.all(jnp.isfinite(X), axis=1), jnp.diag(l2) if l2.ndim == 1 else l2
+    share, total = row_shares(usable, weights, X.dtype)
+    live = (share > 0)[:, None]
     X = jnp.where(usable[:, None], X, 0)
     if intercept:
         X, l2 = jnp.pad(X, ((0, 0), (1, 0)), constant_values=1), jnp.pad(l2, (1, 0))
@@ -53,7 +99,14 @@ def orthonormalise(X: Array, weights: Array | None, l2: Array, intercept: bool) 
     transform = (mix.at[0].add(-centre @ mix) if intercept else mix) * scale[:, None]
     aliased = jnp.diag(mix) == 0
     penalty = transform.T @ l2 @ transform + jnp.diag(jnp.where(aliased, total, 0))
-    return Basis(jnp.where(usable[:, None], matrix, 0), transform, aliased, penalty, usable)
+    return Basis(
+        Dense(jnp.where(usable[:, None], matrix, 0), width),
+        Triangle(transform),
+        aliased,
+        penalty,
+        None,
+        usable,
+    )
 
 
 def _orthonormal_columns(columns: Array, share: Array, l2: Array, norms: Array) -> tuple[Array, Array, Array]:

@@ -1,6 +1,6 @@
 """Designs: linear maps from one flat vector of coefficients to a predictor for each row."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +8,19 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.regression.sparse import Sparse
 
 
 class Design(Protocol):
-    """The map D: a pytree whose leaves all have one entry a row, so that it can be cut into blocks."""
+    """The map D, as a pytree."""
 
     @property
     def size(self) -> int:
         """The number of coefficients."""
+
+    @property
+    def width(self) -> int:
+        """The number k of predictors in a row."""
 
     def matvec(self, coef: Array) -> Array:
         """Return D·coef, of shape (rows, k)."""
@@ -25,6 +30,9 @@ class Design(Protocol):
 
     def gram(self, curvature: Array) -> Array:
         """Return DᵀSD for an S of shape (rows, k, k)."""
+
+    def diagonal(self, curvature: Array) -> Array:
+        """Return the diagonal of DᵀSD."""
 
 
 @pytree
@@ -54,6 +62,9 @@ class Dense:
             self.size, self.size
         )
 
+    def diagonal(self, curvature: Array) -> Array:
+        return ((self.matrix**2).T @ jnp.diagonal(curvature, axis1=1, axis2=2)).ravel()
+
 
 @pytree
 class Shared(Dense):
@@ -78,26 +89,89 @@ class Shared(Dense):
 
 
 @pytree
-class WithConstants:
-    """A dense design, then `count` predictors that are coefficients themselves, the same in all rows."""
+class Mixed:
+    """A design with more coefficients for each column than predictors: K logits for K − 1 contrasts."""
 
-    inner: Dense
-    count: int = static()
+    inner: Design
+    mix: tuple[tuple[float, ...], ...] = static()
+    """(the inner design's width, predictors)."""
 
     @property
     def size(self) -> int:
-        return self.inner.size + self.count
+        return self.inner.size
+
+    @property
+    def width(self) -> int:
+        return len(self.mix[0])
+
+    def _spread(self, curvature: Array) -> Array:
+        mix = np.array(self.mix, curvature.dtype)
+        return jnp.einsum("ia,nab,jb->nij", mix, curvature, mix)
 
     def matvec(self, coef: Array) -> Array:
-        varying = self.inner.matvec(coef[: self.inner.size])
-        return jnp.hstack([varying, jnp.broadcast_to(coef[self.inner.size :], (len(varying), self.count))])
+        return self.inner.matvec(coef) @ np.array(self.mix, coef.dtype)
 
     def rmatvec(self, values: Array) -> Array:
-        width = self.inner.width
-        return jnp.concatenate([self.inner.rmatvec(values[:, :width]), jnp.sum(values[:, width:], axis=0)])
+        return self.inner.rmatvec(values @ np.array(self.mix, values.dtype).T)
 
     def gram(self, curvature: Array) -> Array:
-        width = self.inner.width
-        varying = self.inner.gram(curvature[:, :width, :width])
-        constant = jax.vmap(self.rmatvec, 2, 1)(curvature[:, :, width:])
-        return jnp.hstack([jnp.vstack([varying, constant[: self.inner.size].T]), constant])
+        return self.inner.gram(self._spread(curvature))
+
+    def diagonal(self, curvature: Array) -> Array:
+        return self.inner.diagonal(self._spread(curvature))
+
+
+@pytree
+class Joined:
+    """One design for the first predictors, and a dense one for the others."""
+
+    first: Design
+    second: Dense
+
+    @property
+    def size(self) -> int:
+        return self.first.size + self.second.size
+
+    @property
+    def width(self) -> int:
+        return self.first.width + self.second.width
+
+    def matvec(self, coef: Array) -> Array:
+        split = self.first.size
+        return jnp.hstack([self.first.matvec(coef[:split]), self.second.matvec(coef[split:])])
+
+    def rmatvec(self, values: Array) -> Array:
+        split = self.first.width
+        return jnp.concatenate(
+            [self.first.rmatvec(values[:, :split]), self.second.rmatvec(values[:, split:])]
+        )
+
+    def gram(self, curvature: Array) -> Array:
+        own, other = slice(self.first.width), slice(self.first.width, None)
+        pulls = curvature[:, own, None, other] * self.second.matrix[:, None, :, None]
+        cross = jax.vmap(self.first.rmatvec, 2, 1)(pulls.reshape(len(pulls), self.first.width, -1))
+        corners = self.first.gram(curvature[:, own, own]), self.second.gram(curvature[:, other, other])
+        return jnp.block([[corners[0], cross], [cross.T, corners[1]]])
+
+    def diagonal(self, curvature: Array) -> Array:
+        own, other = slice(self.first.width), slice(self.first.width, None)
+        parts = self.first.diagonal(curvature[:, own, own]), self.second.diagonal(curvature[:, other, other])
+        return jnp.concatenate(parts)
+
+
+def _is_sparse(node: Any) -> bool:
+    return isinstance(node, Sparse)
+
+
+def is_dense(design: Design) -> bool:
+    """Return whether every leaf has one entry a row, so that the design can be cut into blocks."""
+    return not any(map(_is_sparse, jax.tree.leaves(design, _is_sparse)))
+
+
+def take_rows(tree: Any, rows: Array) -> Any:
+    """Return these rows of any designs and arrays."""
+    return jax.tree.map(
+        lambda node: node.take(rows) if _is_sparse(node) else jnp.asarray(node)[rows],
+        tree,
+        is_leaf=_is_sparse,
+    )

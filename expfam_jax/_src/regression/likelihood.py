@@ -1,6 +1,7 @@
 """Likelihoods: from each row's predictor to the loss and its derivatives."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,16 +28,20 @@ class Rows(NamedTuple):
     trials: Array | None = None
     live: Array | None = None
     """Which rows count. The others have no effect, even if their predictor overflows."""
+    copies: Array | None = None
+    """How many observations each row stands for. `weights` includes this."""
 
 
 @pytree
 class Likelihood:
-    """Σ weight · (cumulant(η + offset) − ⟨η + offset, statistic⟩)."""
+    """Σ weight · (cumulant(z) − ⟨z, statistic⟩), where z is η + offset taken through the link."""
 
     response: Response
     rows: Rows
     anchor: Array
     """A valid predictor, at which rows that do not count are evaluated."""
+    origin: Array
+    """A valid z."""
 
     def block_rows(self, columns: int = 1) -> int:
         """Return how many rows to take at a time, so that their curvatures stay in cache."""
@@ -59,13 +64,30 @@ class Likelihood:
             statistic=rows.statistic[:, :width],
             offset=None if rows.offset is None else rows.offset[:, :width],
         )
-        return Likelihood(dataclasses.replace(self.response, held=shared), rows, self.anchor[:width])
+        response = dataclasses.replace(self.response, held=shared)
+        return Likelihood(response, rows, self.anchor[:width], self.origin[:width])
+
+    def without_link(self) -> "Likelihood":
+        """Return the likelihood whose predictor is z, with no offset."""
+        rows = self.rows._replace(offset=None)
+        return Likelihood(self.response.without_link(), rows, self.origin, self.origin)
+
+    def through_link(self, eta: Array) -> Array:
+        """Return each row's z."""
+        if self.response.link is None:
+            return eta if self.rows.offset is None else eta + self.rows.offset
+        return self.each(Response.through_link, eta)
 
     def weights(self) -> Array:
         """Return each row's weight, 0 if it does not count."""
-        statistic, weights, _, _, live = self.rows
+        statistic, weights, live = self.rows.statistic, self.rows.weights, self.rows.live
         weights = jnp.ones(len(statistic), statistic.dtype) if weights is None else weights
         return weights if live is None else jnp.where(live, weights, 0)
+
+    def copies(self) -> Array:
+        """Return how many observations each row stands for, 0 if it does not count."""
+        weights = self.weights()
+        return jnp.where(weights > 0, 1 if self.rows.copies is None else self.rows.copies, 0 * weights)
 
     def each(self, function: Callable[..., Any], eta: Array, *more: Any, weighted: bool = False) -> Any:
         """Map `function(response, η + offset, statistic, *more)` over rows; any that do not count give 0."""
@@ -92,12 +114,32 @@ class Likelihood:
         """Return the weighted sum over rows of what `each` gives."""
         return jax.tree.map(jnp.sum, self.each(function, eta, *more, weighted=True))
 
-    def expand(self, eta: Array) -> Expansion:
-        """Return each row's weighted loss, gradient and curvature."""
-        return self.each(expand_loss, eta, weighted=True)
+    def expand(self, eta: Array, observed: bool = True) -> Expansion:
+        """Return each row's weighted loss, gradient and curvature, which is `observed` or else expected."""
+        return self.each(functools.partial(expand_loss, observed=observed), eta, weighted=True)
 
 
-def expand_loss(response: Response, eta: Array, statistic: Array) -> Expansion:
+def expand_loss(response: Response, eta: Array, statistic: Array, observed: bool = True) -> Expansion:
     """Expand one row's loss."""
-    value, mean, curvature = expand(response.cumulant, eta)
-    return Expansion(value - add_up(eta * statistic), mean - statistic, curvature)
+    if response.link is None:
+        value, mean, curvature = expand(response.cumulant, eta)
+        return Expansion(value - add_up(eta * statistic), mean - statistic, curvature)
+
+    link = _with_jacobian(lambda eta: response.through_link(eta, statistic))
+    (z, slope), (_, bend) = _with_jacobian(link)(eta) if observed else (link(eta), (None, None))
+    value, residual, variance = expand_loss(response.without_link(), z, statistic)
+    curvature = add_up(slope[:, :, None] * add_up(variance[:, :, None] * slope[:, None, :])[:, None, :])
+    if observed:
+        curvature += add_up(residual[:, None, None] * bend)
+    return Expansion(value, add_up(residual[:, None] * slope), curvature)
+
+
+def _with_jacobian(function: Callable[[Array], Any]) -> Callable[[Array], tuple[Any, Any]]:
+    def both(point: Array) -> tuple[Any, Any]:
+        if len(point) == 1:
+            value, slope = jax.jvp(function, (point,), (jnp.ones_like(point),))
+            return value, jax.tree.map(lambda part: part[..., None], slope)
+        along = jax.vmap(lambda move: jax.jvp(function, (point,), (move,)), out_axes=(None, -1))
+        return along(jnp.eye(len(point), dtype=point.dtype))
+
+    return both

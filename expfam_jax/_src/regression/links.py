@@ -1,60 +1,107 @@
-"""Links by name, and the test of whether one is canonical for a family."""
+"""Links: maps from a predictor to a mean, written so that neither tail loses digits."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from scipy.special import softmax
+from jax.scipy import special
 
-from expfam_jax._src.core.definition import Definition, compile_on_host, studied
-from expfam_jax._src.core.form import Form
-from expfam_jax._src.core.geometry import geometry
+from expfam_jax._src.special.exponentials import log_exprel
+from expfam_jax._src.special.logspace import log1mexp, sigmoid, softplus
 
-# Each name has the map from predictor to mean, and the θ per unit of predictor where the link is canonical.
-_LINKS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], float]] = {
-    "identity": (lambda eta: eta, 1.0),
-    "log": (np.exp, 1.0),
-    "logit": (lambda eta: softmax(np.pad(eta, (1, 0)))[1:], 1.0),
-    "inverse": (lambda eta: 1 / eta, -1.0),
-    "inverse_squared": (lambda eta: eta**-0.5, -0.5),
+_Map = Callable[[Array], Array]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Link:
+    """A link of your own. Each function is written with `jax.numpy`, for one row's predictor η.
+
+    >>> cube_root = ef.glm.Link(inverse=lambda eta: eta**3, name="cube root")
+    >>> print(ef.glm.fit(ef.families.Poisson(), [0, 1], [8, 27], link=cube_root).coef.round(8))
+    [2. 1.]
+
+    Args:
+        inverse: η → the mean per trial. It must be smooth and monotone, and may be NaN where η is invalid.
+        name: what summaries call the link.
+        log_mean: η → log(mean), which keeps the digits of a mean too small for floats.
+        log_complement: η → log(1 − mean), which keeps those of a probability near 1.
+    """
+
+    inverse: _Map
+    name: str = "custom"
+    log_mean: _Map | None = None
+    log_complement: _Map | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.inverse):
+            raise TypeError(f"inverse is {self.inverse!r}, but must be a function from predictor to mean.")
+
+    def __repr__(self) -> str:
+        return f"Link({self.name!r})"
+
+    def _log_mean(self, eta: Array) -> Array:
+        return jnp.log(self.inverse(eta)) if self.log_mean is None else self.log_mean(eta)
+
+    def _logit(self, eta: Array) -> Array:
+        rest = jnp.log1p(-self.inverse(eta)) if self.log_complement is None else self.log_complement(eta)
+        return self._log_mean(eta) - rest
+
+
+def _positive(eta: Array) -> Array:
+    return jnp.where(eta > 0, eta, jnp.nan)
+
+
+def _log_ndtr(eta: Array) -> Array:
+    # The default order of the tail's series leaves errors of 1e-8.
+    return special.log_ndtr(eta, series_order=9)
+
+
+def _log_gumbel(eta: Array) -> Array:
+    """Return log(1 − exp(−exp η))."""
+    low, rate = eta < 0, jnp.exp(jnp.minimum(eta, 7))
+    return jnp.where(low, eta + log_exprel(-rate), log1mexp(-jnp.where(low, 1, rate)))
+
+
+def _cauchy(eta: Array) -> Array:
+    return jnp.arctan2(1, -eta) / math.pi
+
+
+def _log_softplus(eta: Array) -> Array:
+    low = eta < -10
+    rate = jnp.exp(jnp.where(low, eta, -10))
+    series = eta - rate * (1 / 2 - rate * (5 / 24 - rate / 8))
+    return jnp.where(low, series, jnp.log(softplus(jnp.where(low, 0, eta))))
+
+
+LINKS = {
+    link.name: link
+    for link in (
+        Link(lambda eta: eta, "identity"),
+        Link(jnp.exp, "log", lambda eta: eta, log1mexp),
+        Link(sigmoid, "logit", lambda eta: -softplus(-eta), lambda eta: -softplus(eta)),
+        Link(special.ndtr, "probit", _log_ndtr, lambda eta: _log_ndtr(-eta)),
+        Link(lambda eta: -jnp.expm1(-jnp.exp(eta)), "cloglog", _log_gumbel, lambda eta: -jnp.exp(eta)),
+        Link(
+            lambda eta: jnp.exp(-jnp.exp(-eta)), "loglog", lambda e: -jnp.exp(-e), lambda e: _log_gumbel(-e)
+        ),
+        Link(_cauchy, "cauchit", None, lambda eta: jnp.log(_cauchy(-eta))),
+        Link(lambda eta: 1 / eta, "inverse"),
+        Link(jax.lax.rsqrt, "inverse_squared"),
+        Link(lambda eta: _positive(eta) ** 2, "sqrt"),
+        Link(softplus, "softplus", _log_softplus),
+    )
 }
 
 
-def link_scale(definition: Definition, link: Any) -> float:
-    """Return the s for which θ = s·η under a canonical link, and raise for any other."""
-    if isinstance(link, str) and link == "natural":
-        return 1.0
-    usable = _canonical_links(definition)
-    if not isinstance(link, str) or link not in usable:
-        names = " or ".join(map(repr, ["natural", *usable]))
-        raise ValueError(f"link is {link!r}, but must be canonical for {definition.label}. Pass {names}.")
-    return _LINKS[link][1]
-
-
-@studied
-def _canonical_links(definition: Definition) -> list[str]:
-    """Return the links whose mean per trial is ∇A, at two settings of any other hyperparameters."""
-    shape = geometry(definition)
-    if shape.rank > shape.regressed:
-        return []
-
-    def means(z: Array, hyper: dict[str, Array]) -> Array:
-        def at(factor: float) -> Array:
-            moved = {
-                name: jnp.ones_like(v) if name == "trials" else factor * v + factor - 1
-                for name, v in hyper.items()
-            }
-            return jax.grad(shape.cumulant(Form(moved, definition)))(z)
-
-        return jnp.stack([at(1.0), at(1.5)])
-
-    mean = compile_on_host(definition, means, (shape.rank,))
-    etas = np.geomspace(0.3, 3, 3 * shape.rank).reshape(3, -1)
-    return [
-        name
-        for name, (inverse, scale) in _LINKS.items()
-        if all(np.allclose(mean(scale * eta), inverse(eta), rtol=1e-4, atol=0) for eta in etas)
-    ]
+def read_link(link: Any) -> str | Link:
+    """Return a link as a user gave it, having checked that it is one."""
+    if isinstance(link, Link) or (isinstance(link, str) and link in ("natural", *LINKS)):
+        return link
+    raise ValueError(
+        f"link is {link!r}, but must be one of {', '.join(map(repr, ['natural', *LINKS]))}, "
+        "or ef.glm.Link(inverse=f) with a function f from predictor to mean."
+    )

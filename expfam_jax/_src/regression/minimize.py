@@ -1,115 +1,189 @@
-"""Minimise a penalised likelihood over a design: IRLS, as the Newton loop sees it."""
+"""Minimise a penalised likelihood over a design, by any solver, and differentiate through the result."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.base.batching import reduce_blocks
-from expfam_jax._src.core.horizon import resistance
-from expfam_jax._src.regression.design import Design
-from expfam_jax._src.regression.likelihood import Likelihood, Rows, expand_loss
+from expfam_jax._src.base.batching import choose
+from expfam_jax._src.regression import rays
+from expfam_jax._src.regression.design import Dense
+from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
+from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
-from expfam_jax._src.solve.implicit import implicit, shield
-from expfam_jax._src.solve.newton import Expansion, Fence, Problem, Solution, newton
-from expfam_jax._src.solve.status import is_converged
+from expfam_jax._src.solve.descent import Slopes, descend
+from expfam_jax._src.solve.implicit import implicit_root, shield
+from expfam_jax._src.solve.newton import Solution, goal, newton
+from expfam_jax._src.solve.status import Status, as_status, is_converged
+from expfam_jax._src.solve.steps import Fence, Problem
+
+NEWTON_STEPS = 100
+# The powers of eps that give the barrier's strength in each leg of `_round_the_edge`; the ends have none.
+_BARRIERS = (jnp.inf, 1 / 8, 1 / 4, 3 / 8, 1 / 2, jnp.inf)
+# After this many refusals a step has shrunk by 10⁵, and is taken to be held up by an edge.
+_BLOCKED = 6
 
 
-class Objective(NamedTuple):
-    """The likelihood's loss at design·coef, plus ½ coefᵀ·penalty·coef."""
+class Limits(NamedTuple):
+    """When to stop, and how to get there."""
 
-    design: Design
-    likelihood: Likelihood
-    penalty: Array | None = None
-
-    def expand(self, coef: Array) -> Expansion:
-        def part(block: tuple[Design, Rows], fresh: Array | None) -> Expansion:
-            design, rows = block
-            loss, residual, curvature = (
-                dataclasses.replace(self.likelihood, rows=rows).keeping(fresh).expand(design.matvec(coef))
-            )
-            return Expansion(jnp.sum(loss), design.rmatvec(residual), design.gram(curvature))
-
-        columns = max(1, self.design.size // self.likelihood.response.size)
-        value, gradient, hessian = reduce_blocks(
-            part, (self.design, self.likelihood.rows), self.likelihood.block_rows(columns)
-        )
-        if self.penalty is None:
-            return Expansion(value, gradient, hessian)
-        pull = coef @ self.penalty
-        return Expansion(value + jnp.sum(pull * coef) / 2, gradient + pull, hessian + self.penalty)
-
-    def resistance(self, step: Array) -> Array:
-        """Return how far `step` is from a ray along which no row's loss, and no penalty, ever rises."""
-        likelihood, moves = self.likelihood, self.design.matvec(step)
-        counted = (likelihood.weights() > 0)[:, None]
-        longest = jnp.max(jnp.where(counted, jnp.abs(moves), 0))
-
-        def of_row(response: Response, _: Array, statistic: Array, move: Array) -> Array:
-            return resistance(response.cumulant, likelihood.anchor, statistic, move)
-
-        worst = jnp.max(likelihood.each(of_row, moves, moves / longest))
-        if likelihood.response.size > 1 and likelihood.response.geometry.bounded:
-            # A small variance looks like none here, so only rounding is forgiven.
-            worst /= 16 * epsilon(step) ** 0.5
-        if self.penalty is not None:
-            strength = jnp.sum(jnp.abs(self.penalty), axis=0)
-            pull = jnp.abs(step @ self.penalty) / jnp.where(strength > 0, strength, 1)
-            worst = jnp.maximum(worst, jnp.max(pull) / jnp.max(jnp.abs(step)))
-        return worst
-
-    def problem(self) -> Problem:
-        design, likelihood = self.design, self.likelihood
-        weights, statistic = likelihood.weights(), likelihood.rows.statistic
-        noise = epsilon(statistic) * jax.tree.map(jnp.abs, design).rmatvec(
-            weights[:, None] * jnp.abs(statistic)
-        )
-        unit = jnp.sum(weights) / jnp.maximum(jnp.sum(weights > 0), 1).astype(weights.dtype)
-        fence = None
-        if likelihood.response.geometry.folded:
-            fence = Fence(
-                lambda coef: likelihood.each(expand_loss, design.matvec(coef)).hessian, design.matvec
-            )
-        return Problem(self.expand, noise, self.resistance, unit, fence)
+    max_steps: Array | int = NEWTON_STEPS
+    tol: Array | None = None
+    valid: Array | bool = True
+    first: Any = None
+    """A method of `descend` that goes ahead of Newton's."""
+    tick: Callable[[], None] | None = None
 
 
-def minimize(
-    design: Design,
-    likelihood: Likelihood,
-    penalty: Array | None,
-    start: Array,
-    *,
-    max_steps: Array | int,
-    tol: Array | None = None,
-    valid: Array | bool = True,
-) -> tuple[Solution, Objective]:
-    """Return the minimiser, differentiable in the first three arguments, and the objective to use at it.
+def minimize(objective: Objective, start: Array, limits: Limits) -> tuple[Solution, Objective]:
+    """Return the minimiser, differentiable in the objective, and the objective to use at it.
 
     That objective is safe to differentiate even if the fit failed: then none of its rows count.
     """
-    weights = likelihood.rows.weights
-    fixed = lax.stop_gradient(
-        Objective(design, likelihood.keeping(None if weights is None else weights > 0), penalty)
-    )
-    start, tol = lax.stop_gradient((start, tol))
-    solution = newton(fixed.problem(), start, max_steps=max_steps, tol=tol, valid=valid)
+    solution = search(objective, start, limits)
+    objective, point, converged = settle(objective, solution), solution.point, is_converged(solution.status)
+    l1, free = objective.penalty.l1, objective.penalty.free(point) & converged
 
-    converged = is_converged(solution.status)
-    likelihood = without_overflow(likelihood, lax.stop_gradient(design.matvec(solution.point))).keeping(
-        converged
+    def gradient(coef: Array) -> Array:
+        return objective.slopes(coef)[1] + (0 if l1 is None else l1 * jnp.sign(point))
+
+    divide = lax.stop_gradient(objective).curvature(point).solver(free)
+    return solution._replace(point=implicit_root(gradient, divide, point, free)), objective
+
+
+def settle(objective: Objective, solution: Solution) -> Objective:
+    """Return the objective without the rows, or after a failure the family, that would spoil a derivative."""
+    converged, eta = is_converged(solution.status), lax.stop_gradient(objective.design.matvec(solution.point))
+    likelihood = without_overflow(objective.likelihood, eta).keeping(converged)
+    objective = objective.with_likelihood(
+        dataclasses.replace(likelihood, response=shield(converged, likelihood.response))
     )
-    likelihood = dataclasses.replace(likelihood, response=shield(converged, likelihood.response))
-    objective = Objective(design, likelihood, penalty)
-    return solution._replace(point=implicit(objective.expand, solution.point, converged)), objective
+    return shield(converged, objective) if objective.firth else objective
 
 
 def without_overflow(likelihood: Likelihood, eta: Array) -> Likelihood:
     """Drop the rows of weight 0 whose loss overflows. The others stay, so their weights have gradients."""
     if likelihood.rows.weights is None:
         return likelihood
-    loss, _, curvature = lax.stop_gradient(likelihood).each(expand_loss, eta)
+    expected = functools.partial(expand_loss, observed=False)
+    loss, _, curvature = lax.stop_gradient(likelihood).each(expected, eta)
     tame = jnp.abs(loss) + jnp.sum(jnp.abs(curvature), axis=(1, 2)) < jnp.finfo(eta.dtype).max ** 0.5
     return likelihood.keeping((likelihood.rows.weights > 0) | tame)
+
+
+def search(objective: Objective, start: Array, limits: Limits) -> Solution:
+    """Find the minimiser, with no derivatives."""
+    objective, start, tol = lax.stop_gradient((objective, start, limits.tol))
+    weights = objective.likelihood.rows.weights
+    objective = objective.with_likelihood(
+        objective.likelihood.keeping(None if weights is None else weights > 0)
+    )
+    problem, limits = _problem(objective, start, limits), limits._replace(tol=tol)
+    if limits.first is None:
+        return _finish(objective, problem, start, limits)
+
+    diagonal = objective.operator(
+        objective.likelihood.expand(objective.design.matvec(start), False).hessian
+    ).scale
+    rows = len(objective.likelihood.rows.statistic)
+    point, steps, unfinished = descend(
+        Slopes(objective.slopes, objective.sample_gradient, rows, diagonal, objective.penalty.l1),
+        limits.first,
+        start,
+        max_steps=jnp.asarray(limits.max_steps),
+        goal=goal(problem, tol) + jnp.sum((4 * problem.noise) ** 2 / diagonal),
+        valid=jnp.asarray(limits.valid),
+        tick=limits.tick,
+    )
+    end = _finish(
+        objective, problem, point, limits._replace(max_steps=jnp.where(unfinished, 0, NEWTON_STEPS))
+    )
+    return end._replace(steps=end.steps + steps)
+
+
+def _finish(objective: Objective, problem: Problem, start: Array, limits: Limits) -> Solution:
+    if objective.likelihood.response.link is None:
+        return newton(problem, start, max_steps=limits.max_steps, tol=limits.tol, valid=limits.valid)
+    return _round_the_edge(objective, problem, start, limits)
+
+
+def _problem(objective: Objective, start: Array, limits: Limits) -> Problem:
+    design, likelihood = objective.design, objective.likelihood
+    weights = likelihood.weights()
+    unit = jnp.sum(weights) / jnp.maximum(jnp.sum(weights > 0), 1).astype(weights.dtype)
+
+    def magnitude(response: Response, eta: Array, statistic: Array) -> Array:
+        slope = jax.jacfwd(response.through_link)(eta, statistic)
+        return jnp.abs(statistic) @ jnp.abs(slope)
+
+    if likelihood.response.link is None:
+        sizes = weights[:, None] * jnp.abs(likelihood.rows.statistic)
+    else:
+        sizes = likelihood.each(magnitude, design.matvec(start), weighted=True)
+    if objective.factorised and isinstance(design, Dense):
+        noise = jax.tree.map(jnp.abs, design).rmatvec(sizes)
+    else:
+        # Errors of either sign add up as a random walk does.
+        largest = jnp.max(sizes) + jnp.finfo(sizes.dtype).tiny
+        noise = 4 * largest * jnp.sqrt(design.diagonal(jax.vmap(jnp.diag)(sizes / largest) ** 2))
+
+    fence = None
+    if likelihood.response.geometry.folded:
+        expected = functools.partial(expand_loss, observed=False)
+        fence = Fence(lambda coef: likelihood.each(expected, design.matvec(coef)).hessian, design.matvec)
+    return Problem(
+        lambda coef: objective.local_model(coef, unit),
+        epsilon(start) * noise,
+        functools.partial(rays.resistance, objective),
+        unit,
+        fence,
+        hills=not objective.convex,
+        rows=None if objective.factorised else len(weights) * design.width,
+        l1=objective.penalty.l1,
+        tick=limits.tick,
+    )
+
+
+def _round_the_edge(objective: Objective, problem: Problem, start: Array, limits: Limits) -> Solution:
+    """Run Newton's method under a link whose means can leave their range, as a negative Poisson mean does.
+
+    Nothing keeps the mean of a count of 0 from that edge, so steps can jam there though the optimum is inside.
+    Moving every statistic a little towards its starting mean makes a barrier. If the direct way is blocked,
+    the fit follows ever weaker barriers, and then tries again. If only that last leg fails, the optimum is
+    on the edge, where θ is infinite.
+    """
+    likelihood, last = objective.likelihood, len(_BARRIERS) - 1
+    strengths = epsilon(start) ** jnp.array(_BARRIERS, start.dtype)
+
+    def shortfall(response: Response, eta: Array, statistic: Array) -> Array:
+        return response.link_mean(eta) - statistic[: response.width]
+
+    inward = likelihood.each(shortfall, objective.design.matvec(start))
+    inward = jnp.pad(inward, ((0, 0), (0, objective.design.width - inward.shape[1])))
+
+    def leg(state: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
+        count, point, best = state
+        rows = likelihood.rows._replace(statistic=likelihood.rows.statistic + strengths[count] * inward)
+        moved = objective.with_likelihood(dataclasses.replace(likelihood, rows=rows))
+        direct = (count == 0) | (count == last)
+        own = problem._replace(
+            expand=lambda coef: moved.local_model(coef, problem.unit),
+            patience=jnp.where(direct, _BLOCKED, problem.patience),
+        )
+        found = newton(own, point, max_steps=limits.max_steps, tol=limits.tol, valid=limits.valid)
+        blocked = found.status == Status.STALLED.value
+        on_edge = found._replace(
+            point=point, status=as_status(Status.NO_MLE), direction=jnp.zeros_like(point)
+        )
+        found = choose((count == last) & blocked & (not objective.firth), on_edge, found)
+        onward = jnp.where(direct, blocked & (count == 0), is_converged(found.status))
+        found = found._replace(steps=best.steps + found.steps)
+        return jnp.where(onward, count + 1, -1), jnp.where(count == 0, start, found.point), found
+
+    nothing = jax.tree.map(jnp.zeros_like, Solution(start, jnp.int32(0), jnp.int32(0), start, start[0]))
+    return lax.while_loop(lambda state: state[0] >= 0, leg, (jnp.int32(0), start, nothing))[2]

@@ -1,37 +1,53 @@
-"""A family as a regression sees it: a cumulant and a statistic, in the coordinates of the predictor."""
+"""A family as a regression sees it: a cumulant and a statistic, and a link from the predictor to θ."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.definition import Definition, Hooks, studied
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import Geometry, geometry
-from expfam_jax._src.regression.links import link_scale
+from expfam_jax._src.regression import inversion
+from expfam_jax._src.regression.links import LINKS, Link
 
 
 @pytree
 class Response:
-    """One row's loss is cumulant(η) − ⟨η, statistic(y)⟩, at dispersion 1.
+    """One row's loss is cumulant(z) − ⟨z, statistic(y)⟩, at dispersion 1.
 
-    The predictor η is θ in minimal coordinates, over `scale`. Its first `width` entries vary by row,
-    and the others are shared.
+    z is θ in minimal coordinates, over `scale`. The predictor η is z itself, unless there is a `link`: then
+    its first `width` entries give the mean of T's first statistic. Any others are shared by all rows.
     """
 
     form: Form
     scale: float = static()
+    link: Link | None = static()
     held: Array | None = None
     """Values for the shared entries. If given, η has only the others."""
 
     @classmethod
-    def of(cls, form: Form, link: Any) -> "Response":
-        """Return the response of a family under a canonical link."""
-        return cls(form, link_scale(_at_unit_dispersion(form.definition), link))
+    def of(cls, form: Form, link: str | Link) -> "Response":
+        """Return the response of a family under a link, which costs nothing if it is canonical."""
+        natural = cls(form, 1.0, None)
+        if link == "natural":
+            return natural
+        if isinstance(link, Link):
+            return cls(form, 1.0, link)
+        if link == inversion.canonical_link(natural.base.definition):
+            return cls(form, inversion.CANONICAL[link].scale, None)
+        if natural.width > 1 and natural.redundant.size:
+            raise ValueError(
+                f"link is {link!r}, which acts on each mean alone, but those of {form.definition.label} "
+                "are tied to one another. Pass link='natural', which for classes is the logit."
+            )
+        return cls(form, 1.0, LINKS[link])
 
     @property
     def dispersed(self) -> bool:
@@ -40,7 +56,7 @@ class Response:
     @property
     def base(self) -> Form:
         """The family at dispersion 1."""
-        return Form(self.form.hyper, _at_unit_dispersion(self.form.definition))
+        return Form(at_dispersion(self.form, 1.0).hyper, _at_unit_dispersion(self.form.definition))
 
     @property
     def geometry(self) -> Geometry:
@@ -60,47 +76,111 @@ class Response:
         """The shape of one column's coefficients, as users see it."""
         return (self.width,) if self.form.layout.shapes[0] else ()
 
-    def with_trials(self, trials: Array | None) -> "Response":
-        if trials is None:
-            return self
-        return dataclasses.replace(
-            self, form=Form(self.form.hyper | {"trials": trials}, self.form.definition)
-        )
+    @property
+    def redundant(self) -> np.ndarray:
+        """Columns that span the moves of the first statistic's θ that change nothing: for classes, ones."""
+        null = self.geometry.null[: self.base.layout.sizes[0]]
+        shares, mixes = np.linalg.eigh(null.T @ null)
+        return null @ mixes[:, shares > 1 - 1e-4]
 
-    def _theta(self, eta: Array) -> Array:
-        whole = eta if self.held is None else jnp.concatenate([eta, self.held])
+    def coordinates(self, statistic: int) -> np.ndarray:
+        """Return the entries of η that belong to one of T's statistics."""
+        *_, first, last = np.cumsum([0, *self.base.layout.sizes[: statistic + 1]])
+        return np.setdiff1d(self.geometry.index[first:last], [-1, *self.geometry.index[:first]])
+
+    def with_hyper(self, **values: Array) -> "Response":
+        return dataclasses.replace(self, form=Form(self.form.hyper | values, self.form.definition))
+
+    def with_trials(self, trials: Array | None) -> "Response":
+        return self if trials is None else self.with_hyper(trials=trials)
+
+    def without_link(self) -> "Response":
+        """Return the response whose predictor is z."""
+        return dataclasses.replace(self, link=None)
+
+    def through_link(self, eta: Array, statistic: Array | None = None) -> Array:
+        """Return z. Where the mean has rounded to a `statistic` of 0 or 1, z is finite and has no slope."""
+        if self.link is None:
+            return eta
+        own, shared, eps = eta[: self.width], eta[self.width :], epsilon(eta)
+
+        def natural(own: Array) -> Array:
+            assert self.link is not None
+            return inversion.natural_parameter(
+                self.base, self.link, own, shared if self.held is None else self.held
+            )
+
+        if statistic is None or self.geometry.rank > 1:
+            return jnp.concatenate([natural(own), shared])
+        mean, slope = lax.stop_gradient(jax.jvp(self.link_mean, (own,), (jnp.ones_like(own),)))
+        trials = self.form.hyper.get("trials", 1)
+        spent = ((statistic == 0) | (statistic == trials)) & (jnp.abs(mean - statistic) <= eps**2)
+        spent &= ~(jnp.abs(slope) > 1e3 * eps * trials)
+        z = natural(jnp.where(spent, lax.stop_gradient(own), own))
+        return jnp.where(spent, lax.stop_gradient(jnp.clip(z, -1 / eps**2, -2 * math.log(eps))), z)
+
+    def link_mean(self, eta: Array) -> Array:
+        """Return the mean that the link gives the regressed entries of η, whether or not it is possible."""
+        assert self.link is not None
+        return inversion.mean_of(self.base, self.link, eta[: self.width])
+
+    def predictor_near(self, z: Array, otherwise: Array | float) -> Array:
+        """Return roughly the η for this z, or `otherwise` where the link never gives its mean."""
+        if self.link is None:
+            return z
+        mean = jax.grad(self.base.cumulant)(self.theta(z))[self.entries]
+        own = inversion.predictor_near(self.base, self.link, mean)
+        eta = jnp.concatenate([own, z[self.width :]])
+        return jnp.where(jnp.isnan(eta), otherwise, eta)
+
+    @property
+    def entries(self) -> np.ndarray:
+        """For each regressed entry of η, its place in the first statistic."""
+        return np.array([np.argmax(self.geometry.index == k) for k in range(self.width)])
+
+    def theta(self, z: Array) -> Array:
+        """Return the flat θ of `base`."""
+        whole = z if self.held is None else jnp.concatenate([z, self.held])
         return self.geometry.embed(whole if self.scale == 1 else self.scale * whole)
 
-    def cumulant(self, eta: Array) -> Array:
-        return self.base.cumulant(self._theta(eta))
+    def cumulant(self, z: Array) -> Array:
+        return self.base.cumulant(self.theta(z))
 
     def statistic(self, y: Array) -> Array:
         return self.scale * self.geometry.restrict(self.base.statistic(y))
 
     def start(self, dtype: np.dtype) -> Array:
-        """Return a valid η."""
+        """Return a valid z."""
         return self.geometry.start(self.base, dtype) / self.scale
 
-    def natural(self, eta: Array, dispersion: Array | float = 1.0) -> Array:
+    def natural(self, z: Array, dispersion: Array | float = 1.0) -> Array:
         """Return the family's own flat θ."""
-        theta = self._theta(eta)
+        theta = self.theta(z)
         if not self.dispersed:
             return theta
         return _disperse(self.form, self.base.layout.unravel(theta), dispersion)
 
-    def mean(self, eta: Array) -> Array:
-        """Return the mean of T's first statistic, or NaN where η is outside the domain."""
-        value, mean = jax.value_and_grad(self.base.cumulant)(self._theta(eta))
+    def log_prob(self, z: Array, y: Array, dispersion: Array | float = 1.0) -> Array:
+        return at_dispersion(self.form, dispersion).log_density(self.natural(z, dispersion), y)
+
+    def mean(self, z: Array) -> Array:
+        """Return the mean of T's first statistic, or NaN where z is outside the domain."""
+        value, mean = jax.value_and_grad(self.base.cumulant)(self.theta(z))
         return jnp.where(jnp.isnan(value), jnp.nan, jax.tree.leaves(self.base.layout.unravel(mean))[0])
 
-    def penalty_metric(self) -> np.ndarray:
+    def penalty_metric(self, statistic: int = 0) -> np.ndarray:
         """Return G with ηᵀGη the squared length of the shortest equivalent θ: K classes are then alike."""
-        shape, entries = self.geometry, self.base.layout.sizes[0]
-        embedding = (shape.index[:entries, None] == np.arange(self.width)).astype(float)
-        # The null directions that leave the shared entries alone.
-        shares, mixes = np.linalg.eigh(shape.null[:entries].T @ shape.null[:entries])
-        own = shape.null[:entries] @ mixes[:, shares > 1 - 1e-4]
-        return embedding.T @ (embedding - own @ (own.T @ embedding))
+        embedding = (self.geometry.index[:, None] == self.coordinates(statistic)).astype(float)
+        shadow = self.redundant.T @ embedding[: len(self.redundant)]
+        return embedding.T @ embedding - shadow.T @ shadow
+
+
+def at_dispersion(form: Form, dispersion: Array | float) -> Form:
+    """Set the hyperparameter `dispersion` of a dispersed family that has one, as its h may need."""
+    if form.definition.hooks.dispersed is None or "dispersion" not in form.hyper:
+        return form
+    value = jnp.asarray(dispersion, jnp.result_type(form.hyper["dispersion"]))
+    return Form(form.hyper | {"dispersion": value}, form.definition)
 
 
 def _disperse(form: Form, eta: Array, dispersion: Array | float) -> Array:
@@ -111,7 +191,7 @@ def _disperse(form: Form, eta: Array, dispersion: Array | float) -> Array:
 @studied
 def _at_unit_dispersion(definition: Definition) -> Definition:
     """Return the family of T's first statistic alone that fixing the dispersion at 1 leaves."""
-    if definition.hooks.dispersed is None:
+    if definition.hooks.dispersed is None or len(definition.layout.shapes) == 1:
         return definition
 
     def statistic(x: Array, **hyper: Array) -> Array:

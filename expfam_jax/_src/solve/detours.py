@@ -11,8 +11,9 @@ from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose
-from expfam_jax._src.solve.newton import Expansion, Problem, Solution, newton_with_memory
+from expfam_jax._src.solve.newton import Expansion, Solution, newton_with_memory
 from expfam_jax._src.solve.status import Status, is_converged
+from expfam_jax._src.solve.steps import Problem
 
 _State = tuple[Array, Array, Solution, Array]
 """The legs so far, where the next starts, the best end, and its value."""

@@ -25,21 +25,36 @@ def implicit(expand: Callable[[Array], Expansion], point: Array, converged: Arra
     hessian = lax.stop_gradient(expand(point).hessian)
     inverse, _ = factorise(jnp.where(converged, hessian, jnp.eye(len(point), dtype=point.dtype)))
 
-    @jax.jit  # Traced once for its three uses.
-    def condition(candidate: Array) -> Array:
-        return jnp.where(converged, expand(candidate).gradient, candidate - point)
-
-    def divide(_: Any, target: Array) -> Array:
+    def divide(target: Array) -> Array:
         return jnp.matmul(inverse, target, precision="highest")
 
+    return implicit_root(lambda candidate: expand(candidate).gradient, divide, point, converged)
+
+
+def implicit_root(
+    gradient: Callable[[Array], Array], divide: Callable[[Array], Array], point: Array, free: Array
+) -> Array:
+    """Do the work of `implicit`, given the product of the Hessian's inverse with a vector as `divide`.
+
+    Entries that are not `free`, such as those that an l1 penalty holds at 0, have no derivatives.
+    """
+    point = lax.stop_gradient(point)
+
+    @jax.jit  # Traced once for its three uses.
+    def condition(candidate: Array) -> Array:
+        return jnp.where(free, gradient(jnp.where(free, candidate, point)), candidate - point)
+
+    def undo(_: Any, target: Array) -> Array:
+        return jnp.where(free, divide(jnp.where(free, target, 0)), target)
+
     def solve(times_hessian: Callable[[Array], Array], target: Array) -> Array:
-        return lax.custom_linear_solve(times_hessian, target, divide, symmetric=True)
+        return lax.custom_linear_solve(times_hessian, target, undo, symmetric=True)
 
     # Differentiating a scan twice, JAX drops custom_root's rule and sees only the guess. Each Newton step
     # of no length gives the guess one more right derivative.
     guess = point
     for _ in range(2):
-        guess -= _only_derivatives(divide(None, condition(guess)))
+        guess -= _only_derivatives(undo(None, condition(guess)))
     return lax.custom_root(condition, guess, lambda _, known: known, solve)
 
 

@@ -5,21 +5,19 @@ step. With no inner line search, a batch of problems stays in step and the objec
 docs/numerics.md explains the tests below.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.solve.status import Status, as_status
-from expfam_jax._src.special.matrices import add_up, factorise
+from expfam_jax._src.solve.steps import Fence, Iterate, Problem, before_start, examine
+from expfam_jax._src.special.matrices import add_up
 
 _RUNNING = -1
 _ARMIJO = 1e-4
-_MOST_REFUSALS = 40
 _MOST_BLIND_STEPS = 30
 # Most fits have converged by this step, and so never pay for a look at the horizon.
 _FIRST_LOOK = 8
@@ -36,34 +34,6 @@ class Expansion(NamedTuple):
     hessian: Array
 
 
-class Fence(NamedTuple):
-    """Keeps steps short where A may be finite outside its domain, so that no value would show the fault."""
-
-    fisher: Callable[[Array], Array] | None = None
-    """point → each row's Fisher information, (rows, k, k). By default there is one row: the Hessian."""
-    moves: Callable[[Array], Array] = jnp.atleast_2d
-    """step → each row's change in θ, (rows, k)."""
-
-
-class Problem(NamedTuple):
-    """A smooth convex objective over a vector. Outside its domain the expansion is not finite."""
-
-    expand: Callable[..., Any]
-    """point → `Expansion`."""
-    noise: Array
-    """A bound on the rounding error in each entry of the gradient."""
-    resistance: Callable[[Array], Array] | None = None
-    """step → from 0, if the objective never rises along it, to 1, if it plainly does.
-
-    Without this, a fading decrement is taken for NO_MLE on trust.
-    """
-    unit: Array | float = 1.0
-    """The weight of one observation, against which the decrement is judged."""
-    fence: Fence | None = None
-    convex: bool = True
-    """If not, `expand` may stiffen the Hessian, so slow steps and fading curvature prove nothing."""
-
-
 class Solution(NamedTuple):
     """Where the loop ended, and why."""
 
@@ -74,21 +44,6 @@ class Solution(NamedTuple):
     """The last Newton step. Under NO_MLE it leads to infinity."""
     decrement: Array
     """That step's λ², which is about twice what the objective could still fall."""
-
-
-class _Iterate(NamedTuple):
-    point: Array
-    value: Array
-    step: Array
-    decrement: Array
-    floor: Array
-    """The decrement that rounding alone would give."""
-    log_pivots: Array
-    singular: Array
-    numb: Array
-    """Whether rounding in the gradient could hide a long step."""
-    fisher: Array | None
-    memory: Any
 
 
 class _Evidence(NamedTuple):
@@ -120,12 +75,17 @@ class _Outcome(NamedTuple):
 
 
 class _State(NamedTuple):
-    here: _Iterate
+    here: Iterate
     fraction: Array
     """The share of the Newton step to try next."""
     steps: Array
     evidence: _Evidence
     status: Array
+
+
+def goal(problem: Problem, tol: Array | float | None) -> Array | float:
+    """Return the decrement to reach before the last step."""
+    return (min(epsilon(problem.noise) ** 0.5, 1e-5) if tol is None else tol) * problem.unit
 
 
 def newton(
@@ -156,22 +116,23 @@ def newton_with_memory(
     That memory is also returned.
     """
     eps = epsilon(start)
-    tolerance = (min(eps**0.5, 1e-5) if tol is None else tol) * problem.unit
+    tolerance = goal(problem, tol)
 
     def turn(state: _State) -> _State:
         here, fraction, first = state.here, state.fraction, state.steps < 0
-        trial, gradient = _examine(problem, here.point + fraction * here.step, here.memory)
-
-        # The pivots' product is det H, so they see a change of curvature in any direction, however flat.
-        shifts = trial.log_pivots - here.log_pivots
+        if problem.tick is not None:
+            problem.tick()
+        trial, slope, shifts = examine(problem, here, fraction)
         settled = ~first & (jnp.max(jnp.abs(shifts)) <= eps ** (3 / 16))
         small = trial.decrement <= tolerance + trial.floor
 
         # Near the optimum the values are lost in rounding, but the slope still shows descent.
-        slope = add_up(gradient * here.step)
+        downhill = slope <= 0
+        if problem.hills:
+            downhill &= trial.value <= here.value + eps**0.5 * (jnp.abs(here.value) + problem.unit)
         descends = (
             (trial.value < here.value - _ARMIJO * fraction * here.decrement)
-            | (slope <= 0)
+            | downhill
             | (settled & (small | (slope <= here.decrement / 2)))
         )
         smooth, next_fraction = _pace(problem.fence, here, trial, fraction)
@@ -183,7 +144,7 @@ def newton_with_memory(
         exact = accepted & settled & (fraction == 1)
         shrinkage = trial.decrement / here.decrement
         slow = exact & (shrinkage > 0.02) & (shrinkage < 1) & (trial.decrement > trial.floor)
-        slow &= problem.convex
+        slow &= problem.convex and problem.rows is None
         flattening = accepted & ~first & (add_up(shifts) < -0.1) & problem.convex
         outcome = _Outcome(accepted, exact & small & ~slow, flattening, accepted & (shrinkage < 0.5), slow)
 
@@ -192,10 +153,9 @@ def newton_with_memory(
         fraction = jnp.where(accepted, next_fraction, fraction * jnp.where(evidence.refusals > 3, 0.1, 0.5))
         return _State(here, fraction.astype(start.dtype), steps, evidence, status)
 
-    zero, zeros, count = jnp.zeros((), start.dtype), jnp.zeros_like(start), jnp.zeros((), jnp.int32)
-    fisher = jax.tree.map(jnp.zeros_like, _fisher(problem.fence, start, jnp.diag(zeros)))
+    zero, count = jnp.zeros((), start.dtype), jnp.zeros((), jnp.int32)
     state = _State(
-        _Iterate(start, zero, zeros, zero, zero, zeros, jnp.array(False), jnp.array(False), fisher, memory),
+        before_start(problem, start, memory),
         fraction=zero,
         steps=count - 1,
         evidence=_Evidence(count, count, count, count, zero + 1),
@@ -210,7 +170,7 @@ def newton_with_memory(
 
 def _judge(
     problem: Problem,
-    here: _Iterate,
+    here: Iterate,
     steps: Array,
     max_steps: Array | int,
     before: _Evidence,
@@ -223,7 +183,7 @@ def _judge(
     blind_steps, slow_steps = before.blind_steps + blind, jnp.where(slow, before.slow_steps + 1, 0)
     stuck = (
         (steps < 0)
-        | (refusals > _MOST_REFUSALS)
+        | (refusals > problem.patience)
         | (blind_steps > _MOST_BLIND_STEPS)
         | (slow_steps >= _LONG_RUN)
     )
@@ -252,48 +212,7 @@ def _judge(
     return _Evidence(refusals, blind_steps, slow_steps, fading_steps, resistance), status
 
 
-def _examine(problem: Problem, point: Array, memory: Any) -> tuple[_Iterate, Array]:
-    """Expand the objective at `point` and solve for the Newton step; also return the gradient."""
-    eps = epsilon(point)
-    (value, gradient, hessian), memory = problem.expand(point, memory)
-    inverse, pivots, singular = _invert(hessian)
-    step = -add_up(inverse * gradient[:, None])
-    # Rounding in the gradient, and in the point itself.
-    floor = add_up((4 * problem.noise) ** 2 * jnp.diag(inverse) + (4 * eps * point) ** 2 * jnp.diag(hessian))
-    decrement = jnp.where(jnp.all(pivots > 0), -add_up(gradient * step), jnp.nan)
-    numb = jnp.max(problem.noise * jnp.diag(inverse)) > 1e-3 * (1 + jnp.max(jnp.abs(point)))
-    fisher = _fisher(problem.fence, point, hessian)
-    trial = _Iterate(point, value, step, decrement, floor, jnp.log(pivots), singular, numb, fisher, memory)
-    return trial, gradient
-
-
-def _fisher(fence: Fence | None, point: Array, hessian: Array) -> Array | None:
-    if fence is None:
-        return None
-    return hessian[None] if fence.fisher is None else fence.fisher(point)
-
-
-def _invert(hessian: Array) -> tuple[Array, Array, Array]:
-    """Return H⁻¹, its pivots and whether H is singular, adding a ridge if rounding left it indefinite."""
-    if len(hessian) == 1:
-        return *factorise(hessian), jnp.array(False)
-    eps, diagonal = epsilon(hessian), jnp.diag(hessian)
-    ridges = jnp.array([0, eps**0.75, eps**0.5], hessian.dtype)
-
-    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        return state[0] + 1, *factorise(hessian + jnp.diag(ridges[state[0]] * diagonal))
-
-    def indefinite(state: tuple[Array, Array, Array]) -> Array:
-        tries, _, pivots = state
-        # A pivot that is all rounding would send the step anywhere, whatever its sign.
-        sound = jnp.all(pivots > 8 * eps * diagonal)
-        return (tries == 0) | ((tries < len(ridges)) & jnp.all(diagonal > 0) & ~sound)
-
-    tries, inverse, pivots = lax.while_loop(indefinite, attempt, (jnp.int32(0), hessian, diagonal))
-    return inverse, pivots, (tries > 1) | jnp.any(pivots < eps**0.75 * diagonal)
-
-
-def _pace(fence: Fence | None, here: _Iterate, trial: _Iterate, fraction: Array) -> tuple[Array, Array]:
+def _pace(fence: Fence | None, here: Iterate, trial: Iterate, fraction: Array) -> tuple[Array, Array]:
     """Return whether the step to `trial` respected the fence, and the share of the next step to try.
 
     A step may outgrow the safe length only while the rows' curvature changes slowly.

@@ -5,7 +5,7 @@ and changes sign only once the loss has been seen to level off towards 0, where 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,11 @@ from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose
-from expfam_jax._src.solve.implicit import implicit
-from expfam_jax._src.solve.newton import Expansion, Fence, Problem, newton_with_memory
-from expfam_jax._src.solve.profile import Joint, Profile, profile
+from expfam_jax._src.solve.implicit import implicit, implicit_root
+from expfam_jax._src.solve.newton import Expansion, newton_with_memory
+from expfam_jax._src.solve.profile import Joint, Profile, eliminate, profile
 from expfam_jax._src.solve.status import Status, as_status, is_converged
+from expfam_jax._src.solve.steps import Fence, Problem
 from expfam_jax._src.special.matrices import factorise
 
 _MAX_STEPS = 200
@@ -60,10 +61,10 @@ class _Chart(NamedTuple):
         )
 
     def pull_back(self, joint: Joint) -> Joint:
-        return Joint(
-            lambda point, place: joint.loss(point, self.nuisance(place)),
-            lambda point, place: joint.solve(point, self.nuisance(place)),
-        )
+        def charted(function: Any) -> Any:
+            return function and (lambda point, place, *rest: function(point, self.nuisance(place), *rest))
+
+        return Joint(*map(charted, joint))
 
 
 class _Attempt(NamedTuple):
@@ -74,8 +75,8 @@ class _Attempt(NamedTuple):
     steps: Array
 
 
-def search(joint: Joint, size: int, start: Array, valid: Array) -> Found:
-    """Minimise over a point of `size` entries and the nuisance parameters, which begin at `start`.
+def search(joint: Joint, point: Array, start: Array, valid: Array) -> Found:
+    """Minimise over a point, which may begin as NaN, and the nuisance parameters, which begin at `start`.
 
     Nothing here is differentiable: pass stopped gradients, then use `differentiable`.
     """
@@ -90,7 +91,7 @@ def search(joint: Joint, size: int, start: Array, valid: Array) -> Found:
         return count + 1, chart, again & better, best
 
     chart = _Chart(start, jnp.where(start == 0, 1, jnp.abs(start)), start != 0)
-    unknown, zero = Profile.unknown(jnp.full(size, jnp.nan, start.dtype), start), jnp.zeros((), jnp.int32)
+    unknown, zero = Profile.unknown(point, start), jnp.zeros((), jnp.int32)
     none = _Attempt(chart, jnp.zeros_like(start), unknown, as_status(Status.INVALID_DATA), zero)
     state = lax.while_loop(lambda s: s[2] & (s[0] < _MOST_ATTEMPTS), attempt, (zero, chart, valid, none))
     return _conclude(joint, state[-1])
@@ -217,3 +218,26 @@ def differentiable(loss: Callable[[Array, Array], Array], found: Found) -> tuple
 
     optimum = implicit(expand, jnp.concatenate([found.point, found.nuisance]), is_converged(found.status))
     return optimum, hessian(optimum)
+
+
+def differentiable_by_blocks(
+    loss: Callable[[Array, Array], Array], joint: Joint, found: Found, free: Array
+) -> Array:
+    """Like `differentiable`, for a long point of which only some entries are `free`. `joint` has no derivatives."""
+    size, moving = len(found.point), ~found.held
+    *_, hessian, follow = eliminate(joint, found.point, found.nuisance)
+    both = moving[:, None] & moving[None, :]
+    inverse = jnp.where(
+        both, factorise(jnp.where(both, hessian, jnp.eye(len(both), dtype=hessian.dtype)))[0], 0
+    )
+    follow = jnp.where(moving[None, :], follow, 0)
+
+    def divide(target: Array) -> Array:
+        assert joint.divide is not None
+        shift = inverse @ (target[size:] + target[:size] @ follow)
+        own = joint.divide(found.point, found.nuisance, target[:size, None])[:, 0]
+        return jnp.concatenate([own + follow @ shift, shift])
+
+    gradient = jax.grad(lambda both: loss(both[:size], both[size:]))
+    free = jnp.concatenate([free, moving]) & is_converged(found.status)
+    return implicit_root(gradient, divide, jnp.concatenate([found.point, found.nuisance]), free)

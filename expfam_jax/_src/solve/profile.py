@@ -27,6 +27,11 @@ class Joint(NamedTuple):
     """(point, nuisance) → the loss."""
     solve: Callable[[Array, Array], Array]
     """(a nearby point or NaN, nuisance) → the point of least loss, or NaN if none is found."""
+    divide: Callable[[Array, Array, Array], Array] | None = None
+    """(point, nuisance, columns) → the inverse of the Hessian in the point, times the columns.
+
+    Without it that Hessian is formed, with care for a point of any size, which suits only a short one.
+    """
 
 
 class Profile(NamedTuple):
@@ -64,6 +69,8 @@ class Profile(NamedTuple):
 def profile(joint: Joint, nearby_point: Array, nuisance: Array) -> Profile:
     """Expand the profile. It is NaN where the point cannot be found, or rounding hides its curvature."""
     point = joint.solve(nearby_point, nuisance)
+    if joint.divide is not None:
+        return _with_solver(joint, point, nuisance)
     size, eps = len(point), epsilon(point)
     unit = jnp.where(point == 0, 1, jnp.abs(point))
 
@@ -95,3 +102,24 @@ def profile(joint: Joint, nearby_point: Array, nuisance: Array) -> Profile:
     nearby = probed[: len(nudges)] @ follow - nudges[:, size:] @ hessian
     value = jnp.where(smallest_relative_pivot(own) > eps**0.75, value, jnp.nan)
     return Profile(point, value, gradient @ follow, (hessian + hessian.T) / 2, nearby)
+
+
+def eliminate(joint: Joint, point: Array, nuisance: Array) -> tuple[Array, ...]:
+    """Return the loss, its two gradients, the profile's Hessian, and how the point follows the nuisance."""
+    assert joint.divide is not None
+    slopes = jax.value_and_grad(joint.loss, (0, 1))
+    along = jax.vmap(
+        lambda move: jax.jvp(lambda at: slopes(point, at), (nuisance,), (move,)), out_axes=(None, -1)
+    )
+    (value, (by_point, by_nuisance)), (_, (cross, own)) = along(jnp.eye(len(nuisance), dtype=point.dtype))
+    follow = -joint.divide(point, nuisance, cross)
+    hessian = own + cross.T @ follow
+    return value, by_point, by_nuisance, (hessian + hessian.T) / 2, follow
+
+
+def _with_solver(joint: Joint, point: Array, nuisance: Array) -> Profile:
+    value, by_point, by_nuisance, hessian, follow = eliminate(joint, point, nuisance)
+    nudges = jnp.outer(epsilon(point) * _NUDGES.astype(point.dtype), 1 + jnp.abs(nuisance))
+    probed = jax.vmap(lambda move: jax.grad(joint.loss, 1)(point, nuisance + move))(nudges) - nudges @ hessian
+    error = by_point @ follow
+    return Profile(point, value, by_nuisance + error, hessian, probed + error[None])

@@ -1,0 +1,36 @@
+"""Progress bars that compiled loops can advance."""
+
+import functools
+import threading
+from typing import Any
+
+import jax
+
+from expfam_jax._src.base.extras import require
+
+_BARS: dict[str, Any] = {}
+_LOCK = threading.Lock()
+
+
+def tick(unit: str, total: int | None = None, count: int = 1) -> None:
+    """Advance the bar of this unit whenever the compiled program passes here."""
+    bar = require("tqdm.auto", "progress").tqdm
+
+    def advance() -> None:
+        with _LOCK:
+            if unit not in _BARS:
+                _BARS[unit] = bar(total=total, unit=f" {unit}")
+            _BARS[unit].update(count if total is None else min(count, total - _BARS[unit].n))
+
+    jax.debug.callback(advance)
+
+
+def finish(unit: str, result: jax.Array) -> None:
+    """Close the bar of this unit once `result` has been computed."""
+    jax.debug.callback(functools.partial(_close, unit), result)
+
+
+def _close(unit: str, _: Any) -> None:
+    with _LOCK:
+        if unit in _BARS:
+            _BARS.pop(unit).close()

@@ -1,0 +1,123 @@
+"""X and the penalties, made ready for fitting, and the way back to the user's coefficients."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.glm.model import Model, Plan, Settings
+from expfam_jax._src.glm.screening import screen_penalty
+from expfam_jax._src.regression.basis import Basis, Triangle, orthonormalise
+from expfam_jax._src.regression.design import Dense, Design, Joined, Mixed
+from expfam_jax._src.regression.penalty import Penalty, Ridge
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.regression.scaling import standardise
+
+
+@pytree
+class Block:
+    """The coefficients of one design: `width` for each of its columns, from `start` on."""
+
+    basis: Basis
+    start: int = static()
+    width: int = static()
+    mix: tuple[tuple[float, ...], ...] | None = static()
+    """The map from those to the predictors, if there are fewer of them."""
+
+    @property
+    def place(self) -> slice:
+        return slice(self.start, self.start + len(self.basis.aliased) * self.width)
+
+    @property
+    def predictors(self) -> int:
+        return self.width if self.mix is None else len(self.mix[0])
+
+    def to_user(self, point: Array) -> Array:
+        """Return (columns, predictors, ...) for a point with any further axes."""
+        own = point[self.place].reshape(len(self.basis.aliased), self.width, *point.shape[1:])
+        if self.mix is not None:
+            own = jnp.einsum("ia...,ab->ib...", own, np.array(self.mix, own.dtype))
+        return self.basis.transform.apply(own.reshape(len(own), -1)).reshape(own.shape)
+
+    def from_user(self, coef: Array) -> Array:
+        own = self.basis.transform.undo(coef.reshape(-1, self.predictors))
+        return jnp.pad(own, ((0, 0), (0, self.width - self.predictors))).ravel()
+
+
+class Columns(NamedTuple):
+    """A block for each design, then one for any shared parameters. Models of a batch can share all this."""
+
+    blocks: tuple[Block, ...]
+    penalty: Penalty
+    valid: Array
+
+    @property
+    def design(self) -> Design:
+        first, *rest = self.blocks
+        design = first.basis.design if first.mix is None else Mixed(first.basis.design, first.mix)
+        return functools.reduce(lambda design, block: Joined(design, block.basis.design), rest, design)  # type: ignore[arg-type]
+
+    @property
+    def usable(self) -> Array:
+        return functools.reduce(jnp.logical_and, (block.basis.usable for block in self.blocks))
+
+    @property
+    def aliased(self) -> Array:
+        """For each entry of the point, whether its column is aliased."""
+        return jnp.concatenate([jnp.repeat(block.basis.aliased, block.width) for block in self.blocks])
+
+
+def prepare(
+    model: Model, plan: Plan, response: Response, X: tuple, weights: Array | None, settings: Settings
+) -> Columns:
+    """Find a basis for each design under these effective weights."""
+    blocks: list[Block] = []
+    ridges, valid, start, dtype = [], jnp.array(True), 0, settings.dispersion.dtype
+    for k, (matrix, intercept, shape) in enumerate(
+        zip(X, model.intercepts, model.shapes(response), strict=True)
+    ):
+        l2, sound = screen_penalty(settings.l2[k], matrix.shape[1])
+        l1, mix, metric = None, None, response.penalty_metric(k)
+        if settings.l1 is not None:
+            l1, sound_too = screen_penalty(settings.l1[k], matrix.shape[1])
+            sound, mix = sound & sound_too, None if k else _symmetric_mix(response)
+        width = math.prod(shape) if mix is None else len(mix)
+        if plan.orthonormal:
+            basis = orthonormalise(matrix, weights, l2, intercept, width)
+        else:
+            basis = standardise(matrix, weights, l2, l1, intercept, width, plan.covariance)
+        if mix is not None and basis.l1 is not None:
+            # Where l1 does not decide the redundant coefficients, a ridge on them alone does.
+            metric, idle = np.eye(width), np.eye(width) - mix @ np.linalg.pinv(mix)
+            ridges.append(Ridge((basis.l1 == 0).astype(dtype), jnp.asarray(idle, dtype), start))
+        ridges.append(Ridge(basis.l2, jnp.asarray(metric, dtype), start))
+        blocks.append(Block(basis, start, width, None if mix is None else tuple(map(tuple, mix.tolist()))))
+        valid, start = valid & sound, blocks[-1].place.stop
+
+    if shared := response.size - sum(block.predictors for block in blocks):
+        blocks.append(Block(_constant(X[0].shape[0], shared, dtype), start, shared, None))
+    if settings.l1 is None:
+        return Columns(tuple(blocks), Penalty(tuple(ridges)), valid)
+    lasso = jnp.concatenate([jnp.repeat(jnp.asarray(block.basis.l1), block.width) for block in blocks])
+    return Columns(tuple(blocks), Penalty(tuple(ridges), lasso), valid)
+
+
+def _constant(rows: int, width: int, dtype: np.dtype) -> Basis:
+    design, none = Dense(jnp.ones((rows, 1), dtype), width), jnp.zeros(1, dtype)
+    return Basis(design, Triangle(jnp.ones((1, 1), dtype)), none != 0, none, none, jnp.array(True))
+
+
+def _symmetric_mix(response: Response) -> np.ndarray | None:
+    """Return the predictors that each entry of θ stands for, the dropped ones last, if any were dropped.
+
+    An l1 penalty treats K classes alike only if it acts on all K logits.
+    """
+    null = response.redundant
+    kept, dropped = response.entries, np.flatnonzero(response.geometry.index[: len(null)] < 0)
+    if not null.size or len(dropped) != null.shape[1] or len(kept) + len(dropped) != len(null):
+        return None
+    return np.vstack([np.eye(len(kept)), -np.linalg.solve(null[dropped].T, null[kept].T).round(4)])

@@ -1,0 +1,125 @@
+"""How a fitted GLM meets each row: its log-probability, its residuals and its influence."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.batching import FACTORISATION_BLOCK, map_blocks
+from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.core.divergence import divergence
+from expfam_jax._src.core.form import expand
+from expfam_jax._src.glm.model import Data
+from expfam_jax._src.glm.rows import Cases, over_rows
+from expfam_jax._src.glm.saturation import saturate
+from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.special.matrices import factorise
+
+if TYPE_CHECKING:
+    from expfam_jax._src.glm.result import GLMFit
+
+
+class Influence(NamedTuple):
+    """What each row does to a fit. With frequency weights, this is for one observation of the row."""
+
+    hat: Any
+    """The leverage. Without a penalty these add up to the rank."""
+    cooks_distance: Any
+    loo_log_prob: Any
+    """log p(y) under the fit without that row, by one scoring step. For least squares the step is exact."""
+
+
+def log_prob(fit: "GLMFit", given: Data) -> Array:
+    dispersed = fit._model.response(fit.family).dispersed
+    given = given if dispersed else given._replace(weights=None)
+    return over_rows(_log_prob, fit, given, ["offset", "trials"] + ["weights"] * dispersed)[0]
+
+
+def residuals(fit: "GLMFit", given: Data, kind: str) -> Array:
+    check_choice("kind", kind, ("deviance", "pearson", "response", "working"))
+    if kind == "deviance" and fit._model.natural:
+        raise ValueError("fit_natural has no saturated model, and so no deviance. Pass kind='pearson'.")
+    needs = ["offset", "trials"] + ["weights"] * (kind in ("deviance", "pearson"))
+    return over_rows(_residuals, fit, given, needs, kind=kind)[0]
+
+
+def influence(fit: "GLMFit", given: Data) -> Influence:
+    return over_rows(_influence, fit, given._replace(freq_weights=None), ["offset", "trials", "weights"])[0]
+
+
+def _log_probs(cases: Cases, likelihood: Likelihood, eta: Array) -> Array:
+    def one(response: Response, eta: Array, statistic: Array, y: Array, weight: Array) -> Array:
+        value = response.log_prob(response.through_link(eta, statistic), y, cases.fit.dispersion / weight)
+        return jnp.where(response.form.in_support(y), value, -jnp.inf)
+
+    weights = likelihood.weights()
+    return likelihood.keeping(weights > 0).each(one, eta, cases.data.y, jnp.where(weights > 0, weights, 1))
+
+
+def _log_prob(cases: Cases) -> tuple[Array, Array]:
+    cases, likelihood, valid = cases.screened()
+    return _log_probs(cases, likelihood, cases.predictors()), valid
+
+
+def deviances(cases: Cases, likelihood: Likelihood, eta: Array) -> Array:
+    """Return each row's share of the deviance."""
+    held = likelihood.keeping(likelihood.weights() > 0).holding(cases.fit._shared)
+    z, held = held.through_link(eta[:, : held.response.width]), held.without_link()
+
+    def one(response: Response, z: Array, statistic: Array) -> Array:
+        return 2 * divergence(response.cumulant, saturate(response, z, statistic, held.anchor), z, statistic)
+
+    return held.each(one, z, weighted=True)
+
+
+def _residuals(cases: Cases, kind: str) -> tuple[Array, Array]:
+    cases, likelihood, valid = cases.screened()
+    eta, weights = cases.predictors(), likelihood.weights()
+
+    def one(response: Response, eta: Array, statistic: Array, y: Array, weight: Array) -> Array:
+        if kind == "working":
+            _, slope, information = expand_loss(response, eta, statistic, observed=False)
+            own = slice(response.width)
+            return -(factorise(information[own, own])[0] @ slope[own]).reshape(response.coef_shape)
+        base = response.base
+        _, mean, variance = expand(base.cumulant, response.theta(response.through_link(eta, statistic)))
+        error = base.statistic(y) - mean
+        if kind == "pearson":
+            error *= jnp.sqrt(weight / jnp.where(error == 0, 1, jnp.diag(variance)))
+        return jax.tree.leaves(base.layout.unravel(error))[0]
+
+    errors = likelihood.each(one, eta, cases.data.y, weights)
+    if kind == "deviance":
+        squares = deviances(cases, likelihood, eta)
+        sizes = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+        return sizes * jnp.sign(errors) if errors.ndim == 1 else sizes, valid
+    return errors, valid
+
+
+def _influence(cases: Cases) -> tuple[Influence, Array]:
+    cases, likelihood, valid = cases.screened()
+    fit, eta = cases.fit, cases.predictors()
+    _, slopes, informations = likelihood.keeping(likelihood.weights() > 0).expand(eta, observed=False)
+
+    def one(slope: Array, information: Array, loadings: Array) -> tuple[Array, Array, Array]:
+        covariance = loadings @ loadings.T
+        hat = information @ covariance
+        rest = jnp.eye(len(hat), dtype=hat.dtype) - hat
+        pull = slope / rest[0] if len(hat) == 1 else jnp.linalg.solve(rest, slope)
+        # A row of leverage 1 decides a coefficient alone, so there is no fit without it.
+        pull = jnp.where(jnp.abs(jnp.linalg.det(rest)) > epsilon(hat) ** 0.7, pull, jnp.nan)
+        return jnp.trace(hat), pull @ covariance @ pull, covariance @ pull
+
+    def block(rows: tuple[Array, Array, Array]) -> Any:
+        return jax.vmap(one)(rows[0], rows[1], cases.loadings(rows[2]))
+
+    rows = slopes, informations, jnp.arange(cases.count)
+    limit = cases.block_rows() if eta.shape[1] == 1 else min(cases.block_rows(), FACTORISATION_BLOCK)
+    hat, distance, shift = map_blocks(block, rows, limit)
+    found = Influence(
+        hat, distance / (fit.dispersion * fit._rank), _log_probs(cases, likelihood, eta + shift)
+    )
+    return jax.tree.map(lambda part: jnp.where(fit.converged, part, jnp.nan), found), valid

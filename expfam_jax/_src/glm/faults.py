@@ -1,0 +1,73 @@
+"""Name the first entry of a GLM's data that cannot be used. Only eager code comes here."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.text import entry, number
+from expfam_jax._src.core.observations import explain_observation, explain_weight, is_weight
+from expfam_jax._src.core.summary import block_rows, is_usable
+from expfam_jax._src.glm.inputs import merge
+from expfam_jax._src.glm.model import Data, Model, Settings
+from expfam_jax._src.glm.screening import is_trials, judged_by, screen_penalty
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.regression.sparse import SparseMatrix
+
+_REMEDY = "Drop the row or give it weight 0."
+
+
+def raise_for_penalty(settings: Settings) -> None:
+    """Raise if `l1` or `l2` is known, and is no penalty."""
+    for name, values in (("l1", settings.l1 or ()), ("l2", settings.l2)):
+        for value in map(concrete, values):
+            if (
+                value is not None
+                and not screen_penalty(jnp.asarray(value), len(value) if value.ndim else 1)[1]
+            ):
+                wanted = "positive semidefinite" if value.ndim == 2 else "at least 0"
+                raise ValueError(
+                    f"{name} must be finite and {wanted}, but is {number(value)}. Use 0 for no penalty."
+                )
+
+
+def explain(model: Model, response: Response, own: Data, shared: Data, lane: int, dtype: np.dtype) -> str:
+    """Name the first bad entry of one model's data. `own` holds the arrays that have a models axis."""
+    data = merge(jax.tree.map(lambda value: value[lane], own), shared, dtype)
+    response, data = jax.tree.map(concrete, (judged_by(response, model.is_quasi(response)), data))
+
+    def name(argument: str, *index: int) -> str:
+        if getattr(own, argument[0] if argument.startswith("X") else argument) is None:
+            return entry(argument, index)
+        return entry("Y" if argument == "y" else argument, (lane, *index))
+
+    counts = np.ones(len(data.y), bool)
+    for argument in ("weights", "freq_weights"):
+        if (weights := getattr(data, argument)) is not None:
+            for row in np.flatnonzero(~is_weight(weights))[:1]:
+                return explain_weight(weights[row], name(argument, row))
+            counts &= weights > 0
+
+    designs = [(f"X[{k}]" if model.natural else "X", X) for k, X in enumerate(data.X)]
+    for argument, values in [*designs, ("offset", data.offset), ("trials", data.trials)]:
+        if isinstance(values, SparseMatrix):
+            for row in np.flatnonzero(~values.usable & counts)[:1]:
+                return f"{name(argument, row)} holds a value that is not finite in {dtype}. {_REMEDY}"
+        elif values is not None:
+            with np.errstate(invalid="ignore"):
+                good = is_trials(values) if argument == "trials" else np.isfinite(values)
+            for index in np.argwhere((~good.T & counts).T)[:1]:
+                wanted = "a whole number from 0" if argument == "trials" else f"finite in {dtype}"
+                return f"{name(argument, *index)} is {values[tuple(index)]}, but must be {wanted}. {_REMEDY}"
+
+    usable = jax.vmap(lambda y, trials: is_usable(response.with_trials(trials).form, y))
+    good = map_blocks(
+        lambda rows: usable(*rows), (jnp.asarray(data.y), data.trials), block_rows(response.form)
+    )
+    for row in np.flatnonzero(~np.asarray(good) & counts)[:1]:
+        form = response.with_trials(None if data.trials is None else data.trials[row]).form
+        return explain_observation(form, data.y[row], name("y", row))
+    if not all(np.isfinite(init).all() for init in data.init or ()):
+        return "init holds a value that is not finite. Leave it out, or take it from a converged fit."
+    return "No row has a positive weight, so there is nothing to fit."

@@ -1,0 +1,116 @@
+"""Fit a family's hyperparameters together with a GLM's coefficients."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.batching import choose
+from expfam_jax._src.core.definition import Layout
+from expfam_jax._src.core.observations import where_possible
+from expfam_jax._src.glm import goodness
+from expfam_jax._src.glm.model import Model
+from expfam_jax._src.regression.minimize import Limits, search, settle
+from expfam_jax._src.regression.objective import Objective
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.solve import nuisance
+from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.newton import Solution
+from expfam_jax._src.solve.profile import Joint
+from expfam_jax._src.solve.status import is_converged
+
+
+class Estimates(NamedTuple):
+    solution: Solution
+    objective: Objective
+    """At the estimates, with every row counting."""
+    se: dict[str, Array]
+    smooth: Array
+    """Whether the optimum has derivatives."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Joint:
+    """The loss in the coefficients and the nuisance: the hyperparameters, then any unknown dispersion."""
+
+    model: Model
+    objective: Objective
+    y: Array
+    dispersion: Array
+
+    @property
+    def layout(self) -> Layout:
+        chosen = {name: self.objective.likelihood.response.form.hyper[name] for name in self.model.estimate}
+        return Layout(jax.tree.structure(chosen), tuple(value.shape for value in chosen.values()))
+
+    @property
+    def count(self) -> Array:
+        likelihood = self.objective.likelihood
+        total = jnp.sum(likelihood.copies() if likelihood.response.dispersed else likelihood.weights())
+        return lax.stop_gradient(jnp.where(total > 0, total, 1))
+
+    def spread(self, values: Array) -> Array | float:
+        if not self.objective.likelihood.response.dispersed:
+            return 1.0
+        return values[-1] if len(values) > self.layout.size else self.dispersion
+
+    def at(self, values: Array) -> Objective:
+        likelihood = self.objective.likelihood
+        response = likelihood.response.with_hyper(**self.layout.unravel(values[: self.layout.size]))
+
+        def statistic(y: Array, trials: Array | None, live: Array | None) -> Array:
+            return where_possible(
+                jnp.array(True) if live is None else live, Response.statistic, response.with_trials(trials), y
+            )
+
+        rows = likelihood.rows
+        rows = rows._replace(statistic=jax.vmap(statistic)(self.y, rows.trials, rows.live))
+        return self.objective.with_likelihood(dataclasses.replace(likelihood, response=response, rows=rows))
+
+    def loss(self, point: Array, values: Array) -> Array:
+        objective, spread = self.at(values), self.spread(values)
+        penalty = objective.penalty.value(point) + (objective.jeffreys(point) if objective.firth else 0)
+        loglik = goodness.log_likelihood(objective.likelihood, objective.design.matvec(point), self.y, spread)
+        return (penalty / spread - loglik) / self.count
+
+    def divide(self, point: Array, values: Array, columns: Array) -> Array:
+        solver = self.at(values).curvature(point).solver(self.objective.penalty.free(point))
+        return jax.vmap(solver, 1, 1)(columns) * self.count * self.spread(values)
+
+
+def estimate_jointly(
+    model: Model, objective: Objective, y: Array, dispersion: Array, start: Array, limits: Limits
+) -> Estimates:
+    """Maximise over the coefficients and the hyperparameters that the model names, differentiably."""
+    first = search(objective, start, limits)
+    ready = is_converged(first.status)
+    fixed = _Joint(model, *lax.stop_gradient((objective, y, dispersion)))
+    likelihood = fixed.objective.likelihood.keeping(
+        None if objective.likelihood.rows.weights is None else objective.likelihood.weights() > 0
+    )
+    fixed = dataclasses.replace(fixed, objective=fixed.objective.with_likelihood(likelihood))
+    values = fixed.layout.ravel([likelihood.response.form.hyper[name] for name in model.estimate])
+    if likelihood.response.dispersed and model.dispersion != "fixed":
+        z = likelihood.through_link(fixed.objective.design.matvec(first.point))
+        values = jnp.append(values, goodness.pearson(likelihood.without_link(), z) / fixed.count)
+
+    def solve(nearby: Array, values: Array) -> Array:
+        found = search(fixed.at(values), nearby, Limits(tol=limits.tol, valid=ready, tick=limits.tick))
+        return jnp.where(is_converged(found.status), found.point, jnp.nan)
+
+    joint = Joint(fixed.loss, solve, fixed.divide)
+    found = nuisance.search(joint, first.point, values, ready)
+    lost = ~jnp.all(jnp.isfinite(found.point))
+    point, values = choose(lost | ~ready, (first.point, values), (found.point, found.nuisance))
+    found = found._replace(point=point, nuisance=values, status=jnp.where(ready, found.status, first.status))
+    solution = first._replace(point=point, status=found.status, steps=first.steps + found.steps)
+
+    converged = is_converged(found.status)
+    safe = _Joint(model, settle(objective, solution), *shield(converged, (y, dispersion)))
+    both = nuisance.differentiable_by_blocks(safe.loss, joint, found, objective.penalty.free(point))
+    se = jnp.where(converged & ~found.held, found.spread / jnp.sqrt(fixed.count), jnp.nan)
+    final = _Joint(model, objective, shield(converged, y), dispersion).at(both[len(point) :])
+    se = fixed.layout.unravel(se[: fixed.layout.size])
+    return Estimates(solution._replace(point=both[: len(point)]), final, se, found.smooth | ~converged)

@@ -1,0 +1,102 @@
+"""One update of a GLM from a stream: the least-mean-squares rule, for any family."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, full_precision
+from expfam_jax._src.core.family import Family, form_of
+from expfam_jax._src.core.observations import read_observations
+from expfam_jax._src.glm.faults import explain
+from expfam_jax._src.glm.inputs import read_row_arguments, separate
+from expfam_jax._src.glm.model import Data, Model
+from expfam_jax._src.glm.screening import screen
+from expfam_jax._src.regression.design import Dense
+from expfam_jax._src.regression.links import Link, read_link
+
+_MOST_HALVINGS = 60
+
+
+def step(
+    family: Family,
+    coef: Any,
+    x: Any,
+    y: Any,
+    rate: Any,
+    *,
+    link: str | Link | None = None,
+    weights: Any = None,
+    offset: Any = None,
+    trials: Any = None,
+) -> Array:
+    """Return coef + rate × the score of one row, or the summed score of several. It works inside `lax.scan`.
+
+    If `coef` has one row more than x has columns, that first row is an intercept. A step that would take these
+    rows outside the family's domain is halved until it does not. Any natural parameters beyond the first
+    statistic's must be fixed by the family, as a dispersion of 1 fixes those of `Normal()`.
+
+    >>> print(ef.glm.step(ef.families.Poisson(), [0.0, 0.0], [2.0], 4, rate=0.1).round(8))
+    [0.3 0.6]
+
+    Raises:
+        ValueError: for a wrong shape, and outside `jit` for invalid data, which under `jit` give NaN.
+    """
+    form = form_of(family)
+    model = Model(read_link(form.definition.hooks.default_link if link is None else link), (False,))
+    response = model.response(family)
+    if response.size > response.width:
+        raise ValueError(f"{form.definition.label} has shared parameters, which coef does not hold. Use fit.")
+    coef, X, y, rate = (
+        as_numbers(v, name) for name, v in {"coef": coef, "x": x, "y": y, "rate": rate}.items()
+    )
+    dtype = float_type(coef, X, y)
+    coef, X, y, rate = cast((coef, X, y, rate), dtype)
+    if single := y.ndim == len(family.event_shape):
+        X, y = X.reshape(1, -1) if X.ndim < 2 else X, y[None]
+        offset = None if offset is None else cast(as_numbers(offset, "offset"), dtype)
+        offset = offset[None] if offset is not None and offset.ndim else offset
+    rows = len(read_observations(form, y, "y"))
+    X = X[:, None] if X.ndim == 1 and not single else X
+    allowed = [(X.shape[-1] + extra, *response.coef_shape) for extra in (0, 1)] if X.ndim else []
+    if X.shape[:-1] != (rows,) or coef.shape not in allowed or rate.shape not in ((), coef.shape):
+        raise ValueError(
+            f"x has shape {np.shape(x)}, y has {rows} rows, coef has shape {coef.shape} and rate {rate.shape}. "
+            "x needs a row for each y, coef a row for each column of x and perhaps an intercept, and rate one number."
+        )
+    given = read_row_arguments(family, response, Data(X, y, weights, None, offset, trials), rows, None)
+    own, data = separate({"X": ((X,), False), "y": (y, False)} | given, dtype)
+    updated, valid = _step(model, cast(family, dtype), coef, data, rate)
+    if concrete(valid) is not None and not valid:
+        raise ValueError(explain(model, response, own, data, 0, dtype))
+    if (known := concrete(updated)) is not None and not np.isfinite(known).all():
+        raise ValueError(
+            f"The score is not finite: under coef, a predictor overflows or is outside the domain of "
+            f"{form.definition.label}. Start from valid coefficients, and lower the rate."
+        )
+    return updated
+
+
+@functools.partial(jax.jit, static_argnames="model")
+@full_precision
+def _step(model: Model, family: Family, coef: Array, data: Data, rate: Array) -> tuple[Array, Array]:
+    response, (X,) = model.response(family), data.X
+    usable = jnp.all(jnp.isfinite(X), axis=1)
+    X = jnp.pad(jnp.where(usable[:, None], X, 0), ((0, 0), (len(coef) - X.shape[1], 0)), constant_values=1)
+    likelihood, valid = screen(response, data, usable, quasi=False)
+    likelihood, design = likelihood.keeping(likelihood.weights() > 0), Dense(X, response.width)
+    losses, slopes, _ = likelihood.expand(design.matvec(coef.ravel()), observed=False)
+    move = -rate * design.rmatvec(slopes).reshape(coef.shape)
+
+    fixed, fixed_design, start, way = lax.stop_gradient((likelihood, design, coef, move))
+
+    def leaves_domain(fraction: Array) -> Array:
+        losses = fixed.expand(fixed_design.matvec((start + fraction * way).ravel()), observed=False).value
+        return jnp.any(jnp.isnan(losses)) & (fraction > 0.5**_MOST_HALVINGS)
+
+    fraction = lax.while_loop(leaves_domain, lambda fraction: fraction / 2, jnp.ones((), coef.dtype))
+    valid |= data.weights is not None and jnp.all(data.weights == 0)
+    return jnp.where(valid & ~jnp.any(jnp.isnan(losses)), coef + fraction * move, jnp.nan), valid

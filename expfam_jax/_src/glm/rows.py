@@ -1,0 +1,185 @@
+"""Apply a fit, or each fit of a batch, to rows that the user supplies. A fit stores none of its own."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import cast, check_row_order, concrete, float_type, full_precision
+from expfam_jax._src.base.batching import FACTORISATION_BLOCK, broadcast_map
+from expfam_jax._src.core.observations import read_observations
+from expfam_jax._src.glm.faults import explain
+from expfam_jax._src.glm.inputs import (
+    column_names,
+    is_sparse,
+    merge,
+    read_matrix,
+    read_row_arguments,
+    separate,
+)
+from expfam_jax._src.glm.model import Data
+from expfam_jax._src.glm.screening import screen
+from expfam_jax._src.regression.likelihood import Likelihood
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.regression.sparse import SparseMatrix
+from expfam_jax._src.solve.implicit import mark_failure, shield
+
+if TYPE_CHECKING:
+    from expfam_jax._src.glm.result import GLMFit
+
+_NEUTRAL = {
+    "offset": "offset=0 for none",
+    "trials": "trials=1 for the mean per trial",
+    "weights": "weights=1",
+    "freq_weights": "freq_weights=1",
+}
+_BLOCK_ENTRIES = 2**20
+
+
+class Cases(NamedTuple):
+    """One fit and its rows, in one precision."""
+
+    fit: "GLMFit"
+    data: Data
+
+    @property
+    def response(self) -> Response:
+        return self.fit._model.response(self.fit.family)
+
+    @property
+    def count(self) -> int:
+        return self.data.X[0].shape[0]
+
+    def predictors(self) -> Array:
+        """Return each row's η, without the offset. It is 0 if the fit has no coefficients."""
+        point = self.fit._point
+        return self.times(jnp.where(jnp.all(jnp.isfinite(point)), point, 0)[:, None])[..., 0]
+
+    def times(self, matrix: Array, rows: Array | None = None) -> Array:
+        """Return the design of these rows times a matrix with a row for each parameter: (rows, k, columns)."""
+        model, parts = self.fit._model, []
+        for X, intercept, coef in zip(
+            self.data.X, model.intercepts, model.as_parts(self.fit.coef), strict=True
+        ):
+            own, matrix = matrix[: coef.size].reshape(len(coef), -1), matrix[coef.size :]
+            if isinstance(X, SparseMatrix):
+                product = (X if rows is None else X.take(rows)).times(own[intercept:])
+            else:
+                product = (X if rows is None else X[rows]) @ own[intercept:]
+            product += own[:1] if intercept else 0
+            parts.append(product.reshape(len(product), coef.size // len(coef), matrix.shape[1]))
+        return jnp.concatenate([*parts, jnp.broadcast_to(matrix, (len(parts[0]), *matrix.shape))], axis=1)
+
+    def loadings(self, rows: Array) -> Array:
+        """Return L for these rows, with LLᵀ the covariance of a row's η at dispersion 1."""
+        root: Any = self.fit._root
+        return self.times(jnp.where(self.fit.converged, root, 0), rows)
+
+    def block_rows(self) -> int:
+        """Return for how many rows at a time to take `loadings`."""
+        first, size = self.data.X[0], len(self.fit._point)
+        return max(1, _BLOCK_ENTRIES // (size * self.response.size * getattr(first, "longest", 1)))
+
+    def screened(self) -> tuple["Cases", Likelihood, Array]:
+        """Return the cases with every entry of X finite, their likelihood, and whether all rows are good."""
+        X, usable = [], jnp.ones(self.count, bool)
+        for part in self.data.X:
+            good = part.usable if isinstance(part, SparseMatrix) else jnp.all(jnp.isfinite(part), axis=1)
+            X.append(part if isinstance(part, SparseMatrix) else jnp.where(good[:, None], part, 0))
+            usable &= good
+        likelihood, valid = screen(self.response, self.data, usable, self.fit._model.is_quasi(self.response))
+        return Cases(self.fit, self.data._replace(X=tuple(X))), likelihood, valid
+
+
+def over_rows(
+    function: Callable[..., tuple[Any, Array]],
+    fit: "GLMFit",
+    given: Data,
+    needs: Collection[str],
+    *more: Any,
+    **options: Any,
+) -> tuple[Any, Array]:
+    """Check the rows, and return `function(cases, *more, **options)` for each model.
+
+    The function returns a result and a flag. If there is a y, the flag says whether the rows were valid.
+    Of the optional arguments that the fit used, those in `needs` must be given.
+    """
+    model, models = fit._model, fit.status.shape
+    for name in model.used:
+        if name in needs and getattr(given, name) is None:
+            raise ValueError(f"The fit used {name}, which changes this result. Pass it, or {_NEUTRAL[name]}.")
+    X = _read_designs(fit, given)
+    rows, response = X[0].shape[-2], model.response(fit.family)
+    arrays = {"X": (X, X[0].ndim > 2)} | read_row_arguments(fit.family, response, given, rows, models)
+    if given.y is not None:
+        if not models:
+            check_row_order(**given._asdict())
+        leading = ("models",) * len(models) * (np.ndim(given.y) > 1 + len(fit.family.event_shape))
+        y = read_observations(response.form, given.y, "y", (*leading, "n"))
+        if y.shape[: len(leading) + 1] != (*models[: len(leading)], rows):
+            raise ValueError(f"y has shape {y.shape}, but must have one entry for each of X's {rows} rows.")
+        arrays["y"] = y, bool(leading)
+    dtype = float_type(fit.coef, [np.zeros(0, part.dtype) if is_sparse(part) else part for part in X])
+    own, shared = separate(arrays, dtype)
+    unnamed = dataclasses.replace(fit, _names=None)
+    result, flag = _apply(function, tuple(options.items()), dtype, unnamed, own, shared, more)
+    if given.y is not None and not models and concrete(flag) is not None and not flag:
+        raise ValueError(explain(model, response, own, shared, 0, dtype))
+    return result, flag
+
+
+def _read_designs(fit: "GLMFit", given: Data) -> tuple:
+    model, count = fit._model, len(fit._model.intercepts)
+    if model.natural and not (isinstance(given.X, tuple | list) and len(given.X) == count):
+        raise ValueError(f"X must be a tuple of {count} designs, as in the call to fit_natural.")
+    found = []
+    parts = (
+        model.as_parts(given.X),
+        model.as_parts(fit.aliased),
+        model.intercepts,
+        fit._names or [None] * count,
+    )
+    for X, aliased, intercept, known in zip(*parts, strict=True):
+        names, columns = column_names(X), aliased.shape[-1] - intercept
+        if None not in (names, known) and names != known:
+            raise ValueError(
+                f"X has the columns {names}, but the fit had {known}. Select those, in that order."
+            )
+        if X is None and model.natural and not columns:
+            found.append(None)
+            continue
+        X = read_matrix(X)
+        X = X.reshape(-1, 1) if np.ndim(X) == 1 and columns == 1 else X
+        if np.ndim(X) < 2 or X.shape[-1] != columns or X.shape[:-2] not in ((), fit.status.shape):
+            raise ValueError(
+                f"X has shape {np.shape(X)}, but must be (rows, {columns}), with the fit's columns."
+            )
+        found.append(X)
+    leading = {X.shape[:-1] for X in found if X is not None}
+    if len(leading) != 1:
+        raise ValueError(
+            f"The designs must have the same rows, but have {sorted(leading)}. Pass at least one."
+        )
+    return tuple(np.zeros((*min(leading), 0), bool) if X is None else X for X in found)
+
+
+@functools.partial(jax.jit, static_argnames=("function", "options", "dtype"))
+@full_precision
+def _apply(
+    function: Any, options: tuple, dtype: np.dtype, fits: "GLMFit", own: Data, shared: Data, more: tuple
+) -> Any:
+    def one_model(fit: "GLMFit", own: Data) -> tuple[Any, Array]:
+        fit = jax.tree.map(lambda a: cast(a, dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a, fit)
+        data = merge(own, shared, dtype)
+        result, flag = function(shield(fit.converged, Cases(fit, data)), *more, **dict(options))
+        known = jnp.all(jnp.isfinite(fit._point)) & (True if data.y is None else flag)
+        result = jax.tree.map(lambda part: jnp.where(known, part, jnp.nan), result)
+        return mark_failure(fit.converged, result, (fit.coef, data)), flag & (known | (data.y is not None))
+
+    ranks = jax.tree.map(lambda leaf: jnp.ndim(leaf) - fits.status.ndim, (fits, own))
+    return broadcast_map(one_model, (fits, own), ranks, FACTORISATION_BLOCK)

@@ -1,0 +1,133 @@
+"""Covariances that need the rows again: sandwiches, by row or by cluster, and the observed information.
+
+All sums are taken in the coordinates of the fit's covariance root, in which the expected information is I.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.batching import FACTORISATION_BLOCK, map_blocks, reduce_blocks
+from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.glm.inputs import read_labels
+from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data
+from expfam_jax._src.glm.rows import Cases, over_rows
+from expfam_jax._src.regression.likelihood import Likelihood
+from expfam_jax._src.special.matrices import inverse_and_logdet
+
+if TYPE_CHECKING:
+    from expfam_jax._src.glm.result import GLMFit
+
+# The power of (1 − leverage) that divides each score.
+_POWERS = {"HC0": 0.0, "HC1": 0.0, "HC2": 0.5, "HC3": 1.0}
+_MOST_ENTRIES = 2**28
+
+
+def robust_cov(fit: "GLMFit", given: Data, kind: str, cluster: Any, bread: str) -> Array:
+    check_choice("kind", kind, (*_POWERS, "observed"))
+    check_choice("bread", bread, ("expected", "observed"))
+    codes, groups = None, 0
+    if cluster is not None:
+        if kind == "observed":
+            raise ValueError("kind='observed' is no sandwich, so it takes no cluster. Pass bread='observed'.")
+        codes, groups = read_labels(cluster, "cluster")
+        size = fit._point.shape[-1]
+        if groups * size ** (2 if _POWERS[kind] else 1) > _MOST_ENTRIES:
+            raise ValueError(
+                f"{kind} over {groups:,} clusters and {size:,} coefficients needs more than {_MOST_ENTRIES:,} "
+                "numbers. Use kind='HC1', or fewer clusters."
+            )
+    return over_rows(_covariance, fit, given, ROW_ARGUMENTS, codes, kind=kind, groups=groups, bread=bread)[0]
+
+
+def _covariance(cases: Cases, codes: Array | None, kind: str, groups: int, bread: str) -> tuple[Array, Array]:
+    if codes is not None and len(codes) != cases.count:
+        raise ValueError(f"cluster has {len(codes)} labels, but X has {cases.count} rows.")
+    cases, likelihood, valid = cases.screened()
+    fit, eta, likelihood = cases.fit, cases.predictors(), likelihood.keeping(likelihood.weights() > 0)
+    _, slopes, expected = likelihood.expand(eta, observed=False)
+
+    root: Any = fit._root
+    outer = root
+    if "observed" in (kind, bread):
+        excess = _total(cases, _quadratic, likelihood.expand(eta).hessian - expected)
+        outer = root @ inverse_and_logdet(jnp.eye(len(excess), dtype=eta.dtype) + excess)[0]
+    if kind == "observed":
+        return fit._over_coefficients(fit.dispersion * outer @ root.T), valid
+    if codes is None:
+        meat = _by_row(cases, likelihood, slopes, expected, _POWERS[kind])
+        meat *= fit.nobs / fit.df_resid if kind == "HC1" else 1
+    else:
+        meat = _by_cluster(cases, likelihood, slopes, expected, codes, groups, _POWERS[kind])
+        meat *= (fit.nobs - 1) / fit.df_resid if kind == "HC1" else 1
+    return fit._over_coefficients((outer @ meat @ outer.T).astype(eta.dtype)), valid
+
+
+def _total(cases: Cases, function: Any, *values: Array) -> Any:
+    """Add up `function(loadings, *values)` over blocks of rows. It must be 0 for rows whose loadings are."""
+
+    def part(block: tuple[Array, ...], fresh: Array | None) -> Any:
+        loadings = cases.loadings(block[0])
+        return function(
+            loadings if fresh is None else jnp.where(fresh[:, None, None], loadings, 0), *block[1:]
+        )
+
+    limit = cases.block_rows() if cases.response.size == 1 else min(cases.block_rows(), FACTORISATION_BLOCK)
+    return reduce_blocks(part, (jnp.arange(cases.count), *values), limit)
+
+
+def _quadratic(loadings: Array, curvatures: Array) -> Array:
+    return jnp.einsum("nai,nab,nbj->ij", loadings, curvatures, loadings)
+
+
+def _inflate(hat: Array, score: Array, power: float) -> Array:
+    """Return (I − hat)^−power · score for a symmetric `hat`; NaN where a leverage is 1."""
+    values, vectors = (hat[0], jnp.ones_like(hat)) if len(hat) == 1 else jnp.linalg.eigh(hat)
+    rest = jnp.where(1 - values > epsilon(hat) ** 0.7, 1 - values, jnp.nan)
+    return vectors @ (rest**-power * (score @ vectors))
+
+
+def _by_row(cases: Cases, likelihood: Likelihood, slopes: Array, informations: Array, power: float) -> Array:
+    def score(loadings: Array, slope: Array, information: Array, copies: Array) -> Array:
+        if power and len(slope) == 1:
+            slope = _inflate(information * jnp.sum(loadings**2) / copies, slope, power)
+        elif power:
+            # The leverage has rank k, so it is enough to work within the span of the loadings.
+            span, triangle = jnp.linalg.qr(loadings.T)
+            hat = triangle @ information @ triangle.T / copies
+            return span @ _inflate(hat, triangle @ slope, power) / jnp.sqrt(copies)
+        return slope @ loadings / jnp.sqrt(copies)
+
+    def add(*block: Array) -> Array:
+        scores = jax.vmap(score)(*block)
+        return scores.T @ scores
+
+    copies = likelihood.copies()
+    return _total(cases, add, slopes, informations, jnp.where(copies > 0, copies, 1))
+
+
+def _by_cluster(
+    cases: Cases,
+    likelihood: Likelihood,
+    slopes: Array,
+    informations: Array,
+    codes: Array,
+    groups: int,
+    power: float,
+) -> Array:
+    def add(loadings: Array, slopes: Array, informations: Array, codes: Array) -> Any:
+        hats = jnp.einsum("nai,nab,nbj->nij", loadings, informations, loadings) if power else None
+        terms = jnp.einsum("na,nai->ni", slopes, loadings), hats
+        return jax.tree.map(lambda term: jax.ops.segment_sum(term, codes, groups), terms)
+
+    scores, hats = _total(cases, add, slopes, informations, codes)
+    if power:
+        scores = map_blocks(
+            lambda block: jax.vmap(_inflate, (0, 0, None))(*block, power), (hats, scores), FACTORISATION_BLOCK
+        )
+        return scores.T @ scores
+    count = jnp.sum(jax.ops.segment_sum(likelihood.weights(), codes, groups) > 0).astype(scores.dtype)
+    return scores.T @ scores * count / jnp.where(count > 1, count - 1, jnp.nan)

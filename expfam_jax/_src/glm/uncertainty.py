@@ -1,0 +1,81 @@
+"""The curvature at a GLM's optimum: its covariance, and Laplace's approximation to its evidence."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.glm.columns import Columns
+from expfam_jax._src.glm.goodness import Goodness
+from expfam_jax._src.glm.model import Model
+from expfam_jax._src.glm.screening import screen_penalty
+from expfam_jax._src.regression.objective import Objective
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.special.matrices import inverse_and_logdet, whitener
+
+
+def _over(free: Array, matrix: Array) -> Array:
+    return jnp.where(free[:, None] & free[None, :], matrix, jnp.eye(len(free), dtype=matrix.dtype))
+
+
+def covariance_root(
+    columns: Columns, objective: Objective, point: Array, converged: Array
+) -> tuple[Array, Array]:
+    """Return R, with RRᵀ the inverse information of the user's coefficients, and log det of the Hessian.
+
+    A root keeps the digits of xᵀRRᵀx that a covariance would lose when x is far from the origin.
+    Coefficients that are aliased or held at 0 have rows of zeros. The Hessian is the observed one, in the basis.
+    """
+    free = objective.penalty.free(point) & ~columns.aliased & converged
+    information = _over(free, objective.information(point))
+    if columns.blocks[0].mix is not None:
+        information += epsilon(point) ** 0.75 * jnp.diag(jnp.diag(information))
+    root = whitener(information)
+    logdet = -2 * jnp.sum(jnp.log(jnp.diag(root)))
+    if not objective.convex and not objective.firth:
+        logdet = inverse_and_logdet(_over(free, objective.expand(point).hessian))[1]
+    root = jnp.where(free[None, :], root, 0)
+    return jnp.vstack([block.to_user(root).reshape(-1, len(point)) for block in columns.blocks]), logdet
+
+
+def standard_errors(root: Array, dispersion: Array, known: Array) -> Array:
+    """Return the lengths of the rows of `root` × √dispersion, or NaN unless `known`."""
+    # Rows of unit size keep a standard error finite where its square would overflow.
+    size = jnp.max(jnp.abs(root), axis=1)
+    positive = known & (size > 0) & (dispersion > 0)
+    size = jnp.where(positive, size, 1)
+    square = jnp.sum(jnp.where(positive[:, None], root / size[:, None], 1) ** 2, axis=1)
+    se = size * jnp.sqrt(square * jnp.where(dispersion > 0, dispersion, 1))
+    return jnp.where(positive, se, jnp.where(known & (dispersion == 0), 0, jnp.nan))
+
+
+def log_evidence(
+    model: Model,
+    response: Response,
+    columns: Columns,
+    l2: tuple,
+    point: Array,
+    logdet: Array,
+    goodness: Goodness,
+) -> Array:
+    """Integrate likelihood × prior. The prior's precision is l2 / dispersion; where that is 0, its density is 1."""
+    spread = jnp.where(goodness.loglik_dispersion > 0, goodness.loglik_dispersion, 1)
+    flat = jnp.sum(~columns.aliased)
+    for block in columns.blocks:
+        sizes = jnp.where(block.basis.aliased, 1, jnp.abs(block.basis.transform.diagonal()))
+        logdet -= 2 * block.width * jnp.sum(jnp.log(sizes))
+    for k, (block, ridge) in enumerate(zip(columns.blocks, l2, strict=False)):
+        count = len(block.basis.aliased) - model.intercepts[k]
+        values = screen_penalty(ridge, count)[0]
+        proper = values > 0
+        if values.ndim == 2:
+            values = jnp.linalg.eigvalsh(values)
+            proper = values > count * epsilon(values) * jnp.max(values, initial=0)
+        own = block.width * jnp.log(jnp.where(proper, values, 1)) + float(
+            np.linalg.slogdet(response.penalty_metric(k))[1]
+        )
+        logdet, flat = logdet - jnp.sum(jnp.where(proper, own, 0)), flat - block.width * jnp.sum(proper)
+    volume = flat.astype(point.dtype) * jnp.log(2 * math.pi * spread) - logdet
+    return goodness.loglik - columns.penalty.value(point) / spread + volume / 2

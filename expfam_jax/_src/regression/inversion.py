@@ -1,0 +1,130 @@
+"""From a mean to the θ that has it, which is what a link that is not canonical needs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy.special import softmax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.core.definition import Definition, compile_on_host, studied
+from expfam_jax._src.core.form import Form, expand
+from expfam_jax._src.core.geometry import geometry
+from expfam_jax._src.regression.links import Link
+from expfam_jax._src.solve.implicit import implicit, shield
+from expfam_jax._src.solve.newton import Expansion, newton
+from expfam_jax._src.solve.status import is_converged
+from expfam_jax._src.solve.steps import Fence, Problem
+
+_MAX_STEPS = 100
+_HALVINGS = 24
+_GRID = np.concatenate([-(4.0 ** np.arange(40, -41, -1)), 4.0 ** np.arange(-40, 41)])
+
+
+class Canonical(NamedTuple):
+    """A mean function that many families share."""
+
+    mean: Callable[[np.ndarray], np.ndarray]
+    """The mean at θ = scale · η."""
+    scale: float
+    theta: Callable[[Link, Array], Array]
+    """θ from another link's predictor, through logarithms where the mean itself would round."""
+
+
+CANONICAL = {
+    "identity": Canonical(lambda eta: eta, 1.0, lambda link, eta: link.inverse(eta)),
+    "log": Canonical(np.exp, 1.0, Link._log_mean),
+    "logit": Canonical(lambda eta: softmax(np.pad(eta, (1, 0)))[1:], 1.0, Link._logit),
+    "inverse": Canonical(lambda eta: 1 / eta, -1.0, lambda link, eta: -jnp.exp(-link._log_mean(eta))),
+    "inverse_squared": Canonical(
+        lambda eta: eta**-0.5, -0.5, lambda link, eta: -jnp.exp(-2 * link._log_mean(eta)) / 2
+    ),
+}
+
+
+@studied
+def canonical_link(definition: Definition) -> str | None:
+    """Return the link whose mean per trial is ∇A, at two settings of any other hyperparameters."""
+    shape = geometry(definition)
+    if shape.rank > shape.regressed:
+        return None
+
+    def means(z: Array, hyper: dict[str, Array]) -> Array:
+        def at(factor: float) -> Array:
+            moved = {
+                name: jnp.ones_like(v) if name == "trials" else factor * v + factor - 1
+                for name, v in hyper.items()
+            }
+            return jax.grad(shape.cumulant(Form(moved, definition)))(z)
+
+        return jnp.stack([at(1.0), at(1.5)])
+
+    mean = compile_on_host(definition, means, (shape.rank,))
+    etas = np.geomspace(0.3, 3, 3 * shape.rank).reshape(3, -1)
+    for name, known in CANONICAL.items():
+        if all(np.allclose(mean(known.scale * eta), known.mean(eta), rtol=1e-4, atol=0) for eta in etas):
+            return name
+    return None
+
+
+def natural_parameter(form: Form, link: Link, eta: Array, shared: Array) -> Array:
+    """Return the regressed coordinates of θ at which the mean is that of `eta`, or NaN if there are none."""
+    shape, name, hook = (
+        geometry(form.definition),
+        canonical_link(form.definition),
+        form.definition.hooks.natural,
+    )
+    own = eta if form.layout.shapes[0] else eta[0]
+    if name is not None and (len(eta) == 1 or name != "logit"):
+        return jnp.reshape(CANONICAL[name].theta(link, own), -1).astype(eta.dtype)
+    mean = mean_of(form, link, eta)
+    if hook is not None and form.layout.is_scalar:
+        return form.layout.ravel(form.call(hook, form.layout.unravel(mean))).astype(eta.dtype)
+    ties = np.bincount(shape.index[shape.index >= 0])[: len(eta)]
+    return _match_mean(form, mean * ties.astype(eta.dtype), shared)
+
+
+def mean_of(form: Form, link: Link, eta: Array) -> Array:
+    """Return the mean that `link` gives the regressed statistics, over all of a row's trials."""
+    mean = jnp.reshape(link.inverse(eta if form.layout.shapes[0] else eta[0]), eta.shape).astype(eta.dtype)
+    return mean * form.hyper["trials"] if "trials" in form.hyper else mean
+
+
+@jax.jit
+def _match_mean(form: Form, mean: Array, shared: Array) -> Array:
+    shape = geometry(form.definition)
+
+    def loss(data: tuple[Form, Array, Array], point: Array) -> Expansion:
+        form, mean, shared = data
+        return expand(lambda z: shape.cumulant(form)(jnp.concatenate([z, shared])) - jnp.sum(z * mean), point)
+
+    fixed = lax.stop_gradient((form, mean, shared))
+    fence = Fence() if shape.folded else None
+    problem = Problem(lambda point: loss(fixed, point), epsilon(mean) * jnp.abs(fixed[1]), fence=fence)
+    found = newton(problem, shape.start(fixed[0], mean.dtype)[: len(mean)], max_steps=_MAX_STEPS)
+    converged = is_converged(found.status)
+    data = shield(converged, (form, mean, shared))
+    return jnp.where(converged, implicit(lambda point: loss(data, point), found.point, converged), jnp.nan)
+
+
+def predictor_near(form: Form, link: Link, mean: Array) -> Array:
+    """Return roughly the predictor that has this mean, by bisection; NaN in entries where none has."""
+    form, mean = lax.stop_gradient((form, mean))
+    grid = jnp.asarray(_GRID, mean.dtype)
+    gaps = jax.vmap(lambda eta: mean_of(form, link, jnp.full_like(mean, eta)) - mean)(grid)
+    # At a pole the gap changes sign too, but by more.
+    crosses = (jnp.sign(gaps[:-1]) * jnp.sign(gaps[1:]) <= 0) & (gaps[:-1] != gaps[1:])
+    jumps = jnp.minimum(jnp.abs(gaps[:-1] - gaps[1:]), jnp.finfo(mean.dtype).max)
+    first = jnp.argmin(jnp.where(crosses, jumps, jnp.inf), axis=0)
+    rising = jnp.take_along_axis(gaps[:-1] < gaps[1:], first[None], axis=0)[0]
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        beyond = (mean_of(form, link, middle) > mean) == rising
+        return jnp.where(beyond, ends[0], middle), jnp.where(beyond, middle, ends[1])
+
+    low, high = lax.fori_loop(0, _HALVINGS, halve, (grid[first], grid[first + 1]))
+    return jnp.where(jnp.any(crosses, axis=0), (low + high) / 2, jnp.nan)

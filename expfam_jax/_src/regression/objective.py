@@ -1,0 +1,149 @@
+"""A penalised likelihood over a design, as a function of the coefficients."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.batching import only_if, reduce_blocks
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.regression.design import Design, is_dense, take_rows
+from expfam_jax._src.regression.likelihood import Likelihood, Rows
+from expfam_jax._src.regression.penalty import Penalty
+from expfam_jax._src.solve.curvature import Curvature
+from expfam_jax._src.solve.newton import Expansion
+from expfam_jax._src.solve.proximal import subgradient
+from expfam_jax._src.special.matrices import inverse_and_logdet, smallest_relative_pivot
+
+_FIRTH_COLUMNS = 16
+
+
+@pytree
+class Objective:
+    """The likelihood's loss at design·coef, plus the penalty. Its expansions leave out the l1 part."""
+
+    design: Design
+    likelihood: Likelihood
+    penalty: Penalty
+    matrix_free: bool = static(False)
+    """Whether the Hessian is never to be formed."""
+    firth: bool = static(False)
+    """Whether to add Jeffreys's penalty, −½ log det(information)."""
+
+    @property
+    def convex(self) -> bool:
+        return self.likelihood.response.link is None and not self.firth
+
+    @property
+    def factorised(self) -> bool:
+        """Whether a step comes from one factorisation of the whole Hessian."""
+        return not self.matrix_free and self.penalty.l1 is None
+
+    def with_likelihood(self, likelihood: Likelihood) -> "Objective":
+        return dataclasses.replace(self, likelihood=likelihood)
+
+    def _sum(self, function: Callable[[Design, Expansion], Any], coef: Array, observed: bool) -> Any:
+        """Add up `function(design, the rows' expansions)` over blocks of rows."""
+
+        def part(block: tuple[Design, Rows], fresh: Array | None) -> Any:
+            design, rows = block
+            likelihood = dataclasses.replace(self.likelihood, rows=rows).keeping(fresh)
+            return function(design, likelihood.expand(design.matvec(coef), observed))
+
+        whole, columns = (self.design, self.likelihood.rows), max(1, self.design.size // self.design.width)
+        if not is_dense(self.design):
+            return part(whole, None)
+        return reduce_blocks(part, whole, self.likelihood.block_rows(columns))
+
+    def _with_ridge(self, coef: Array, value: Array, gradient: Array) -> tuple[Array, Array]:
+        pull = self.penalty.times(coef)
+        return value + jnp.sum(pull * coef) / 2, gradient + pull
+
+    def information(self, coef: Array) -> Array:
+        """Return the expected Hessian of the loss and the ridge."""
+        gram = self._sum(lambda design, rows: design.gram(rows.hessian), coef, False)
+        return gram + self.penalty.matrix(len(coef))
+
+    def jeffreys(self, coef: Array) -> Array:
+        return -inverse_and_logdet(self.information(coef))[1] / 2
+
+    def slopes(self, coef: Array) -> tuple[Array, Array]:
+        """Return the value and the gradient."""
+        sums = self._sum(
+            lambda design, rows: (jnp.sum(rows.value), design.rmatvec(rows.gradient)), coef, False
+        )
+        sums = self._with_ridge(coef, *sums)
+        return jax.tree.map(jnp.add, sums, jax.value_and_grad(self.jeffreys)(coef)) if self.firth else sums
+
+    def sample_gradient(self, coef: Array, rows: Array) -> Array:
+        """Return an unbiased estimate of the gradient from these rows, without Firth's part."""
+        design, few = take_rows((self.design, self.likelihood.rows), rows)
+        residuals = dataclasses.replace(self.likelihood, rows=few).expand(design.matvec(coef), False).gradient
+        return design.rmatvec(residuals) * (
+            len(self.likelihood.rows.statistic) / len(rows)
+        ) + self.penalty.times(coef)
+
+    def expand(self, coef: Array) -> Expansion:
+        """Return the value, the gradient and the observed Hessian."""
+
+        def totals(design: Design, rows: Expansion) -> Expansion:
+            return Expansion(jnp.sum(rows.value), design.rmatvec(rows.gradient), design.gram(rows.hessian))
+
+        value, gradient, hessian = self._sum(totals, coef, True)
+        found = Expansion(*self._with_ridge(coef, value, gradient), hessian + self.penalty.matrix(len(coef)))
+        if not self.firth:
+            return found
+        (value, gradient), along = jax.linearize(jax.value_and_grad(self.jeffreys), coef)
+        hessian = lax.map(
+            lambda move: along(move)[1], jnp.eye(len(coef), dtype=coef.dtype), batch_size=_FIRTH_COLUMNS
+        )
+        return jax.tree.map(jnp.add, found, Expansion(value, gradient, hessian))
+
+    def operator(self, curvatures: Array) -> Curvature:
+        """Return the Hessian for these curvatures of the rows. Each product reads the design twice."""
+
+        def times(move: Array) -> Array:
+            moves = self.design.matvec(move)
+            pulls = (
+                curvatures[:, 0] * moves
+                if moves.shape[1] == 1
+                else jnp.einsum("nab,nb->na", curvatures, moves)
+            )
+            return self.design.rmatvec(pulls) + self.penalty.times(move)
+
+        return Curvature(times, self.design.diagonal(curvatures) + self.penalty.diagonal(self.design.size))
+
+    def curvature(self, coef: Array) -> Curvature:
+        """Return the observed Hessian."""
+        if not self.matrix_free:
+            return Curvature.of(self.expand(coef).hessian)
+        return self.operator(self.likelihood.expand(self.design.matvec(coef)).hessian)
+
+    def local_model(self, coef: Array, unit: Array) -> tuple[Array, Array, Any]:
+        """Return what Newton's method follows: the observed Hessian where that is safe, else the expected."""
+        if self.matrix_free:
+            return self._matrix_free_model(coef, unit)
+        value, gradient, hessian = self.expand(coef)
+        if not self.convex:
+            moving = subgradient(coef, gradient, self.penalty.l1) != 0
+            free = self.penalty.free(coef) | moving
+            own = jnp.where(free[:, None] & free[None, :], hessian, jnp.eye(len(coef), dtype=coef.dtype))
+            unsafe = jnp.isfinite(value) & (smallest_relative_pivot(own) <= epsilon(coef) ** 0.75)
+            hessian = only_if(unsafe, lambda: self.information(coef), hessian)
+        return value, gradient, hessian if self.factorised else Curvature.of(hessian)
+
+    def _matrix_free_model(self, coef: Array, unit: Array) -> tuple[Array, Array, Curvature]:
+        eta = self.design.matvec(coef)
+        losses, residuals, curvatures = self.likelihood.expand(eta, False)
+        value, gradient = self._with_ridge(coef, jnp.sum(losses), self.design.rmatvec(residuals))
+        expected = self.operator(curvatures)
+        if self.convex:
+            return value, gradient, expected
+        # With no factorisation to test it, the observed Hessian is trusted only near the optimum.
+        near = jnp.sum(subgradient(coef, gradient, self.penalty.l1) ** 2 / expected.scale) <= 0.01 * unit
+        times = self.operator(jnp.where(near, self.likelihood.expand(eta).hessian, curvatures)).times
+        return value, gradient, expected._replace(times=times)

@@ -1,0 +1,58 @@
+"""The penalty on a flat vector of coefficients. It is never stored as a matrix over all of them."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.pytree import pytree, static
+
+
+@pytree
+class Ridge:
+    """The matrix `columns` ⊗ `metric`, acting on the coefficients from `start` on."""
+
+    columns: Array
+    """A symmetric matrix, or its diagonal."""
+    metric: Array
+    start: int = static()
+
+    def _padding(self, size: int) -> tuple[int, int]:
+        return self.start, size - self.start - len(self.columns) * len(self.metric)
+
+    def times(self, coef: Array) -> Array:
+        before, after = self._padding(len(coef))
+        own = coef[before : len(coef) - after].reshape(len(self.columns), -1)
+        own = own * self.metric if len(self.metric) == 1 else own @ self.metric
+        pull = self.columns[:, None] * own if self.columns.ndim == 1 else self.columns @ own
+        return jnp.pad(pull.ravel(), (before, after))
+
+    def matrix(self, size: int) -> Array:
+        columns = jnp.diag(self.columns) if self.columns.ndim == 1 else self.columns
+        return jnp.pad(jnp.kron(columns, self.metric), self._padding(size))
+
+    def diagonal(self, size: int) -> Array:
+        columns = self.columns if self.columns.ndim == 1 else jnp.diag(self.columns)
+        return jnp.pad(jnp.outer(columns, jnp.diag(self.metric)).ravel(), self._padding(size))
+
+
+@pytree
+class Penalty:
+    """½ wᵀRw + ⟨l1, |w|⟩, where R is the sum of the `ridges`."""
+
+    ridges: tuple[Ridge, ...] = ()
+    l1: Array | None = None
+
+    def times(self, coef: Array) -> Array:
+        return sum((ridge.times(coef) for ridge in self.ridges), jnp.zeros_like(coef))
+
+    def matrix(self, size: int) -> Array | int:
+        return sum(ridge.matrix(size) for ridge in self.ridges)
+
+    def diagonal(self, size: int) -> Array | int:
+        return sum(ridge.diagonal(size) for ridge in self.ridges)
+
+    def value(self, coef: Array) -> Array:
+        return jnp.sum(self.times(coef) * coef) / 2 + (0 if self.l1 is None else self.l1 @ jnp.abs(coef))
+
+    def free(self, coef: Array) -> Array:
+        """Return which coefficients the l1 penalty does not hold at 0."""
+        return jnp.ones(len(coef), bool) if self.l1 is None else (coef != 0) | (self.l1 == 0)

@@ -1,0 +1,46 @@
+"""Test whether a step leads to infinity with no row's loss ever rising, so that there is no optimum."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.core import horizon
+from expfam_jax._src.regression.objective import Objective
+from expfam_jax._src.regression.response import Response
+
+
+def resistance(objective: Objective, step: Array) -> Array:
+    """Return how far `step` is from a ray along which no row's loss, and no penalty, ever rises."""
+    if objective.firth:
+        return jnp.ones((), step.dtype)
+    likelihood, penalty, moves = objective.likelihood, objective.penalty, objective.design.matvec(step)
+    longest = jnp.max(jnp.where((likelihood.weights() > 0)[:, None], jnp.abs(moves), 0))
+
+    def of_row(response: Response, _: Array, statistic: Array, move: Array) -> Array:
+        if response.link is None:
+            return horizon.resistance(response.cumulant, likelihood.anchor, statistic, move)
+        return _through_link(response, likelihood.anchor, statistic, move)
+
+    worst = jnp.max(likelihood.each(of_row, moves, moves / longest))
+    if likelihood.response.size > 1 and likelihood.response.geometry.bounded:
+        # A small variance looks like none here, so only rounding is forgiven.
+        worst /= 16 * epsilon(step) ** 0.5
+    if not penalty.ridges:
+        return worst
+    strength = jax.tree.map(jnp.abs, penalty).times(jnp.ones_like(step))
+    pull = jnp.abs(penalty.times(step)) / jnp.where(strength > 0, strength, 1)
+    if penalty.l1 is not None:
+        pull = jnp.where(penalty.l1 > 0, jnp.abs(step), pull)
+    return jnp.maximum(worst, jnp.max(pull) / jnp.max(jnp.abs(step)))
+
+
+def _through_link(response: Response, anchor: Array, statistic: Array, move: Array) -> Array:
+    """A row's loss falls for as long as its mean nears its statistic. Shared parameters always resist."""
+    width, size = response.width, jnp.abs(move)
+    here, heading = jax.jvp(response.link_mean, (anchor,), (jnp.sign(move),))
+    far, statistic = response.link_mean(jnp.sign(move) * 1e18), statistic[:width]
+    overshoot = (far - statistic) * jnp.sign(heading)
+    # Beyond a pole, the mean comes back from the other side.
+    free = (overshoot <= epsilon(move) * jnp.abs(here)) & ((far - here) * heading >= 0)
+    return jnp.max(size.at[:width].multiply(~free))

@@ -1,0 +1,175 @@
+"""A sparse design. Its work and its memory follow the number of stored entries."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.pytree import pytree, static
+
+_CHUNK = 2**16
+_TRUSTED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+@pytree
+class SparseMatrix:
+    """A matrix's entries in row order, in chunks that stay in cache. Entries of value 0 fill the last."""
+
+    rows: Array
+    columns: Array
+    values: Array
+    starts: Array
+    """Each row's first entry, and the end of the last row."""
+    usable: Array
+    """Which rows held only finite numbers. In the others, 0 stands for the rest."""
+    shape: tuple[int, int] = static()
+    longest: int = static()
+    """No row has more entries."""
+
+    ndim = 2
+
+    @classmethod
+    def of(cls, matrix: Any, dtype: np.dtype) -> "SparseMatrix":
+        """Convert any of SciPy's sparse formats."""
+        matrix = matrix.tocsr()
+        if not matrix.has_canonical_format:
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        lengths, chunk = np.diff(matrix.indptr), min(_CHUNK, _power_of_two(matrix.nnz))
+
+        def chunked(entries: np.ndarray, dtype: Any) -> np.ndarray:
+            padded = np.zeros((max(-(-matrix.nnz // chunk), 1), chunk), dtype)
+            with np.errstate(over="ignore"):
+                padded.reshape(-1)[: matrix.nnz] = entries[: matrix.nnz]
+            return padded
+
+        rows = chunked(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths), np.int32)
+        values, usable = chunked(matrix.data, dtype), np.ones(len(lengths), bool)
+        broken = ~np.isfinite(values)
+        usable[rows[broken]], values[broken] = False, 0
+        parts = rows, chunked(matrix.indices, np.int32), values, matrix.indptr.astype(np.int32), usable
+        return cls(*parts, matrix.shape, min(_power_of_two(lengths.max(initial=0)), matrix.shape[1]))
+
+    def fold(self, add: Callable[..., Any], total: Any) -> Any:
+        """Pass `add(total, rows, columns, values)` over the chunks."""
+        chunks = self.rows, self.columns, self.values
+        return lax.scan(lambda total, chunk: (add(total, *chunk), None), total, chunks)[0]
+
+    def times(self, matrix: Array) -> Array:
+        """Return X·matrix."""
+
+        def add(total: Array, rows: Array, columns: Array, values: Array) -> Array:
+            return total.at[rows].add(_product(values, matrix.at[columns].get(**_TRUSTED)), **_TRUSTED)
+
+        return self.fold(add, jnp.zeros((self.shape[0], matrix.shape[1]), matrix.dtype))
+
+    def transposed_times(self, matrix: Array, squared: bool = False) -> Array:
+        """Return Xᵀ·matrix, or the same with X's entries squared."""
+
+        def add(total: Array, rows: Array, columns: Array, values: Array) -> Array:
+            terms = _product(values, matrix.at[rows].get(**_TRUSTED))
+            return total.at[columns].add(_product(values, terms) if squared else terms, **_TRUSTED)
+
+        return self.fold(add, jnp.zeros((self.shape[1], matrix.shape[1]), matrix.dtype))
+
+    def gram(self, weights: Array) -> Array:
+        """Return Xᵀ·diag(w)·X for each column w of `weights`, from the pairs of entries within each row."""
+        flat = self.rows.ravel(), self.columns.ravel(), self.values.ravel()
+        chunk, size = self.values.shape[1], self.shape[1]
+
+        def add(total: Array, index: Array) -> tuple[Array, None]:
+            first = index // self.longest * chunk + jnp.arange(chunk)
+            second = first + index % self.longest
+            row, left, value = (part[first] for part in flat)
+            paired = second < jnp.asarray(self.starts)[row + 1]
+            right, other = (jnp.where(paired, part.at[second].get(mode="clip"), 0) for part in flat[1:])
+            terms = _product(jnp.where(second == first, other / 2, other), _product(value, weights[row]))
+            return total.at[left, right].add(terms, **_TRUSTED), None
+
+        flat = jax.tree.map(jnp.asarray, flat)
+        total = jnp.zeros((size, size, weights.shape[1]), weights.dtype)
+        upper = lax.scan(add, total, jnp.arange(len(self.values) * self.longest))[0]
+        return upper + upper.transpose(1, 0, 2)
+
+    def take(self, chosen: Array) -> "SparseMatrix":
+        """Return the matrix of these rows."""
+        starts, usable = jnp.asarray(self.starts), jnp.asarray(self.usable)[chosen]
+        places = starts[chosen][:, None] + jnp.arange(self.longest)[None]
+        present = (places < starts[chosen + 1][:, None]).reshape(1, -1)
+        columns, values = (
+            jnp.where(present, jnp.ravel(part).at[places.reshape(1, -1)].get(mode="clip"), 0)
+            for part in (self.columns, self.values)
+        )
+        rows, starts = (
+            jnp.arange(places.size)[None] // self.longest,
+            jnp.arange(len(chosen) + 1) * self.longest,
+        )
+        return SparseMatrix(rows, columns, values, starts, usable, (len(chosen), self.shape[1]), self.longest)
+
+
+def _power_of_two(count: int) -> int:
+    """Round up, so that matrices of similar size share compiled code."""
+    return 1 << max(int(count) - 1, 0).bit_length()
+
+
+def _product(values: Array, matrix: Array) -> Array:
+    # The filling is 0 even beside a row's or a column's infinity.
+    return jnp.where(values[:, None] == 0, 0, values[:, None] * matrix)
+
+
+@pytree
+class Sparse:
+    """η = ([1, X]·scale − centre)·W. The ones, if there are any, and the centring are never stored."""
+
+    matrix: SparseMatrix
+    scale: Array
+    centre: Array
+    width: int = static()
+
+    @property
+    def size(self) -> int:
+        return len(self.scale) * self.width
+
+    @property
+    def _ones(self) -> int:
+        return len(self.scale) - self.matrix.shape[1]
+
+    def matvec(self, coef: Array) -> Array:
+        coef = coef.reshape(-1, self.width)
+        raw = coef * self.scale[:, None]
+        constant = jnp.sum(raw[: self._ones], axis=0) - self.centre @ coef
+        return self.matrix.times(raw[self._ones :]) + constant[None]
+
+    def _sums(self, values: Array, squared: bool = False) -> tuple[Array, Array]:
+        """Return the uncentred columns' products with `values`, and the sums of those."""
+        total = jnp.sum(values, axis=0, keepdims=True)
+        sums = jnp.vstack([total[: self._ones], self.matrix.transposed_times(values, squared)])
+        return sums * self.scale[:, None] ** (1 + squared), total
+
+    def rmatvec(self, values: Array) -> Array:
+        sums, total = self._sums(values)
+        return (sums - self.centre[:, None] * total).ravel()
+
+    def diagonal(self, curvature: Array) -> Array:
+        own, centre = jnp.diagonal(curvature, axis1=1, axis2=2), self.centre[:, None]
+        (sums, total), (squares, _) = self._sums(own), self._sums(own, squared=True)
+        uncentred = squares + centre**2 * total
+        return jnp.maximum(uncentred - 2 * centre * sums, jnp.finfo(own.dtype).eps * uncentred).ravel()
+
+    def gram(self, curvature: Array) -> Array:
+        weights, columns = curvature.reshape(len(curvature), -1), len(self.scale)
+        sums, total = self._sums(weights)
+        gram = jnp.pad(self.matrix.gram(weights), ((self._ones, 0), (self._ones, 0), (0, 0)))
+        gram *= jnp.outer(self.scale, self.scale)[:, :, None]
+        if self._ones:
+            gram = gram.at[0].set(self.scale[0] * sums).at[:, 0].set(self.scale[0] * sums)
+        shift = self.centre[:, None, None] * (sums - self.centre[:, None] * total / 2)[None]
+        blocks = (gram - shift - shift.transpose(1, 0, 2)).reshape(columns, columns, self.width, self.width)
+        return blocks.transpose(0, 2, 1, 3).reshape(self.size, self.size)
+
+    def take(self, rows: Array) -> "Sparse":
+        return dataclasses.replace(self, matrix=self.matrix.take(rows))

@@ -1,0 +1,106 @@
+"""Solve against a Hessian: by factorising it, or by conjugate gradients where it is too large to form."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.special.matrices import factorise
+
+_MOST_PRODUCTS = 2000
+
+
+class Curvature(NamedTuple):
+    """A Hessian that is not to be factorised whole: it is too large, or only a part of it is definite."""
+
+    times: Callable[[Array], Array]
+    diagonal: Array
+    matrix: Array | None = None
+
+    @classmethod
+    def of(cls, matrix: Array) -> "Curvature":
+        return cls(lambda vector: matrix @ vector, jnp.diag(matrix), matrix)
+
+    @property
+    def scale(self) -> Array:
+        """The diagonal, made safe to divide by."""
+        floor = epsilon(self.diagonal) ** 2 * jnp.max(self.diagonal) + jnp.finfo(self.diagonal.dtype).tiny
+        return lax.stop_gradient(jnp.maximum(self.diagonal, floor))
+
+    def divide(self, target: Array, free: Array | None, accuracy: Array | float) -> tuple[Array, Array]:
+        """Return H⁻¹·target over the `free` entries, 0 in the others, and whether `accuracy` was reached."""
+        target = target if free is None else jnp.where(free, target, 0)
+        if self.matrix is not None:
+            both = True if free is None else free[:, None] & free[None, :]
+            inverse, pivots, _ = invert(jnp.where(both, self.matrix, jnp.diag(self.scale)))
+            return inverse @ target, jnp.all(pivots > 0)
+        times = self.times if free is None else lambda vector: jnp.where(free, self.times(vector), 0)
+        return _conjugate_gradients(times, self.scale, target, accuracy)
+
+    def solver(self, free: Array | None) -> Callable[[Array], Array]:
+        """Return `divide` to full accuracy, as a linear map that JAX can transpose. It is NaN if it fails."""
+        eps = epsilon(self.diagonal)
+
+        def divide(_: Any, target: Array) -> Array:
+            solution, reached = self.divide(target, free, eps**0.7)
+            return jnp.where(reached, solution, jnp.nan)
+
+        return lambda target: lax.custom_linear_solve(self.times, target, divide, symmetric=True)
+
+
+def invert(hessian: Array) -> tuple[Array, Array, Array]:
+    """Return H⁻¹, its pivots and whether H is singular, adding a ridge if rounding left it indefinite."""
+    if len(hessian) == 1:
+        return *factorise(hessian), jnp.array(False)
+    eps, diagonal = epsilon(hessian), jnp.diag(hessian)
+    ridges = jnp.array([0, eps**0.75, eps**0.5], hessian.dtype)
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        return state[0] + 1, *factorise(hessian + jnp.diag(ridges[state[0]] * diagonal))
+
+    def indefinite(state: tuple[Array, Array, Array]) -> Array:
+        tries, _, pivots = state
+        # A pivot that is all rounding would send the step anywhere, whatever its sign.
+        sound = jnp.all(pivots > 8 * eps * diagonal)
+        return (tries == 0) | ((tries < len(ridges)) & jnp.all(diagonal > 0) & ~sound)
+
+    tries, inverse, pivots = lax.while_loop(indefinite, attempt, (jnp.int32(0), hessian, diagonal))
+    return inverse, pivots, (tries > 1) | jnp.any(pivots < eps**0.75 * diagonal)
+
+
+class _Iterate(NamedTuple):
+    solution: Array
+    residual: Array
+    direction: Array
+    energy: Array
+    products: Array
+
+
+def _conjugate_gradients(
+    times: Callable[[Array], Array], diagonal: Array, target: Array, accuracy: Array | float
+) -> tuple[Array, Array]:
+    """Shrink the residual by `accuracy`. In a direction with no curvature, stop with what was gained."""
+    eps, limit = epsilon(target), min(20 + 10 * len(target), _MOST_PRODUCTS)
+    # At unit size, squares neither overflow nor vanish.
+    size = jnp.max(jnp.abs(target) / jnp.sqrt(diagonal))
+    target = target / jnp.where(size > 0, size, 1)
+    energy = target @ (target / diagonal)
+
+    def turn(here: _Iterate) -> _Iterate:
+        image = times(here.direction)
+        bend, least = here.direction @ image, eps**0.75 * (here.direction**2 @ diagonal)
+        length = here.energy / jnp.maximum(jnp.abs(bend), least)
+        residual = here.residual - length * image
+        energy = residual @ (residual / diagonal)
+        direction = residual / diagonal + energy / here.energy * here.direction
+        products = jnp.where(bend > least, here.products + 1, limit)
+        return _Iterate(here.solution + length * here.direction, residual, direction, energy, products)
+
+    def unfinished(here: _Iterate) -> Array:
+        return (here.energy > accuracy**2 * energy) & (here.products < limit)
+
+    first = _Iterate(jnp.zeros_like(target), target, target / diagonal, energy, jnp.int32(0))
+    end = lax.while_loop(unfinished, turn, first)
+    return size * end.solution, end.energy <= accuracy**2 * energy

@@ -1,0 +1,136 @@
+"""What the Newton loop is given, and the step that it takes from one point."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.solve.curvature import Curvature, invert
+from expfam_jax._src.solve.proximal import proximal_step, subgradient
+from expfam_jax._src.special.matrices import add_up
+
+
+class Fence(NamedTuple):
+    """Keeps steps short where A may be finite outside its domain, so that no value would show the fault."""
+
+    fisher: Callable[[Array], Array] | None = None
+    """point → each row's Fisher information, (rows, k, k). By default there is one row: the Hessian."""
+    moves: Callable[[Array], Array] = jnp.atleast_2d
+    """step → each row's change in θ, (rows, k)."""
+
+
+class Problem(NamedTuple):
+    """A smooth objective over a vector. Outside its domain the expansion is not finite."""
+
+    expand: Callable[..., Any]
+    """point → the value, the gradient and the Hessian."""
+    noise: Array
+    """A bound on the rounding error in each entry of the gradient."""
+    resistance: Callable[[Array], Array] | None = None
+    """step → from 0, if the objective never rises along it, to 1, if it plainly does.
+
+    Without this, a fading decrement is taken for NO_MLE on trust.
+    """
+    unit: Array | float = 1.0
+    """The weight of one observation, against which the decrement is judged."""
+    fence: Fence | None = None
+    convex: bool = True
+    """If not, `expand` may stiffen the Hessian, so slow steps and fading curvature prove nothing."""
+    hills: bool = False
+    """Whether the objective may rise and fall again along a line, so that a slope proves no descent."""
+    rows: int | None = None
+    """If given, the Hessian is a `Curvature`, summed over this many rows."""
+    l1: Array | None = None
+    """The weights of a penalty on each entry's size, which `expand` leaves out. It needs `rows`."""
+    patience: Array | int = 40
+    """How many trial points may be refused in a row."""
+    tick: Callable[[], None] | None = None
+    """Called once for each trial point, to show progress."""
+
+
+class Iterate(NamedTuple):
+    """A point, and the step from it."""
+
+    point: Array
+    value: Array
+    step: Array
+    decrement: Array
+    floor: Array
+    """The decrement that rounding alone would give."""
+    log_pivots: Array
+    """For a `Curvature`, one entry: the curvature along the step."""
+    singular: Array
+    numb: Array
+    """Whether rounding in the gradient could hide a long step."""
+    fisher: Array | None
+    memory: Any
+
+
+def before_start(problem: Problem, start: Array, memory: Any) -> Iterate:
+    """Return an iterate at `start` of which nothing is known."""
+    zero, zeros, no = jnp.zeros((), start.dtype), jnp.zeros_like(start), jnp.array(False)
+    fisher = _fisher(problem.fence, start, None)
+    pivots = zeros if problem.rows is None else zero[None]
+    fisher = None if fisher is None else jnp.zeros_like(fisher)
+    return Iterate(start, zero, zeros, zero, zero, pivots, no, no, fisher, memory)
+
+
+def examine(problem: Problem, last: Iterate, fraction: Array) -> tuple[Iterate, Array, Array]:
+    """Go a `fraction` of the last step, and solve for the next.
+
+    Also return the slope there along the last step, and the log of the factors by which curvature changed.
+    """
+    eps, point, l1 = epsilon(last.point), last.point + fraction * last.step, problem.l1
+    (value, gradient, hessian), memory = problem.expand(point, last.memory)
+    slope = add_up(gradient * last.step)
+    if isinstance(hessian, Curvature):
+        step, decrement, reached = _iterative_step(problem, point, gradient, hessian)
+        diagonal, singular = hessian.scale, ~reached
+        spread = 1 / diagonal if l1 is None else jnp.where((point == 0) & (l1 > 0), 0, 1 / diagonal)
+        log_pivots = _log_bend(hessian, step)
+        shifts = jnp.where(jnp.any(last.step != 0), _log_bend(hessian, last.step) - last.log_pivots, 0)
+    else:
+        inverse, pivots, singular = invert(hessian)
+        step, diagonal, spread = -add_up(inverse * gradient[:, None]), jnp.diag(hessian), jnp.diag(inverse)
+        decrement = jnp.where(jnp.all(pivots > 0), -add_up(gradient * step), jnp.nan)
+        # The pivots' product is det H, so they see a change of curvature in any direction, however flat.
+        log_pivots = jnp.log(pivots)
+        shifts = log_pivots - last.log_pivots
+    if l1 is not None:
+        value += l1 @ jnp.abs(point)
+        slope += l1 @ jnp.where(point == 0, -jnp.abs(last.step), jnp.sign(point) * last.step)
+    # Rounding in the gradient, and in the point itself.
+    floor = add_up((4 * problem.noise) ** 2 * spread + (4 * eps * point) ** 2 * diagonal)
+    numb = jnp.max(problem.noise * spread) > 1e-3 * (1 + jnp.max(jnp.abs(point)))
+    fisher = _fisher(problem.fence, point, hessian)
+    trial = Iterate(point, value, step, decrement, floor, log_pivots, singular, numb, fisher, memory)
+    return trial, slope, shifts
+
+
+def _iterative_step(
+    problem: Problem, point: Array, gradient: Array, curvature: Curvature
+) -> tuple[Array, Array, Array]:
+    """Return the step, its decrement, and whether it is as accurate as its distance from the end demands."""
+    l1, rough = problem.l1, jnp.sum(subgradient(point, gradient, problem.l1) ** 2 / curvature.scale)
+    accuracy = jnp.clip(jnp.sqrt(rough / problem.unit), max(1e-5, 1e3 * epsilon(point)), 0.1)
+    if l1 is None or problem.rows is None:
+        step, reached = curvature.divide(-gradient, None, accuracy)
+        return step, -gradient @ step, reached
+    step, reached = proximal_step(curvature, gradient, point, l1, problem.rows, accuracy)
+    return step, -jnp.sum(gradient * step + l1 * (jnp.abs(point + step) - jnp.abs(point))), reached
+
+
+def _log_bend(curvature: Curvature, step: Array) -> Array:
+    size = jnp.max(jnp.abs(step))
+    direction = step / jnp.where(size > 0, size, 1)
+    return jnp.log(jnp.abs(direction @ curvature.times(direction)) + jnp.finfo(step.dtype).tiny)[None]
+
+
+def _fisher(fence: Fence | None, point: Array, hessian: Any) -> Array | None:
+    if fence is None:
+        return None
+    if fence.fisher is not None:
+        return fence.fisher(point)
+    return (jnp.diag(point) if hessian is None else hessian)[None]
