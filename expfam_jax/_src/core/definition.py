@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,20 @@ class Definition:
     example_hyper: Mapping[str, np.ndarray] = dataclasses.field(compare=False)
     """Known values of the hyperparameters, at which the family's structure is studied."""
     init: tuple[float, ...] | None = None
+    recipe: functools.partial[Any] | None = dataclasses.field(default=None, init=False, compare=False)
+    """A call that returns a family with this definition, if the library made it. `replace` drops it."""
+
+    def remember(self, make: Function, /, *args: Any, **kwargs: Any) -> None:
+        """Note that this call makes a family with this definition, unless such a call is known."""
+        if self.recipe is None:
+            vars(self)["recipe"] = functools.partial(make, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # Lambdas do not pickle, and a copy of one would be a new program to compile.
+        return super().__reduce_ex__(protocol) if self.recipe is None else (_follow, (self.recipe,))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Definition":
+        return self
 
     @property
     def layout(self) -> "Layout":
@@ -74,6 +88,10 @@ class Definition:
         """Return A, exactly as it was written, at a flat θ."""
         assert self.A is not None
         return scalar(call(self.A, hyper, self.layout.unravel(theta)), theta.dtype, "A")
+
+
+def _follow(recipe: Callable[[], Any]) -> Definition:
+    return recipe()._form.definition
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """`Family`: an exponential family as users write and call it."""
 
+import functools
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec
 
 import jax
 import numpy as np
@@ -23,6 +24,8 @@ from expfam_jax._src.core.prior import NormalPrior
 from expfam_jax._src.core.summary import Summary, raise_for_sample, read_sample, summarize
 from expfam_jax._src.core.support import Support, check_size
 from expfam_jax._src.solve.status import warn
+
+_Args = ParamSpec("_Args")
 
 _HIGHEST_ORDER = 10
 _LARGEST_CUMULANT = 2**27
@@ -95,6 +98,9 @@ class Family:
         family = object.__new__(cls)
         (family._form,), family._unset = children, unset
         return family
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.tree_unflatten, (self._unset, (self._form,))
 
     def _replace(self, values: Mapping[str, Any], unset: Iterable[str] | None = None) -> "Family":
         """Return the family at these hyperparameters, which count as set unless `unset` names them."""
@@ -361,6 +367,22 @@ class Family:
                     f"{form.definition.label}. It must be a natural parameter: from_params makes one."
                 )
         return result
+
+
+def catalogued(constructor: Callable[_Args, Family]) -> Callable[_Args, Family]:
+    """Have the definitions that a constructor returns remember the call, and so be saved by name."""
+    signature = inspect.signature(constructor)
+
+    @functools.wraps(constructor)
+    def construct(*args: _Args.args, **kwargs: _Args.kwargs) -> Family:
+        family = constructor(*args, **kwargs)
+        definition, given = family._form.definition, signature.bind(*args, **kwargs).arguments
+        # The hyperparameters that were given may be traced, and are saved with the family anyway.
+        values = {name: definition.example_hyper.get(name, value) for name, value in given.items()}
+        definition.remember(construct, **{name: np.asarray(value).tolist() for name, value in values.items()})
+        return family
+
+    return construct
 
 
 def form_of(family: Any) -> Form:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.scipy.special import erfc
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Counts
 from expfam_jax._src.families.draws import log_concave_count
 from expfam_jax._src.special.humps import reach
@@ -126,6 +126,7 @@ _CONWAY_MAXWELL_POISSON = Family(
 )
 
 
+@catalogued
 def ConwayMaxwellPoisson() -> Family:
     """Counts with probabilities in proportion to `rate`ˣ / x!^`dispersion`.
 

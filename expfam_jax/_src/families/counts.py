@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln
 
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Counts
 from expfam_jax._src.families import draws, priors
 from expfam_jax._src.families.ranges import is_positive, with_positive
@@ -31,6 +31,7 @@ _POISSON = Family(
 )
 
 
+@catalogued
 def Poisson() -> Family:
     """Counts, with parameter `rate`. T = x and θ = log(rate).
 
@@ -67,6 +68,7 @@ _ZERO_TRUNCATED_POISSON = Family(
 )
 
 
+@catalogued
 def ZeroTruncatedPoisson() -> Family:
     """Poisson counts given that they are not 0, with parameter `rate`. T = x and θ = log(rate).
 
@@ -95,6 +97,7 @@ _GEOMETRIC = Family(
 )
 
 
+@catalogued
 def Geometric() -> Family:
     """Failures before the first success, from 0, with its probability `p`. T = x and θ = log(1 − p).
 
@@ -144,6 +147,7 @@ _NEGATIVE_BINOMIAL = Family(
 )
 
 
+@catalogued
 def NegativeBinomial(shape: Any = None) -> Family:
     """Counts with parameter `mean` and variance mean + mean² / `shape`.
 
@@ -187,6 +191,7 @@ _LOGARITHMIC = Family(
 )
 
 
+@catalogued
 def Logarithmic() -> Family:
     """Counts from 1 with probabilities in proportion to pˣ / x, with parameter `p`. T = x and θ = log p.
 

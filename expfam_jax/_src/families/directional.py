@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Circle, Sphere, check_size
 from expfam_jax._src.special.bessel import length, log_bessel_of_length
 
@@ -90,6 +90,7 @@ _SPHERICAL: dict[str, Any] = {
 }
 
 
+@catalogued
 def VonMisesFisher(d: int) -> Family:
     """Unit vectors of `d` entries, with parameters `location`, a unit vector, and `concentration`.
 
@@ -129,6 +130,7 @@ _VON_MISES = Family(
 )
 
 
+@catalogued
 def VonMises() -> Family:
     """Angles in radians, with parameters `location` and `concentration`.
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Counts, check_size
 from expfam_jax._src.families import priors
 from expfam_jax._src.families.draws import as_count, log_concave_count
@@ -50,6 +50,7 @@ _BERNOULLI = Family(
 )
 
 
+@catalogued
 def Bernoulli() -> Family:
     """0 or 1, with parameter `p`. T = x and θ = log(p / (1 − p)).
 
@@ -110,6 +111,7 @@ _BINOMIAL = Family(
 )
 
 
+@catalogued
 def Binomial(trials: Any = 1) -> Family:
     """Successes in `trials` trials, with parameter `p`. T = x and θ = log(p / (1 − p)).
 
@@ -152,6 +154,7 @@ _CATEGORICAL: dict[str, Any] = {
 }
 
 
+@catalogued
 def Categorical(k: int) -> Family:
     """A class from 0 to `k` − 1, with parameter `probs`. T is its indicator vector and θ holds `k` logits.
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Interval, Positive, Reals
 from expfam_jax._src.families import priors
 from expfam_jax._src.families.draws import as_positive
@@ -52,6 +52,7 @@ _EXPONENTIAL = _waiting_time(
 )
 
 
+@catalogued
 def Exponential() -> Family:
     """Waiting times from 0, with parameter `rate`. T = x and θ = −rate.
 
@@ -79,6 +80,7 @@ _WEIBULL = _waiting_time(
 )
 
 
+@catalogued
 def Weibull(shape: Any = 1.0) -> Family:
     """Lifetimes with parameter `scale`, where (x / scale)^`shape` is a standard exponential.
 
@@ -103,6 +105,7 @@ _RAYLEIGH = _waiting_time(
 )
 
 
+@catalogued
 def Rayleigh() -> Family:
     """Lengths of a pair of normals with deviation `scale`. T = x² and θ = −1 / (2 scale²).
 
@@ -133,6 +136,7 @@ _PARETO = _waiting_time(
 )
 
 
+@catalogued
 def Pareto(scale: Any = 1.0) -> Family:
     """Numbers from `scale`, with P(X > x) = (scale / x)^`shape`. T = log(x / scale) and θ = −shape.
 
@@ -169,6 +173,7 @@ _LAPLACE = Family(
 )
 
 
+@catalogued
 def Laplace(location: Any = 0.0) -> Family:
     """Real numbers around a given `location`, with parameter `scale`. T = |x − location| and θ = −1 / scale.
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.scipy.special import gammaln
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Positive
 from expfam_jax._src.families.draws import as_positive, gamma_factors
 from expfam_jax._src.families.matrix_gamma import shape_for_gap
@@ -76,6 +76,7 @@ _GAMMA = _power_of_gamma(
 )
 
 
+@catalogued
 def Gamma() -> Family:
     """Positive numbers, with parameters `shape` and `rate`. T = (x, log x) and θ = (−rate, shape − 1).
 
@@ -96,6 +97,7 @@ _INVERSE_GAMMA = _power_of_gamma(
 )
 
 
+@catalogued
 def InverseGamma() -> Family:
     """Reciprocals of gamma variables, with `shape` and `scale`. T = (1/x, log x), θ = (−scale, −shape − 1).
 
@@ -116,6 +118,7 @@ _CHI_SQUARE = _power_of_gamma(
 )
 
 
+@catalogued
 def ChiSquare() -> Family:
     """Sums of `df` squared standard normals, for any real `df` > 0. T = log x and θ = df / 2 − 1.
 
@@ -136,6 +139,7 @@ _CHI = _power_of_gamma(
 )
 
 
+@catalogued
 def Chi() -> Family:
     """Lengths of vectors of `df` standard normals, for any real `df` > 0. T = log x and θ = df − 1.
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Positive
 from expfam_jax._src.families.draws import as_positive, falling, with_slope
 from expfam_jax._src.families.ranges import is_positive
@@ -102,6 +102,7 @@ _GENERALIZED_INVERSE_GAUSSIAN: Family = Family(
 )
 
 
+@catalogued
 def GeneralizedInverseGaussian() -> Family:
     """Positive numbers with density in proportion to xᵖ⁻¹ exp(−(ax + b/x) / 2).
 

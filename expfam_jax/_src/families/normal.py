@@ -8,7 +8,7 @@ from jax import Array
 from jax.scipy.special import ndtr, ndtri
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Reals, check_size, is_positive_definite
 from expfam_jax._src.families import priors
 from expfam_jax._src.special.matrices import factorise, inverse_and_logdet, roots, smallest_relative_pivot
@@ -79,6 +79,7 @@ _NORMAL = Family(
 )
 
 
+@catalogued
 def Normal() -> Family:
     """Real numbers, with parameters `mean` and `variance`. T = (x, x²) and θ = (mean, −1/2) / variance.
 
@@ -164,6 +165,7 @@ _ISOTROPIC = _INDEPENDENT | {"T": lambda x: (x, jnp.sum(x**2)), "natural": _isot
 _COVARIANCES = {"full": _FULL, "diagonal": _INDEPENDENT, "isotropic": _ISOTROPIC}
 
 
+@catalogued
 def MultivariateNormal(d: int, covariance: str = "full") -> Family:
     """Vectors of `d` real numbers.
 

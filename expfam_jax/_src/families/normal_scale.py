@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import PositiveDefinite, Support, check_size
 from expfam_jax._src.families.matrix_gamma import RESOLVED, MatrixGamma, checked_matrix, half_inverse
 from expfam_jax._src.families.ranges import is_positive, resolved_difference
@@ -122,6 +122,7 @@ _NORMAL_WISHART: dict[str, Any] = {
 }
 
 
+@catalogued
 def NormalWishart(d: int) -> Family:
     """Arrays of shape (`d` + 1, `d`): a row μ above a matrix Λ. Parameters `mean`, `count`, `df` and `scale`.
 
@@ -173,6 +174,7 @@ _NORMAL_GAMMA = Family(
 )
 
 
+@catalogued
 def NormalGamma() -> Family:
     """Pairs (μ, τ) of a mean and a precision, with parameters `mean`, `count`, `shape` and `rate`.
 

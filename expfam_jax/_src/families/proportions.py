@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Interval
 from expfam_jax._src.families.discrete import logit
 from expfam_jax._src.families.draws import gamma_factors
@@ -58,6 +58,7 @@ _BETA = Family(
 )
 
 
+@catalogued
 def Beta() -> Family:
     """Proportions, with parameters `a` and `b`. T = (log x, log(1 − x)) and θ = (a − 1, b − 1).
 
@@ -109,6 +110,7 @@ _CONTINUOUS_BERNOULLI = Family(
 )
 
 
+@catalogued
 def ContinuousBernoulli() -> Family:
     """Numbers from 0 to 1 with density in proportion to `p`ˣ (1 − p)¹⁻ˣ. T = x and θ = log(p / (1 − p)).
 

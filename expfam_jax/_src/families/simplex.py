@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.scipy.special import gammaln
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Counts, Simplex, Support, check_size
 from expfam_jax._src.families import priors
 from expfam_jax._src.families.discrete import Binomial, _logits, binomial_sample
@@ -84,6 +84,7 @@ _DIRICHLET: dict[str, Any] = {
 }
 
 
+@catalogued
 def Dirichlet(k: int) -> Family:
     """Vectors of `k` proportions, with parameter `concentration`. T = log x and θ = concentration − 1.
 
@@ -141,6 +142,7 @@ _GENERALIZED: dict[str, Any] = {
 }
 
 
+@catalogued
 def GeneralizedDirichlet(k: int) -> Family:
     """Vectors of `k` proportions, with parameters `a` and `b` of `k` − 1 entries each.
 
@@ -249,6 +251,7 @@ _MULTINOMIAL: dict[str, Any] = {
 }
 
 
+@catalogued
 def Multinomial(k: int, trials: Any = 1) -> Family:
     """Counts of `k` classes in `trials` trials, with parameter `probs`. T = x and θ holds `k` logits.
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtr, ndtri
 
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Positive
 from expfam_jax._src.families.draws import as_positive
 from expfam_jax._src.families.ranges import if_positive, is_positive, resolved_difference
@@ -59,6 +59,7 @@ _LOG_NORMAL = Family(
 )
 
 
+@catalogued
 def LogNormal() -> Family:
     """Numbers whose logarithm is normal, with mean `location` and standard deviation `scale`.
 
@@ -118,6 +119,7 @@ _INVERSE_GAUSSIAN = Family(
 )
 
 
+@catalogued
 def InverseGaussian() -> Family:
     """First passage times of a Brownian motion, with parameters `mean` and `shape`.
 

@@ -14,7 +14,7 @@ from scipy.special import roots_sh_legendre
 
 from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.text import number
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Interval
 from expfam_jax._src.families.draws import falling, with_slope
 from expfam_jax._src.families.ranges import if_positive, resolved_difference
@@ -132,6 +132,7 @@ _TRUNCATED_NORMAL = Family(
 )
 
 
+@catalogued
 def TruncatedNormal(low: Any = 0.0, high: Any = math.inf) -> Family:
     """Normal numbers given that they lie from `low` to `high`. T = (x, x²) and θ = (mean, −1/2) / variance.
 

@@ -11,7 +11,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, concrete
 from expfam_jax._src.base.text import number
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.support import Positive, ZeroOrPositive
 from expfam_jax._src.families import draws
@@ -108,6 +108,7 @@ _CLASSICAL = {
 }
 
 
+@catalogued
 def Tweedie(power: Any, dispersion: Any = 1.0) -> Family:
     """Numbers with parameter `mean` and variance `dispersion` · mean ** `power`. GLMs use the log link.
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import PositiveDefinite
 from expfam_jax._src.families.matrix_gamma import MatrixGamma, checked_matrix, half_inverse
 from expfam_jax._src.special.matrices import inverse_and_logdet, symmetric
@@ -37,6 +37,7 @@ _WISHART: dict[str, Any] = {
 }
 
 
+@catalogued
 def Wishart(d: int) -> Family:
     """Positive definite `d` × `d` matrices of mean df · scale, with parameters `df` > d − 1 and `scale`.
 
@@ -71,6 +72,7 @@ _INVERSE: dict[str, Any] = {
 }
 
 
+@catalogued
 def InverseWishart(d: int) -> Family:
     """Matrices whose inverse is Wishart(df, scale⁻¹), with parameters `df` > d − 1 and `scale`.
 

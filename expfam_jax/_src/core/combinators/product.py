@@ -105,7 +105,12 @@ def _product(definitions: tuple[Definition, ...]) -> tuple[Family, list[Part]]:
         sample=sample,
         **hooks,
     )
+    family._form.definition.remember(_joined, definitions)
     return family, parts
+
+
+def _joined(definitions: tuple[Definition, ...]) -> Family:
+    return _product(definitions)[0]
 
 
 def _parameter_hooks(parts: list[Part]) -> dict[str, Function]:

@@ -64,7 +64,13 @@ def transform(
     shapes = tuple((name, value.shape) for name, value in sorted(own.items()))
     bijection = relate(form.definition, forward, inverse, support, shapes)
     check_on_probes(bijection, form.hyper | own)
-    return _transformed(bijection).with_hyper(**form.hyper, **own)._replace({}, family._unset)
+    transformed = _transformed(bijection)
+    transformed._form.definition.remember(_mapped, form.definition, forward, inverse, support, shapes)
+    return transformed.with_hyper(**form.hyper, **own)._replace({}, family._unset)
+
+
+def _mapped(*relation: Any) -> Family:
+    return _transformed(relate(*relation))
 
 
 @functools.lru_cache(REMEMBERED)

@@ -128,4 +128,9 @@ def _truncated(definition: Definition, sides: tuple[str, ...]) -> tuple[Family, 
         name=f"truncated {definition.name or 'Family'}",
         **part.parameter_hooks(),
     )
+    family._form.definition.remember(_bounded, definition, sides)
     return family, names
+
+
+def _bounded(definition: Definition, sides: tuple[str, ...]) -> Family:
+    return _truncated(definition, sides)[0]
