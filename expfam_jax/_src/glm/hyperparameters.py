@@ -19,6 +19,7 @@ from expfam_jax._src.solve import nuisance
 from expfam_jax._src.solve.implicit import shield
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.profile import Joint
+from expfam_jax._src.solve.proximal import subgradient
 from expfam_jax._src.solve.status import is_converged
 
 
@@ -75,6 +76,11 @@ class _Joint:
         loglik = goodness.log_likelihood(objective.likelihood, objective.design.matvec(point), self.y, spread)
         return (penalty / spread - loglik) / self.count
 
+    def slope(self, point: Array, values: Array) -> Array:
+        objective = self.at(values)
+        slope = subgradient(point, objective.slopes(point)[1], objective.penalty.l1)
+        return slope / (self.count * self.spread(values))
+
     def divide(self, point: Array, values: Array, columns: Array) -> Array:
         solver = self.at(values).curvature(point).solver(self.objective.penalty.free(point))
         return jax.vmap(solver, 1, 1)(columns) * self.count * self.spread(values)
@@ -97,10 +103,12 @@ def estimate_jointly(
         values = jnp.append(values, goodness.pearson(likelihood.without_link(), z) / fixed.count)
 
     def solve(nearby: Array, values: Array) -> Array:
-        found = search(fixed.at(values), nearby, Limits(tol=limits.tol, valid=ready, tick=limits.tick))
+        found = search(
+            fixed.at(values), nearby, Limits(tol=limits.tol, valid=ready, tick=limits.tick, refit=True)
+        )
         return jnp.where(is_converged(found.status), found.point, jnp.nan)
 
-    joint = Joint(fixed.loss, solve, fixed.divide)
+    joint = Joint(fixed.loss, solve, fixed.slope, fixed.divide)
     found = nuisance.search(joint, first.point, values, ready)
     lost = ~jnp.all(jnp.isfinite(found.point))
     point, values = choose(lost | ~ready, (first.point, values), (found.point, found.nuisance))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.derivatives import with_jacobian
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.form import expand
 from expfam_jax._src.regression.response import Response
@@ -125,21 +126,10 @@ def expand_loss(response: Response, eta: Array, statistic: Array, observed: bool
         value, mean, curvature = expand(response.cumulant, eta)
         return Expansion(value - add_up(eta * statistic), mean - statistic, curvature)
 
-    link = _with_jacobian(lambda eta: response.through_link(eta, statistic))
-    (z, slope), (_, bend) = _with_jacobian(link)(eta) if observed else (link(eta), (None, None))
+    link = with_jacobian(lambda eta: response.through_link(eta, statistic))
+    (z, slope), (_, bend) = with_jacobian(link)(eta) if observed else (link(eta), (None, None))
     value, residual, variance = expand_loss(response.without_link(), z, statistic)
     curvature = add_up(slope[:, :, None] * add_up(variance[:, :, None] * slope[:, None, :])[:, None, :])
     if observed:
         curvature += add_up(residual[:, None, None] * bend)
     return Expansion(value, add_up(residual[:, None] * slope), curvature)
-
-
-def _with_jacobian(function: Callable[[Array], Any]) -> Callable[[Array], tuple[Any, Any]]:
-    def both(point: Array) -> tuple[Any, Any]:
-        if len(point) == 1:
-            value, slope = jax.jvp(function, (point,), (jnp.ones_like(point),))
-            return value, jax.tree.map(lambda part: part[..., None], slope)
-        along = jax.vmap(lambda move: jax.jvp(function, (point,), (move,)), out_axes=(None, -1))
-        return along(jnp.eye(len(point), dtype=point.dtype))
-
-    return both

@@ -38,6 +38,8 @@ class Limits(NamedTuple):
     first: Any = None
     """A method of `descend` that goes ahead of Newton's."""
     tick: Callable[[], None] | None = None
+    refit: bool = False
+    """Whether the start is the optimum of a similar objective, so that no ray or edge need be looked for."""
 
 
 def minimize(objective: Objective, start: Array, limits: Limits) -> tuple[Solution, Objective]:
@@ -107,7 +109,7 @@ def search(objective: Objective, start: Array, limits: Limits) -> Solution:
 
 
 def _finish(objective: Objective, problem: Problem, start: Array, limits: Limits) -> Solution:
-    if objective.likelihood.response.link is None:
+    if objective.likelihood.response.link is None or limits.refit:
         return newton(problem, start, max_steps=limits.max_steps, tol=limits.tol, valid=limits.valid)
     return _round_the_edge(objective, problem, start, limits)
 
@@ -139,7 +141,7 @@ def _problem(objective: Objective, start: Array, limits: Limits) -> Problem:
     return Problem(
         lambda coef: objective.local_model(coef, unit),
         epsilon(start) * noise,
-        functools.partial(rays.resistance, objective),
+        None if limits.refit else functools.partial(rays.resistance, objective),
         unit,
         fence,
         hills=not objective.convex,

@@ -30,6 +30,8 @@ _TRAVELLED = 0.5
 _LOOK_AROUND = 3.0
 # Rounding may move an estimate by this share of itself, or of one observation's information.
 _RESOLUTION = 5e-3
+# A slope below this may be the tail of a loss that levels off.
+_TAIL = 0.02
 _RIDGES = np.append(0, 2 * 4.0 ** np.arange(-14, 1))
 
 
@@ -125,7 +127,7 @@ def _is_level(here: Profile) -> Array:
     """Return for which entries the loss has nothing more to give, or less than rounding would hide."""
     eps, slope, curvature = epsilon(here.value), jnp.abs(here.gradient), jnp.diag(here.hessian)
     # Rare events give true slopes far below eps, so only the measured noise may excuse much more than that.
-    little = jnp.minimum(10 * here.noise + max(eps / 16, 2e-12), eps**0.25)
+    little = jnp.minimum(10 * here.noise + _least_slope(slope), eps**0.25)
     # A small slope that is about to grow is the foot of a long descent, not its end.
     dying = curvature >= slope / 4 - 3 * here.noise - eps
     return (slope <= little) & (jnp.abs(curvature) <= 4 * little) & (here.noise <= little) & dying
@@ -144,6 +146,8 @@ def _moving(here: Profile) -> Expansion:
 
 def _stiffen(value: Array, gradient: Array, hessian: Array) -> Expansion:
     """Add the least ridge that makes the Hessian definite and the step short. The last always does."""
+    if len(gradient) == 1:
+        return Expansion(value, gradient, _paced(jnp.abs(gradient[0]), hessian[0, 0])[None, None])
     diagonal = jnp.diag(jnp.sum(jnp.abs(hessian), axis=1) + jnp.abs(gradient))
 
     def serves(ridge: Array) -> Array:
@@ -152,6 +156,25 @@ def _stiffen(value: Array, gradient: Array, hessian: Array) -> Expansion:
 
     ridges = jnp.asarray(_RIDGES, hessian.dtype)
     return Expansion(value, gradient, hessian + ridges[jnp.argmax(lax.map(serves, ridges))] * diagonal)
+
+
+def _paced(slope: Array, curvature: Array) -> Array:
+    """Return the curvature that gives a lone parameter its step.
+
+    Near a limit the loss is a·u + b·u² in u = exp(−distance), on which Newton's steps are never longer than 1.
+    So where the slope is small, go to the minimum in u, or leap if the first term alone describes the loss.
+    """
+    ratio, tail = curvature / slope, (slope < _TAIL) & (slope > 0)
+    length = jnp.minimum(-jnp.log1p(-1 / (ratio - 1)), _LONGEST_STEP)
+    length = jnp.where(ratio > 2, length, _LONGEST_STEP)
+    # A leap ends where the slope could still show a minimum that it passed.
+    leap = jnp.clip(jnp.log(slope / (_least_slope(slope) / 2)), 1, -jnp.log(epsilon(slope)) / 5)
+    length = jnp.where(jnp.abs(ratio - 1) < 0.1, leap, length)
+    return jnp.where(tail & (ratio < 100), slope / length, jnp.maximum(curvature, slope / _LONGEST_STEP))
+
+
+def _least_slope(like: Array) -> float:
+    return max(epsilon(like) / 16, 2e-12)
 
 
 def _next_chart(last: _Attempt) -> tuple[_Chart, Array]:

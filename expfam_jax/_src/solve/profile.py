@@ -4,6 +4,7 @@ Those others are the nuisance parameters. `solve/nuisance.py` minimises the prof
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.derivatives import with_jacobian
 from expfam_jax._src.special.matrices import factorise, smallest_relative_pivot
 
 # In units of eps: three to each side, at distances that share no pattern of rounding.
@@ -27,6 +29,8 @@ class Joint(NamedTuple):
     """(point, nuisance) → the loss."""
     solve: Callable[[Array, Array], Array]
     """(a nearby point or NaN, nuisance) → the point of least loss, or NaN if none is found."""
+    slope: Callable[[Array, Array], Array] | None = None
+    """(point, nuisance) → the gradient in the point. It comes with `divide`."""
     divide: Callable[[Array, Array, Array], Array] | None = None
     """(point, nuisance, columns) → the inverse of the Hessian in the point, times the columns.
 
@@ -106,20 +110,19 @@ def profile(joint: Joint, nearby_point: Array, nuisance: Array) -> Profile:
 
 def eliminate(joint: Joint, point: Array, nuisance: Array) -> tuple[Array, ...]:
     """Return the loss, its two gradients, the profile's Hessian, and how the point follows the nuisance."""
+    assert joint.slope is not None
     assert joint.divide is not None
-    slopes = jax.value_and_grad(joint.loss, (0, 1))
-    along = jax.vmap(
-        lambda move: jax.jvp(lambda at: slopes(point, at), (nuisance,), (move,)), out_axes=(None, -1)
-    )
-    (value, (by_point, by_nuisance)), (_, (cross, own)) = along(jnp.eye(len(nuisance), dtype=point.dtype))
+    (value, by_nuisance), (_, own) = with_jacobian(with_jacobian(partial(joint.loss, point)))(nuisance)
+    by_point, cross = with_jacobian(partial(joint.slope, point))(nuisance)
     follow = -joint.divide(point, nuisance, cross)
     hessian = own + cross.T @ follow
     return value, by_point, by_nuisance, (hessian + hessian.T) / 2, follow
 
 
 def _with_solver(joint: Joint, point: Array, nuisance: Array) -> Profile:
+    """Each slope is a pass over all the data here, so one nudge measures the noise, and finds no corner."""
     value, by_point, by_nuisance, hessian, follow = eliminate(joint, point, nuisance)
-    nudges = jnp.outer(epsilon(point) * _NUDGES.astype(point.dtype), 1 + jnp.abs(nuisance))
-    probed = jax.vmap(lambda move: jax.grad(joint.loss, 1)(point, nuisance + move))(nudges) - nudges @ hessian
-    error = by_point @ follow
-    return Profile(point, value, by_nuisance + error, hessian, probed + error[None])
+    nudge = epsilon(point) * float(_NUDGES[0]) * (1 + jnp.abs(nuisance))
+    jump = with_jacobian(partial(joint.loss, point))(nuisance + nudge)[1] - by_nuisance - nudge @ hessian
+    gradient = by_nuisance + by_point @ follow
+    return Profile(point, value, gradient, hessian, jnp.tile(gradient + 3 * jump, (len(_NUDGES), 1)))
