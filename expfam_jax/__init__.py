@@ -1,16 +1,16 @@
 """Exponential families from T, A and h alone. Derivatives of A give the moments, the fits and the GLMs."""
 
-from expfam_jax import families, glm, special, support
+from expfam_jax import families, glm, sklearn, special, support
 from expfam_jax._src.core.checking.check import check
 from expfam_jax._src.core.combinators.product import product
 from expfam_jax._src.core.combinators.transform import transform
 from expfam_jax._src.core.combinators.truncate import truncate
-from expfam_jax._src.core.comparison import lr_test
 from expfam_jax._src.core.conjugacy.conjugate import Conjugate
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.fit import Fit
 from expfam_jax._src.core.prior import NormalPrior
 from expfam_jax._src.core.summary import Summary
+from expfam_jax._src.frontends.comparison import lr_test
 from expfam_jax._src.glm.diagnosis import AliasingWarning
 from expfam_jax._src.solve.status import ConvergenceWarning, Status
 
@@ -30,6 +30,7 @@ __all__ = [
     "glm",
     "lr_test",
     "product",
+    "sklearn",
     "special",
     "support",
     "transform",

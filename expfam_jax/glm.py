@@ -1,5 +1,7 @@
 """Generalised linear models for any family, one at a time or thousands at once."""
 
+from expfam_jax._src.frontends.formula import from_formula
+from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.glm.diagnostics import Influence
 from expfam_jax._src.glm.fitting import fit, fit_many, fit_natural
 from expfam_jax._src.glm.online import step
@@ -7,4 +9,16 @@ from expfam_jax._src.glm.path import Path, fit_path
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.regression.links import Link
 
-__all__ = ["GLMFit", "Influence", "Link", "Path", "fit", "fit_many", "fit_natural", "fit_path", "step"]
+__all__ = [
+    "FormulaFit",
+    "GLMFit",
+    "Influence",
+    "Link",
+    "Path",
+    "fit",
+    "fit_many",
+    "fit_natural",
+    "fit_path",
+    "from_formula",
+    "step",
+]

@@ -58,6 +58,14 @@ def test_public_modules_only_export(module):
     assert all(getattr(module, name).__doc__ for name in module.__all__)
 
 
+def test_estimators_are_exported_on_use(monkeypatch):
+    assert all(getattr(ef.sklearn, name).__doc__ for name in ef.sklearn.__all__)
+    assert not hasattr(ef.sklearn, "GLM")
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    with pytest.raises(ImportError, match=r"expfam-jax\[sklearn\]"):
+        ef.sklearn.GLMRegressor()
+
+
 def run(*args, cwd):
     result = subprocess.run([sys.executable, "-W", "error", *args], cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -1,103 +1,110 @@
 """Agreement with R on classic data sets, and with the closed form on the pasilla counts."""
 
+import contextlib
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
 import users
-from formulaic import model_matrix
 from helpers import SHARED, close, needs_shared
 
 import expfam_jax as ef
 
 pytestmark = needs_shared
+CASES = SHARED / "reference/glm"
 F = ef.families
 FAMILIES = {
     "gaussian": F.Normal(),
     "bernoulli": F.Bernoulli(),
+    "binomial": F.Binomial(),
     "poisson": F.Poisson(),
     "gamma": F.Gamma(),
+    "inverse_gaussian": F.InverseGaussian(),
+    "negative_binomial": F.NegativeBinomial(),
     "categorical": F.Categorical(3),
-    "zero_truncated_poisson": users.zero_truncated,
+    "zero_truncated_poisson": F.ZeroTruncatedPoisson(),
+}
+WARNINGS = {
+    "endometrial_separation": (ef.ConvergenceWarning, "column 'NV' "),
+    "iris_separation": (ef.ConvergenceWarning, "Sepal"),
+    "npk_gaussian_aliased": (ef.AliasingWarning, "N.*:P.*:K"),
 }
 
 
 def fit_case(name, family=None):
-    """Return the fit, its design and row arguments, and the case's description."""
-    case = json.loads((SHARED / "reference/glm" / f"{name}.json").read_text())
-    frame = pd.read_csv(SHARED / "reference/glm" / case["data"])
-    response, formula = map(str.strip, case["formula"].split("~"))
-    X, y = pd.DataFrame(model_matrix(formula, frame)).drop(columns="Intercept"), frame[response]
-    if case["family"] == "categorical":
-        y = pd.Categorical(y).codes
-    rows = {key: frame[case[key]] for key in ("weights", "offset") if key in case}
-    link = None if case["family"] == "zero_truncated_poisson" else case["link"]
-    l2 = case.get("penalty", {}).get("l2", 0)
-    return ef.glm.fit(family or FAMILIES[case["family"]], X, y, link=link, l2=l2, **rows), X, rows, case
+    """Return the fit from a default start, its frame, and the case's description."""
+    case = json.loads((CASES / f"{name}.json").read_text())
+    frame = pd.read_csv(CASES / case["data"])
+    options = {key: case[key] for key in ("link", "weights", "offset", "trials", "firth") if key in case}
+    if case["family"] == "zero_truncated_poisson":
+        # The reference's link acts on the rate before truncation.
+        options["link"] = "natural"
+    category, match = WARNINGS.get(name, (None, None))
+    with pytest.warns(category, match=match) if category else contextlib.nullcontext():
+        fit = ef.glm.from_formula(
+            case["formula"], frame, family or FAMILIES[case["family"]], **options, **case.get("penalty", {})
+        )
+    return fit, frame, case
 
 
-def by_column(values, fit):
-    if "Intercept" not in values:
-        return np.stack([by_column(level, fit) for level in values.values()], axis=1)
-    return np.array([values[column] for column in fit.columns], float)
+def agree(actual, expected, key, rtol=1e-6):
+    if isinstance(expected, dict):
+        assert sorted(actual.keys()) == sorted(expected)
+        for label, value in expected.items():
+            agree(actual[label], value, f"{key} of {label}", rtol)
+    else:
+        expected = (0 if key.startswith("coef") else np.nan) if expected is None else expected
+        np.testing.assert_allclose(actual, expected, rtol=rtol, err_msg=key)
 
 
-def check(fit, X, rows, case):
-    expect = case["expect"]
-    assert fit.status == ef.Status.CONVERGED
-    close(fit.coef, np.nan_to_num(by_column(expect["coef"], fit)), rtol=1e-6)
-    if "se" in expect:
-        close(fit.se, by_column(expect["se"], fit), rtol=1e-6)
-    close(fit.predict(X, **rows)[:5], expect["fitted"], rtol=1e-6)
-    # R evaluates the gamma likelihood at a dispersion that does not maximise it.
-    keys = ["deviance", "null_deviance", "dispersion", "df_resid"] + ["loglik", "aic"] * (
-        case["family"] != "gamma"
-    )
-    for key in set(keys) & set(expect):
-        close(getattr(fit, key), expect[key], rtol=1e-6)
+def check(fit, frame, case):
+    expect = dict(case["expect"])
+    assert fit.status == (ef.Status.NO_MLE if expect.pop("separation", False) else ef.Status.CONVERGED)
+    assert list(fit.levels or ()) == expect.pop("levels", [])
+    if case["family"] in ("gamma", "inverse_gaussian"):
+        # R evaluates these likelihoods at a dispersion that need not maximise them.
+        del expect["loglik"], expect["aic"]
+    derived = {
+        "fitted": lambda: fit.predict(frame, trials=1 if "trials" in case else None).iloc[:5],
+        "resid_deviance": lambda: fit.residuals(frame).iloc[:5],
+        "resid_pearson": lambda: fit.residuals(frame, "pearson").iloc[:5],
+        "hat": lambda: fit.influence(frame).hat.iloc[:5],
+        "cooks_distance": lambda: fit.influence(frame).cooks_distance.iloc[:5],
+        "se_hc0": lambda: pd.Series(np.sqrt(np.diag(fit.robust_cov(frame))), fit.coef.index),
+        "shape": lambda: fit.family.hyper["shape"],
+    }
+    for key, expected in expect.items():
+        agree(derived[key]() if key in derived else getattr(fit, key), expected, key)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in CASES.glob("*.json")))
+def test_agrees_with_r(name):
+    check(*fit_case(name))
 
 
 @pytest.mark.parametrize(
     ("name", "family"),
     [
-        ("biochemists_zero_truncated", None),
-        ("biopsy_bernoulli_ridge", None),
-        ("birthwt_bernoulli_logit", None),
-        ("clotting_gamma_inverse", None),
-        ("insurance_poisson_offset", None),
+        ("biochemists_zero_truncated", users.zero_truncated),
         ("insurance_poisson_offset", users.poisson),
-        ("iris_near_separation", None),
         ("iris_near_separation", users.naive_bernoulli),
-        ("teaching_gaussian_weights", None),
-        ("womenlf_categorical", None),
         ("womenlf_categorical", users.categorical),
     ],
 )
-def test_agrees_with_r(name, family):
+def test_a_users_family_agrees_with_r(name, family):
     check(*fit_case(name, family))
 
 
 def test_longley_keeps_its_digits():
-    fit, *rest, case = fit_case("longley_gaussian_illconditioned")
-    check(fit, *rest, case)
-    close(fit.coef, by_column(case["certified"]["coef"], fit), rtol=1e-9)
+    fit, _, case = fit_case("longley_gaussian_illconditioned")
+    agree(fit.coef, case["certified"]["coef"], "coef", rtol=1e-9)
+    agree(fit.se, case["certified"]["se"], "se", rtol=1e-9)
 
 
 def test_the_column_that_r_drops_is_aliased():
-    with pytest.warns(ef.AliasingWarning):
-        fit, *rest, case = fit_case("npk_gaussian_aliased")
-    check(fit, *rest, case)
-    assert fit.aliased.tolist() == np.isnan(by_column(case["expect"]["coef"], fit)).tolist()
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"), [("endometrial_separation", "column 'NV' "), ("iris_separation", "Sepal")]
-)
-def test_separation(name, cause):
-    with pytest.warns(ef.ConvergenceWarning, match=cause):
-        fit, *_ = fit_case(name)
-    assert fit.status == ef.Status.NO_MLE
+    fit, _, case = fit_case("npk_gaussian_aliased")
+    assert fit.aliased.to_dict() == {name: value is None for name, value in case["expect"]["coef"].items()}
 
 
 def test_pasilla():

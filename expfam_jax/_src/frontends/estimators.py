@@ -1,0 +1,241 @@
+"""GLMs as scikit-learn estimators. Importing this module imports scikit-learn."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+from scipy import special
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.families.counts import NegativeBinomial, Poisson
+from expfam_jax._src.families.discrete import Bernoulli, Categorical
+from expfam_jax._src.families.gamma import Gamma
+from expfam_jax._src.families.normal import Normal
+from expfam_jax._src.families.skewed import InverseGaussian
+from expfam_jax._src.frontends.host import class_count, in_float64, to_numpy, with_names
+from expfam_jax._src.frontends.padding import pad_design, pad_rows, padded_size
+from expfam_jax._src.glm.fitting import fit
+
+_FAMILIES = {
+    "normal": Normal,
+    "gaussian": Normal,
+    "poisson": Poisson,
+    "gamma": Gamma,
+    "inverse_gaussian": InverseGaussian,
+    "negative_binomial": NegativeBinomial,
+    "bernoulli": Bernoulli,
+    "binomial": Bernoulli,
+}
+_ANY_CLASSES = ("auto", "categorical", "multinomial")
+_ARRAYS: dict[str, Any] = {"accept_sparse": "csr", "dtype": np.float64}
+
+
+def _read_family(family: Any) -> Family:
+    if isinstance(family, Family):
+        return family
+    names = {name.replace("_", ""): make for name, make in _FAMILIES.items()}
+    if (make := names.get("".join(filter(str.isalpha, str(family).lower())))) is None:
+        raise ValueError(
+            f"family is {family!r}, but must be an ef.Family, such as ef.families.Tweedie(1.5), or one of "
+            f"{', '.join(map(repr, _FAMILIES))}."
+        )
+    return make()
+
+
+def _read_weights(sample_weight: Any, count: int) -> np.ndarray:
+    weights = np.ones(count) if sample_weight is None else sample_weight
+    weights = np.full(count, weights) if np.isscalar(weights) else weights
+    weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (count,):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, but must be ({count},): one for each row."
+        )
+    for row in np.flatnonzero(weights < 0)[:1]:
+        raise ValueError(f"sample_weight[{row}] is {weights[row]}, but must be at least 0.")
+    if not weights.any():
+        raise ValueError("Every sample weight is zero, so there is nothing to fit. Give some row a weight.")
+    return weights
+
+
+class _GLM(BaseEstimator):
+    """What the regressor and the classifier share."""
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "fit_")
+
+    def _fit(self, family: Family, X: Any, y: np.ndarray, weights: np.ndarray, weighted: bool) -> None:
+        options, size = self.get_params(deep=False), padded_size(X)
+        options |= {"family": family, "intercept": options.pop("fit_intercept")}
+        X, names = pad_design(X, size, 0.0), getattr(self, "feature_names_in_", None)
+        X = X if names is None else with_names(X, names)
+        result = to_numpy(fit(X=X, y=pad_rows(y, size, 0.0), weights=pad_rows(weights, size, 0.0), **options))
+        if not weighted:
+            # The weights only masked the padding, so the fit's methods should not ask for them.
+            result = dataclasses.replace(result, _model=dataclasses.replace(result._model, used=()))
+        self.fit_, self.n_iter_ = result, int(result.steps)
+        self.coef_, self.intercept_ = np.array(result.slopes).T, np.array(result.intercept)[()]
+
+    def _read(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return validate_data(self, X, reset=False, **_ARRAYS)
+
+    @in_float64
+    def _predict(self, X: Any, kind: str) -> np.ndarray:
+        # A row of NaN, unlike one of zeros, cannot be reported as outside the family's domain.
+        return np.array(self.fit_.predict(pad_design(X, padded_size(X), np.nan), kind))[: X.shape[0]]
+
+
+class GLMRegressor(RegressorMixin, _GLM):
+    """A GLM of any family, in float64. It minimises Σ weight · (−log p(y)) + l1 ‖w‖₁ + l2/2 ‖w‖².
+
+    >>> model = ef.sklearn.GLMRegressor("poisson").fit([[0], [1]], [3, 6])
+    >>> print(model.predict([[2], [3]]).round(6))
+    [12. 24.]
+
+    Args:
+        family: an `ef.Family`, or 'normal', 'poisson', 'gamma', 'inverse_gaussian', 'negative_binomial' or
+            'bernoulli'.
+        dispersion: 'pearson' lets a family of counts take rates, as scikit-learn's `PoissonRegressor` does.
+
+    The others are as in `ef.glm.fit`. After `fit`, `fit_` is the `GLMFit`, with standard errors and the rest.
+    """
+
+    def __init__(
+        self,
+        family: Any = "normal",
+        *,
+        link: Any = None,
+        l1: Any = 0.0,
+        l2: Any = 0.0,
+        fit_intercept: bool = True,
+        firth: bool = False,
+        dispersion: Any = None,
+        estimate: Any = (),
+        solver: Any = "auto",
+        tol: float | None = None,
+        max_steps: int | None = None,
+    ) -> None:
+        self.family, self.link, self.l1, self.l2 = family, link, l1, l2
+        self.fit_intercept, self.firth = fit_intercept, firth
+        self.dispersion, self.estimate = dispersion, estimate
+        self.solver, self.tol, self.max_steps = solver, tol, max_steps
+
+    @in_float64
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model. `sample_weight` holds prior weights."""
+        family = _read_family(self.family)
+        X, y = validate_data(self, X, y, y_numeric=True, multi_output=bool(family.event_shape), **_ARRAYS)
+        weights = _read_weights(sample_weight, len(y))
+        self._fit(family, X, np.asarray(y, np.float64), weights, sample_weight is not None)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return each row's mean of T's first statistic, which for the named families is y."""
+        return self._predict(self._read(X), "mean")
+
+
+class GLMClassifier(ClassifierMixin, _GLM):
+    """Logistic regression for two classes or more, or a binary GLM with any link, in float64.
+
+    >>> model = ef.sklearn.GLMClassifier().fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"])
+    >>> model.predict([[0], [3]]).tolist()
+    ['no', 'yes']
+
+    Args:
+        family: 'auto' for `Bernoulli()` or `Categorical(k)`, or an `ef.Family` over as many classes as y has.
+        l2: 1 / C of scikit-learn's `LogisticRegression`, with the same default. 0 gives maximum likelihood.
+
+    The others are as in `ef.glm.fit`. `coef_` has one row for two classes, and else one for each class.
+    `fit_` is the `GLMFit`, in which the first class is the reference.
+    """
+
+    def __init__(
+        self,
+        family: Any = "auto",
+        *,
+        link: Any = None,
+        l1: Any = 0.0,
+        l2: Any = 1.0,
+        fit_intercept: bool = True,
+        firth: bool = False,
+        solver: Any = "auto",
+        tol: float | None = None,
+        max_steps: int | None = None,
+    ) -> None:
+        self.family, self.link, self.l1, self.l2 = family, link, l1, l2
+        self.fit_intercept, self.firth = fit_intercept, firth
+        self.solver, self.tol, self.max_steps = solver, tol, max_steps
+
+    @in_float64
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model. `sample_weight` multiplies each row's loss."""
+        X, y = validate_data(self, X, y, **_ARRAYS)
+        check_classification_targets(y)
+        weights, (classes, codes) = _read_weights(sample_weight, len(y)), np.unique(y, return_inverse=True)
+        if len(np.unique(codes[weights > 0])) < 2:
+            raise ValueError("y has only one class in the rows that have weight, but needs at least two.")
+        count = len(classes)
+        if self.family is None or (isinstance(self.family, str) and self.family.lower() in _ANY_CLASSES):
+            family = Bernoulli() if count == 2 else Categorical(count)
+        elif class_count(family := _read_family(self.family)) != count:
+            raise ValueError(f"y has {count} classes, but family is {family!r}. Pass family='auto'.")
+        self._fit(family, X, codes.astype(np.float64), weights, sample_weight is not None)
+        self.classes_ = classes
+        self.coef_, self.intercept_ = self.coef_.reshape(count - 1, -1), np.atleast_1d(self.intercept_)
+        if count > 2:
+            coef, intercept = np.pad(self.coef_, ((1, 0), (0, 0))), np.pad(self.intercept_, (1, 0))
+            self.coef_, self.intercept_ = coef - _centre(coef, self.l1, self.l2), intercept - intercept.mean()
+        return self
+
+    @in_float64
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Return the log odds of the second of two classes, or else a logit for each class."""
+        X = self._read(X)
+        if self.fit_._model.response(self.fit_.family).link is not None:
+            return self._predict(X, "natural").reshape(-1)
+        scores = X @ self.coef_.T + self.intercept_
+        return scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def _logits(self, X: Any) -> np.ndarray:
+        scores = self.decision_function(X)
+        # Far in a tail the log odds may overflow, and a difference of infinities is NaN.
+        return scores if scores.ndim > 1 else np.minimum(np.stack([-scores, scores], axis=1), 0)
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Return the log-probability of each class, in the order of `classes_`."""
+        return special.log_softmax(self._logits(X), axis=1)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return the probability of each class, in the order of `classes_`."""
+        return special.softmax(self._logits(X), axis=1)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return each row's most probable class."""
+        logits = self._logits(X)
+        for row in np.flatnonzero(np.isnan(logits).any(axis=1))[:1]:
+            raise ValueError(
+                f"Under the {self.fit_.link} link, X[{row}] has no probability between 0 and 1. "
+                "Use a link that keeps it there, such as 'logit'."
+            )
+        return self.classes_[logits.argmax(axis=1)]
+
+
+def _centre(coef: np.ndarray, l1: Any, l2: Any) -> np.ndarray:
+    """Return the shift of all K classes' coefficients that makes the penalty least, and so keeps l1's zeros.
+
+    The minimiser of l1 Σ|w − c| + l2/2 Σ(w − c)² is a median: of the K values w, and of the K + 1 points at
+    which the slope vanishes when 0, 1, ..., K of them lie below c.
+    """
+    count, l2 = len(coef), np.diagonal(l2) if np.ndim(l2) == 2 else np.asarray(l2)
+    pull = np.linspace(-1, 1, count + 1)[:, None] * np.asarray(l1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        points = coef.mean(axis=0) + np.where(pull == 0, 0, pull / l2)
+    return np.sort(np.vstack([coef, points]), axis=0)[count]

@@ -1,0 +1,161 @@
+"""`from_formula`: a GLM from a formula and a data frame."""
+
+import collections
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.core.family import Family, form_of
+from expfam_jax._src.frontends.encoding import Encoding, parse
+from expfam_jax._src.frontends.exposure import as_offset, check_link
+from expfam_jax._src.frontends.formula_fit import FormulaFit
+from expfam_jax._src.frontends.frames import Rows, listed, names_columns, pandas, read_frame
+from expfam_jax._src.frontends.host import HostFit, in_float64, with_names
+from expfam_jax._src.frontends.outcome import Outcome
+from expfam_jax._src.glm.fitting import fit
+from expfam_jax._src.glm.options import read_flag
+from expfam_jax._src.regression.links import Link, read_link
+from expfam_jax._src.regression.response import Response
+
+
+@in_float64
+def from_formula(
+    formula: str,
+    frame: Any,
+    family: Family,
+    *,
+    link: str | Link | None = None,
+    intercept: bool = True,
+    weights: Any = None,
+    freq_weights: Any = None,
+    offset: Any = None,
+    trials: Any = None,
+    exposure: Any = None,
+    missing: str = "raise",
+    l1: Any = 0.0,
+    l2: Any = 0.0,
+    firth: bool = False,
+    dispersion: Any = None,
+    estimate: str | Sequence[str] = (),
+    solver: Any = "auto",
+    init: Any = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    progress: bool = False,
+    context: Mapping[str, Any] | None = None,
+) -> FormulaFit:
+    """Fit a GLM to a data frame, in float64, and label the results with pandas.
+
+    >>> frame = {"claims": [2, 4, 9, 3], "town": ["a", "a", "b", "b"], "years": [1, 2, 2, 1]}
+    >>> fit = ef.glm.from_formula("claims ~ town", frame, ef.families.Poisson(), exposure="years")
+    >>> fit.predict({"town": ["a", "b"], "years": [10, 10]}).round(6).tolist()
+    [20.0, 40.0]
+
+    Args:
+        formula: in formulaic's syntax. It is evaluated as Python, so it must come from a source you trust.
+        frame: a pandas frame, or a dict of columns.
+        intercept: False removes the intercept, as `0 +` in the formula does.
+        weights: like `freq_weights`, `offset` and `trials`: a column's name, one value a row, or a scalar.
+        exposure: likewise. Its logarithm is added to the offset, so the predictor must be a log rate.
+        missing: 'raise', or 'drop' to leave out each row with a missing value in something the model uses.
+        l1: like `l2`, also a dict or a Series by the name of a column or a term. Others are not penalised.
+        context: the functions and constants that the formula may use; by default, those of the caller.
+
+    The others are as in `ef.glm.fit`.
+
+    Raises:
+        ValueError: for data that cannot be fitted, naming the column and the row's label.
+    """
+    check_choice("missing", missing, ("raise", "drop"))
+    form, frame = form_of(family), read_frame(frame)
+    link = read_link(form.definition.hooks.default_link if link is None else link)
+    if trials is None and np.ndim(form.hyper.get("trials", 0)):
+        trials, family = form.hyper["trials"], family.with_hyper(trials=1)
+    if exposure is not None:
+        check_link(Response.of(family._form, link), getattr(link, "name", str(link)))
+    given = {"weights": weights, "freq_weights": freq_weights, "offset": offset}
+    given = {k: v for k, v in (given | {"trials": trials, "exposure": exposure}).items() if v is not None}
+    taken = {name for value in given.values() if names_columns(value) for name in np.ravel(value)}
+    sides = parse(
+        formula, frame.columns.drop(list(taken), errors="ignore"), read_flag(intercept, "intercept")
+    )
+    scope = _callers_scope() if context is None else context
+    left, right = (Encoding.of(side, frame, scope) for side in sides)
+
+    rows = Rows.select(frame, left.columns + right.columns, given, missing)
+    if not rows.count:
+        raise ValueError(
+            f"None of the frame's {len(frame):,} rows is complete and has a positive weight, so there is "
+            "nothing to fit. Look for a column that is missing throughout."
+        )
+    outcome = Outcome.learn(left, rows, family)
+    right, X = right.learn(rows)
+    with rows.labelling_errors():
+        result = fit(
+            family,
+            with_names(X, right.names),
+            **outcome.read(rows) | as_offset(rows),
+            link=link,
+            intercept=right.intercept,
+            l1=_read_penalty(l1, "l1", right),
+            l2=_read_penalty(l2, "l2", right),
+            firth=firth,
+            dispersion=dispersion,
+            estimate=estimate,
+            solver=solver,
+            init=_read_init(init, right),
+            tol=tol,
+            max_steps=max_steps,
+            progress=progress,
+        )
+    # Names and scalars serve a new frame too. An array belongs to these rows, and is not kept.
+    sources = {k: v if names_columns(v) or not np.ndim(v) else None for k, v in given.items()}
+    dropped = int(rows.incomplete.sum())
+    digest = int(pandas().util.hash_pandas_object(frame.index[rows.incomplete]).sum())
+    return FormulaFit(
+        str(formula), missing, dropped, HostFit.of(result), outcome, right, sources, rows.count, digest
+    )
+
+
+def _callers_scope() -> Mapping[str, Any]:
+    frame: Any = inspect.currentframe()
+    while frame.f_globals.get("__name__", "").startswith("expfam_jax._src.frontends.") and frame.f_back:
+        frame = frame.f_back
+    return collections.ChainMap(frame.f_locals, frame.f_globals)
+
+
+def _is_labelled(value: Any) -> bool:
+    return isinstance(value, Mapping) or (hasattr(value, "iloc") and value.index.inferred_type != "integer")
+
+
+def _check_names(given: Any, known: Sequence[str], argument: str) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(f"{argument} names {listed(unknown)}, but can name only {listed(known)}.")
+
+
+def _read_penalty(value: Any, argument: str, encoding: Encoding) -> Any:
+    """Put a penalty that is given by name into the order of the columns."""
+    if not _is_labelled(value):
+        return value
+    names = encoding.names
+    if np.ndim(value) == 2:
+        _check_names([*value.index, *value.columns], names, argument)
+        return value.reindex(index=names, columns=names, fill_value=0).to_numpy(float)
+    value = dict(value)
+    if encoding.intercept and value.pop("Intercept", 0) != 0:
+        raise ValueError(f"{argument} names 'Intercept', which is never penalised. Leave it out.")
+    terms = {str(part.term): part.columns for part in encoding.spec.structure if part.term.degree}
+    _check_names(value, list(dict.fromkeys([*terms, *names])), argument)
+    by_term = {name: size for term, size in value.items() for name in terms.get(term, ())}
+    return np.array([value.get(name, by_term.get(name, 0)) for name in names], float)
+
+
+def _read_init(init: Any, encoding: Encoding) -> Any:
+    if not _is_labelled(init):
+        return init
+    init = pandas().Series(init) if isinstance(init, Mapping) else init
+    _check_names(init.index, encoding.spec.column_names, "init")
+    return init.reindex(list(encoding.spec.column_names), fill_value=0).to_numpy(float)

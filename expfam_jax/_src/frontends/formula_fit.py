@@ -1,0 +1,329 @@
+"""The result of `from_formula`: a GLM's results with labels, and its methods on frames."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from expfam_jax._src.base.text import Text, check_choice
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.frontends.encoding import Encoding
+from expfam_jax._src.frontends.exposure import as_offset, check_link
+from expfam_jax._src.frontends.frames import WEIGHTS, Rows, describe, pandas, read_argument, read_frame
+from expfam_jax._src.frontends.host import HostFit, in_float64, to_numpy
+from expfam_jax._src.frontends.outcome import Outcome
+from expfam_jax._src.glm.diagnostics import Influence
+from expfam_jax._src.glm.wald import read_level
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.solve.status import Status
+
+_ENDS = ["lower", "upper"]
+_ARGUMENTS = ("offset", "exposure", "trials", "weights", "freq_weights")
+_RESIDUALS = ("deviance", "pearson", "response", "working")
+_COVARIANCES = ("HC0", "HC1", "HC2", "HC3", "observed")
+
+
+def _scalar(name: str, doc: str, convert: Callable[[Any], Any] = np.float64) -> Any:
+    return property(in_float64(lambda self: convert(np.asarray(getattr(self._fit, name))[()])), doc=doc)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FormulaFit:
+    """A GLM fitted by `from_formula`. It has what a `GLMFit` has, in float64 and labelled with pandas.
+
+    It stores no rows, so its methods take a frame. They also take `offset`, `exposure`, `trials`, `weights`
+    and `freq_weights`. One that the fit was given as a column's name or a scalar need not be given again.
+    """
+
+    formula: str
+    missing: str
+    dropped: int
+    """How many rows were left out for a missing value."""
+    _fit: HostFit
+    _outcome: Outcome
+    _design: Encoding
+    _sources: dict[str, Any]
+    """For each row argument of the fit, its column or its scalar; None if it was an array."""
+    _count: int
+    _dropped_digest: int
+
+    status = _scalar("status", "How the fit ended.", lambda code: Status(int(code)))
+    converged = _scalar("converged", "Whether the fit reached an optimum.", bool)
+    steps = _scalar("steps", "How many steps the solver took.", int)
+    deviance = _scalar("deviance", "The residual deviance.")
+    null_deviance = _scalar("null_deviance", "The deviance with no columns but the intercept, if any.")
+    loglik = _scalar("loglik", "The log-likelihood, with all constants and no penalty.")
+    log_evidence = _scalar("log_evidence", "Laplace's approximation, under the prior that l2 stands for.")
+    aic = _scalar("aic", "−2 loglik + 2k, for k free parameters.")
+    bic = _scalar("bic", "−2 loglik + k log(nobs), for k free parameters.")
+    dispersion = _scalar("dispersion", "The dispersion, given or estimated.")
+    nobs = _scalar("nobs", "The number of rows fitted, each counted `freq_weights` times.")
+    df_resid = _scalar("df_resid", "The residual degrees of freedom.")
+
+    @property
+    def family(self) -> Family:
+        """The family, with any hyperparameters that were estimated."""
+        return self._fit.family
+
+    @property
+    def hyper_se(self) -> dict[str, Any]:
+        """Standard errors of the estimated hyperparameters."""
+        return {name: np.array(se)[()] for name, se in self._fit.hyper_se.items()}
+
+    @property
+    def link(self) -> str:
+        """The name of the link."""
+        return self._fit.link
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The labels of `coef`."""
+        return tuple(self._design.spec.column_names)
+
+    @property
+    def levels(self) -> tuple | None:
+        """The classes of a response that is a factor. The first is the reference."""
+        return None if self._outcome.levels is None else tuple(self._outcome.levels.tolist())
+
+    @property
+    def coef(self) -> Any:
+        """A Series; for K classes, a frame with a column for each level but the reference."""
+        return self._like_coef(self._fit.coef, "coef")
+
+    @property
+    def se(self) -> Any:
+        """Standard errors, labelled like `coef`."""
+        return self._like_coef(self._fit.se, "se")
+
+    @property
+    def pvalues(self) -> Any:
+        """Two-sided p-values: from Student's t if the dispersion was estimated, else normal."""
+        return self._like_coef(self._fit.pvalues, "pvalue")
+
+    @property
+    def aliased(self) -> Any:
+        """For each coefficient, whether its column depends on those before it."""
+        return self._like_coef(np.broadcast_to(self._fit.aliased, self._fit.coef.shape[::-1]).T, "aliased")
+
+    @property
+    def slopes(self) -> Any:
+        """The coefficients without the intercept."""
+        return self.coef.iloc[int(self._design.intercept) :]
+
+    @property
+    def intercept(self) -> Any:
+        """The intercept, or 0 if the model has none."""
+        return self.coef.iloc[: int(self._design.intercept)].sum(skipna=False)
+
+    @property
+    @in_float64
+    def cov(self) -> Any:
+        """The covariance of `coef`; for K classes, labelled by column and level."""
+        return self._square(self._fit.cov)
+
+    @in_float64
+    def conf_int(self, level: float = 0.95) -> Any:
+        """Return Wald intervals, in the columns 'lower' and 'upper'."""
+        ends = np.array(self._fit.widened(read_level(level)).conf_int(level))
+        return pandas().DataFrame(ends.reshape(-1, 2), self._terms(), _ENDS)
+
+    @in_float64
+    def sample_coef(self, key: jax.Array, shape: int | tuple[int, ...] = ()) -> Any:
+        """Draw from the normal with mean `coef` and covariance `cov`.
+
+        One draw is labelled like `coef`. Draws along one axis are the rows of a frame, or for K classes, as
+        along more axes, a NumPy array.
+        """
+        draws = np.array(self._fit.sample_coef(key, shape))
+        if draws.ndim == self._fit.coef.ndim:
+            return self._like_coef(draws, "coef")
+        return pandas().DataFrame(draws, columns=self._terms()) if draws.ndim == 2 else draws
+
+    @in_float64
+    def predict(self, frame: Any, kind: str = "mean", **arguments: Any) -> Any:
+        """Return each row's 'mean' (a count for `Binomial`), its predictor ('link') or its θ ('natural')."""
+        check_choice("kind", kind, ("mean", "link", "natural"))
+        needs = ["trials"] * (kind == "mean") + ["weights"] * (kind == "natural" and self._response.dispersed)
+        rows, inputs = self._read(frame, arguments, needs)
+        with rows.labelling_warnings():
+            result = _call(self._fit.predict, rows, inputs, kind=kind)
+        return jax.tree.map(lambda part: self._by_row(rows, part, kind, kind == "link"), result)
+
+    @in_float64
+    def interval(self, frame: Any, level: float = 0.95, kind: str = "mean", **arguments: Any) -> Any:
+        """Return confidence intervals for `predict`, in the columns 'lower' and 'upper'."""
+        check_choice("kind", kind, ("mean", "link"))
+        fit, pd = self._fit.widened(read_level(level)), pandas()
+        rows, inputs = self._read(frame, arguments, ["trials"] * (kind == "mean"))
+        with rows.labelling_warnings():
+            ends = rows.spread(_call(fit.interval, rows, inputs, level=level, kind=kind))
+        columns = (
+            _ENDS if ends.ndim == 2 else pd.MultiIndex.from_product([self._entries(kind == "link"), _ENDS])
+        )
+        return pd.DataFrame(ends.reshape(len(ends), len(columns)), rows.whole.index, columns)
+
+    @in_float64
+    def log_prob(self, frame: Any, y: Any = None, **arguments: Any) -> Any:
+        """Return log p(y) for each row. y comes from the frame unless it is given."""
+        needs = ["y", "trials"] + ["weights"] * self._response.dispersed
+        rows, inputs = self._read(frame, arguments, needs, y)
+        return self._by_row(rows, _call(self._fit.log_prob, rows, inputs), "log_prob")
+
+    @in_float64
+    def residuals(self, frame: Any, y: Any = None, kind: str | None = None, **arguments: Any) -> Any:
+        """Return residuals of kind 'deviance' (the default), 'pearson', 'response' or 'working'."""
+        y, kind = _read_kind(frame, y, kind, _RESIDUALS)
+        needs = ["y", "trials"] + ["weights"] * (kind in ("deviance", "pearson"))
+        rows, inputs = self._read(frame, arguments, needs, y)
+        return self._by_row(
+            rows, _call(self._fit.residuals, rows, inputs, kind=kind), kind, kind == "working"
+        )
+
+    @in_float64
+    def influence(self, frame: Any, y: Any = None, **arguments: Any) -> Influence:
+        """Return `.hat`, `.cooks_distance` and `.loo_log_prob` for rows that the fit was given."""
+        rows, inputs = self._read(frame, arguments, ["y", "trials", "weights"], y)
+        found = _call(self._fit.influence, rows, inputs)
+        return Influence(*(self._by_row(rows, part, name) for name, part in found._asdict().items()))
+
+    @in_float64
+    def robust_cov(
+        self,
+        frame: Any,
+        y: Any = None,
+        kind: str | None = None,
+        cluster: Any = None,
+        *,
+        bread: str = "expected",
+        **arguments: Any,
+    ) -> Any:
+        """Return a covariance from all the fit's rows: 'HC0' (the default) to 'HC3', or 'observed'.
+
+        `cluster` is a column's name, or a label for each row. `bread` is as in `GLMFit.robust_cov`.
+        """
+        y, kind = _read_kind(frame, y, kind, _COVARIANCES)
+        rows, inputs = self._read(frame, arguments, ["y", "trials", *WEIGHTS], y)
+        if rows.count != self._count:
+            raise ValueError(
+                f"The fit used {self._count:,} rows, but this frame has {rows.count:,} that can be used. "
+                "Pass the frame that was fitted."
+            )
+        labels = None if cluster is None else read_argument(rows.whole, "cluster", cluster, True)[rows.used]
+        for row in np.argwhere(np.asarray(labels.isna()))[:1, 0] if labels is not None else ():
+            raise ValueError(
+                f"{describe('cluster', cluster)} has a missing value (NaN) in {rows.row(row)}, which the fit "
+                "used. Give the row a label, or refit without it."
+            )
+        return self._square(_call(self._fit.robust_cov, rows, inputs, kind=kind, cluster=labels, bread=bread))
+
+    @in_float64
+    def table(self, adjust: str | None = "bh") -> Any:
+        """Return a data frame with a row for each coefficient."""
+        return self._for_printing().table(adjust)
+
+    @in_float64
+    def summary(self) -> Text:
+        """Return the formula, the coefficient table and the measures of fit as text."""
+        lines = [f"Formula: {self.formula}"]
+        if self.levels:
+            modelled = f"; the mean is the chance of {self.levels[1]}" * (not self._response.coef_shape)
+            lines.append(f"Reference level of the response: {self.levels[0]}{modelled}")
+        lines += [f"{k.capitalize()}: {v}" for k, v in self._sources.items() if v is not None]
+        if self.dropped:
+            lines.append(f"{self.dropped:,} row{'s' * (self.dropped > 1)} dropped for missing values")
+        return Text("\n".join([*lines, self._for_printing().summary()]))
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+    @property
+    def _response(self) -> Response:
+        return self._fit._model.response(self.family)
+
+    def _for_printing(self) -> HostFit:
+        levels = tuple(map(str, self._entries())) if self._response.coef_shape else None
+        return dataclasses.replace(self._fit, _levels=levels)
+
+    @in_float64
+    def _entries(self, free: bool = False) -> Any:
+        """Label the entries of a vector statistic: all, or the `free` ones, which have coefficients."""
+        size, levels = self._response.base.layout.sizes[0], self._outcome.levels
+        # A user's family may leave the reference class out of its statistic.
+        labels = pandas().Index(self._outcome.encoding.names) if levels is None else levels[-size:]
+        labels = labels if len(labels) == size else pandas().RangeIndex(size)
+        return labels[self._response.entries] if free else labels
+
+    def _terms(self) -> Any:
+        pd, columns = pandas(), list(self.columns)
+        several = self._fit.coef.ndim > 1
+        return pd.MultiIndex.from_product([columns, self._entries(True)]) if several else pd.Index(columns)
+
+    def _like_coef(self, values: Any, name: str) -> Any:
+        pd, columns, values = pandas(), list(self.columns), np.array(values)
+        if values.ndim == 1:
+            return pd.Series(values, columns, name=name)
+        return pd.DataFrame(values, columns, self._entries(True))
+
+    def _square(self, matrix: Any) -> Any:
+        return pandas().DataFrame(np.array(matrix), self._terms(), self._terms())
+
+    def _by_row(self, rows: Rows, values: np.ndarray, name: str, free: bool = False) -> Any:
+        pd, values = pandas(), rows.spread(values)
+        if values.ndim == 1:
+            return pd.Series(values, rows.whole.index, name=name)
+        if values.ndim > 2:
+            return values
+        labels = self._entries(free)
+        return pd.DataFrame(values, rows.whole.index, labels if len(labels) == values.shape[1] else None)
+
+    def _read(
+        self, frame: Any, arguments: dict[str, Any], needs: Collection[str], y: Any = None
+    ) -> tuple[Rows, dict[str, Any]]:
+        """Return the usable rows and their arrays: X, the offset and what `needs` names."""
+        if unknown := set(arguments) - set(_ARGUMENTS):
+            raise TypeError(f"{min(unknown)!r} is no argument. Those for rows are {', '.join(_ARGUMENTS)}.")
+        frame, given = read_frame(frame), {"y": y}
+        for name in (name for name in _ARGUMENTS if name in ("offset", "exposure", *needs)):
+            given[name] = self._sources.get(name) if arguments.get(name) is None else arguments[name]
+            if given[name] is None and name in self._sources:
+                raise ValueError(
+                    f"The fit took {name} as an array, and it changes this result. Pass {name}= for these "
+                    f"rows, or {name}={int(name != 'offset')} for none."
+                )
+        if given["exposure"] is not None and "exposure" not in self._sources:
+            check_link(self._response, self.link)
+        left, totals = self._outcome.encoding.columns, self._outcome.totals and "trials" in needs
+        if "y" not in needs and totals and given["trials"] is None and not set(left) <= set(frame.columns):
+            raise ValueError(
+                f"The mean is a count, out of the total of the columns {', '.join(map(repr, left))}. "
+                "Add them to the frame, or pass trials=1 for the probability."
+            )
+        reads_left = "y" in needs or (totals and given["trials"] is None)
+        columns = self._design.columns + (left if reads_left and y is None else ())
+        rows = Rows.select(frame, columns, given, self.missing)
+        inputs = {"X": self._design.apply(rows)} | (self._outcome.read(rows) if reads_left else {})
+        return rows, {k: v for k, v in (inputs | as_offset(rows)).items() if k != "y" or k in needs}
+
+
+def _call(method: Callable[..., Any], rows: Rows, inputs: dict[str, Any], **options: Any) -> Any:
+    """Run one of the array fit's methods. With no rows, only the shape of its result is found."""
+    if rows.count:
+        with rows.labelling_errors():
+            return to_numpy(method(**inputs, **options))
+    one_row = {name: np.ones((1, *value.shape[1:])) for name, value in inputs.items()}
+    shapes = jax.eval_shape(lambda inputs: method(**inputs, **options), one_row)
+    return jax.tree.map(lambda part: np.empty((0, *part.shape[1:])), shapes)
+
+
+def _read_kind(frame: Any, y: Any, kind: str | None, kinds: tuple[str, ...]) -> tuple[Any, str]:
+    """Let the kind stand in y's place, since the frame holds the response. The first is the default."""
+    if isinstance(y, str) and kind is None and (y in kinds or y not in read_frame(frame).columns):
+        y, kind = None, y
+    kind = kinds[0] if kind is None else kind
+    check_choice("kind", kind, kinds)
+    return y, kind
