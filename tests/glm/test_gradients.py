@@ -46,6 +46,25 @@ def test_against_finite_differences(model, inputs):
     close(jax.jit(jax.jacrev(function))(point), finite_differences(function, point), rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize(
+    ("family", "y", "options"),
+    [
+        (F.Gamma(), POSITIVES, {"link": "log"}),
+        (F.NegativeBinomial(), np.array([0, 9, 1, 14, 2, 0, 30, 5]), {}),
+        (F.Poisson(), COUNTS[0], {"l1": np.array([0.1, 50]), "solver": "newton-cg"}),
+        (F.Bernoulli(), X[:, 0] > 0, {"firth": True}),
+    ],
+    ids=["link", "shape", "l1", "firth"],
+)
+def test_the_observed_hessian_of_every_objective(family, y, options):
+    def function(v):
+        fit = ef.glm.fit(family, X, y, weights=v[1:], l2=v[0], **options)
+        return ravel_pytree((fit.coef, fit.loglik, fit.family.hyper, () if "l1" in options else fit.se))[0]
+
+    point, function = np.r_[0.5, ROWS["weights"]], jax.jit(function)
+    close(jax.jit(jax.jacrev(function))(point), finite_differences(function, point), rtol=1e-5, atol=1e-7)
+
+
 def test_second_derivatives():
     def loss(v):
         fits = ef.glm.fit_many(users.poisson, X * v[1], COUNTS, l2=v[0], batch_size=2)

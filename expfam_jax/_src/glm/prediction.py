@@ -15,6 +15,7 @@ from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.rows import Cases, over_rows
 from expfam_jax._src.glm.wald import critical_value, read_level
 from expfam_jax._src.regression.response import Response
+from expfam_jax._src.regression.sparse import SparseMatrix
 from expfam_jax._src.solve.status import warn
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ def _with_warning(fit: "GLMFit", result: Any, outside: Array) -> Any:
 
 def _with_offset(cases: Cases) -> Array:
     eta, offset = cases.predictors(), cases.data.offset
+    if isinstance(X := cases.data.X[0], SparseMatrix):
+        eta = jnp.where(X.usable[:, None], eta, jnp.nan)
     return eta if offset is None else eta.at[:, : cases.response.width].add(offset.reshape(len(eta), -1))
 
 

@@ -51,7 +51,7 @@ def _covariance(cases: Cases, codes: Array | None, kind: str, groups: int, bread
     _, slopes, expected = likelihood.expand(eta, observed=False)
 
     root: Any = fit._root
-    outer = root
+    outer, nobs = root, fit.nobs.astype(eta.dtype)
     if "observed" in (kind, bread):
         excess = _total(cases, _quadratic, likelihood.expand(eta).hessian - expected)
         outer = root @ inverse_and_logdet(jnp.eye(len(excess), dtype=eta.dtype) + excess)[0]
@@ -59,11 +59,11 @@ def _covariance(cases: Cases, codes: Array | None, kind: str, groups: int, bread
         return fit._over_coefficients(fit.dispersion * outer @ root.T), valid
     if codes is None:
         meat = _by_row(cases, likelihood, slopes, expected, _POWERS[kind])
-        meat *= fit.nobs / fit.df_resid if kind == "HC1" else 1
+        meat *= nobs / fit.df_resid if kind == "HC1" else 1
     else:
         meat = _by_cluster(cases, likelihood, slopes, expected, codes, groups, _POWERS[kind])
-        meat *= (fit.nobs - 1) / fit.df_resid if kind == "HC1" else 1
-    return fit._over_coefficients((outer @ meat @ outer.T).astype(eta.dtype)), valid
+        meat *= (nobs - 1) / fit.df_resid if kind == "HC1" else 1
+    return fit._over_coefficients(outer @ meat @ outer.T), valid
 
 
 def _total(cases: Cases, function: Any, *values: Array) -> Any:

@@ -118,7 +118,8 @@ def predictor_near(form: Form, link: Link, mean: Array) -> Array:
     # At a pole the gap changes sign too, but by more.
     crosses = (jnp.sign(gaps[:-1]) * jnp.sign(gaps[1:]) <= 0) & (gaps[:-1] != gaps[1:])
     jumps = jnp.minimum(jnp.abs(gaps[:-1] - gaps[1:]), jnp.finfo(mean.dtype).max)
-    first = jnp.argmin(jnp.where(crosses, jumps, jnp.inf), axis=0)
+    # A link such as η² has two answers, of which users mean the positive one.
+    first = len(jumps) - 1 - jnp.argmin(jnp.where(crosses, jumps, jnp.inf)[::-1], axis=0)
     rising = jnp.take_along_axis(gaps[:-1] < gaps[1:], first[None], axis=0)[0]
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
