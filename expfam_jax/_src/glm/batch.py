@@ -26,6 +26,7 @@ from expfam_jax._src.special.matrices import LARGEST_SWEEP, factorise
 # Entries in one of a block's arrays.
 _CPU_BLOCK = 2**17
 _ACCELERATOR_BLOCK = 2**25
+_MOST_SORTED = 64
 _KEPT_VECTORS = 16
 _LARGEST_PAIRS = 2**23
 # Below this many entries in all the models' designs, a shared design saves less than it takes to compile.
@@ -78,7 +79,7 @@ def estimate_many(
                 progress.tick("models", len(own.y), len(block.y))
             return function(block, *columns)
 
-        fits = map_blocks(one_block, own, batch_size)
+        fits = _in_like_blocks(one_block, own, batch_size)
         if plan.progress:
             progress.finish("models", fits.steps)
         return fits
@@ -94,6 +95,20 @@ def estimate_many(
         fit_weighted_block if own_weights else fit_block,
         columns if plan.matrix_free else _with_pairs(columns),
     )
+
+
+def _in_like_blocks(function: Callable[[Data], GLMFit], own: Data, size: int) -> GLMFit:
+    """Map over blocks of models. A block takes as many steps as its slowest model.
+
+    Small models differ most in that, and mainly by how large their responses are, so they are sorted first.
+    """
+    if len(own.y) <= size or own.y[0].size > _MOST_SORTED or own.X is not None:
+        return map_blocks(function, own, size)
+    totals = jnp.sum(lax.stop_gradient(own.y).reshape(len(own.y), -1), axis=1, dtype=jnp.float32)
+    order = jnp.argsort(totals)
+    fits = map_blocks(function, jax.tree.map(lambda leaf: leaf[order], own), size)
+    places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+    return jax.tree.map(lambda leaf: leaf[places], fits)
 
 
 def _with_pairs(columns: Columns) -> Columns:

@@ -42,7 +42,7 @@ def standardise(
     An unpenalised column is aliased if it is constant or, with `compare`, if it depends on those before it.
     """
     sparse = isinstance(X, SparseMatrix)
-    usable = jnp.asarray(X.usable) if sparse else jnp.all(jnp.isfinite(X), axis=1)
+    usable = X.usable if sparse else jnp.all(jnp.isfinite(X), axis=1)
     share, total = row_shares(usable, weights, l2.dtype)
     if sparse:
         mean, square = (X.transposed_times(share[:, None], squared)[:, 0] for squared in (False, True))

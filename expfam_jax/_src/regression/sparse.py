@@ -47,12 +47,16 @@ class SparseMatrix:
                 padded.reshape(-1)[: matrix.nnz] = entries[: matrix.nnz]
             return padded
 
-        rows = chunked(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths), np.int32)
+        # Each array goes to the device as soon as it is made, so that the host holds one at a time.
         values, usable = chunked(matrix.data, dtype), np.ones(len(lengths), bool)
-        broken = ~np.isfinite(values)
-        usable[rows[broken]], values[broken] = False, 0
-        parts = rows, chunked(matrix.indices, np.int32), values, matrix.indptr.astype(np.int32), usable
-        return cls(*parts, matrix.shape, min(_power_of_two(lengths.max(initial=0)), matrix.shape[1]))
+        broken = np.flatnonzero(~np.isfinite(values))
+        usable[np.searchsorted(matrix.indptr, broken, "right") - 1], values.flat[broken] = False, 0
+        stored = _put(values)
+        del values
+        rows = _put(chunked(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths), np.int32))
+        parts = rows, _put(chunked(matrix.indices, np.int32)), stored, _put(matrix.indptr.astype(np.int32))
+        longest = min(_power_of_two(lengths.max(initial=0)), max(matrix.shape[1], 1))
+        return cls(*parts, _put(usable), matrix.shape, longest)
 
     def fold(self, add: Callable[..., Any], total: Any) -> Any:
         """Pass `add(total, rows, columns, values)` over the chunks."""
@@ -85,19 +89,18 @@ class SparseMatrix:
             first = index // self.longest * chunk + jnp.arange(chunk)
             second = first + index % self.longest
             row, left, value = (part[first] for part in flat)
-            paired = second < jnp.asarray(self.starts)[row + 1]
+            paired = second < self.starts[row + 1]
             right, other = (jnp.where(paired, part.at[second].get(mode="clip"), 0) for part in flat[1:])
             terms = _product(jnp.where(second == first, other / 2, other), _product(value, weights[row]))
             return total.at[left, right].add(terms, **_TRUSTED), None
 
-        flat = jax.tree.map(jnp.asarray, flat)
         total = jnp.zeros((size, size, weights.shape[1]), weights.dtype)
         upper = lax.scan(add, total, jnp.arange(len(self.values) * self.longest))[0]
         return upper + upper.transpose(1, 0, 2)
 
     def take(self, chosen: Array) -> "SparseMatrix":
         """Return the matrix of these rows."""
-        starts, usable = jnp.asarray(self.starts), jnp.asarray(self.usable)[chosen]
+        starts, usable = self.starts, self.usable[chosen]
         places = starts[chosen][:, None] + jnp.arange(self.longest)[None]
         present = (places < starts[chosen + 1][:, None]).reshape(1, -1)
         columns, values = (
@@ -109,6 +112,11 @@ class SparseMatrix:
             jnp.arange(len(chosen) + 1) * self.longest,
         )
         return SparseMatrix(rows, columns, values, starts, usable, (len(chosen), self.shape[1]), self.longest)
+
+
+def _put(array: np.ndarray) -> Array:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(array).block_until_ready()
 
 
 def _power_of_two(count: int) -> int:

@@ -202,12 +202,12 @@ def _conclude(joint: Joint, best: _Attempt) -> Found:
 
     def visit(place: Array) -> tuple[Array, Array]:
         point = charted.solve(best.profile.point, place)
-        return point, charted.loss(point, place)
+        # Far out the loss may be mostly rounding, which a few close visits reveal.
+        shifts = epsilon(place) ** 0.5 * jnp.arange(_VISITS, dtype=place.dtype)
+        return point, lax.map(lambda shift: charted.loss(point, place + shift), shifts)
 
-    # Far out the loss may be mostly rounding, which a few close visits reveal.
-    shifts = epsilon(moves) ** 0.5 * jnp.arange(_VISITS, dtype=moves.dtype)[:, None, None]
-    points, values = lax.map(visit, (best.place[None, None] + moves[None] + shifts).reshape(-1, len(level)))
-    values = values.reshape(_VISITS, -1)
+    points, values = lax.map(visit, best.place[None] + moves)
+    values = values.T
     least, values = jnp.min(values, axis=0) - 3 * jnp.ptp(values, axis=0), values[0]
     rises = (least[1:] - values[0]).reshape(2, -1) > epsilon(values) ** 0.25
     between = level & rises[0] & rises[1]
