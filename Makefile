@@ -26,6 +26,8 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python bench/batch_glm.py
 	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/pasilla.py
+	$(BIN)/python bench/pasilla_negative_binomial.py
+	$(BIN)/python bench/sparse_lasso.py
 	$(BIN)/python bench/gamma_mle.py
 	$(BIN)/python bench/summary_memory.py
 

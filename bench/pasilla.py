@@ -13,13 +13,20 @@ import expfam_jax as ef
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
-def main(folder):
+def read(folder):
+    """Return the counts, which samples were treated and each sample's total; or None."""
     if not (folder / "pasilla_counts.tsv.gz").exists():
         print(f"Skipped: {folder} has no pasilla_counts.tsv.gz. Pass the folder that does.")
-        return
+        return None
     Y = pd.read_csv(folder / "pasilla_counts.tsv.gz", sep="\t", index_col=0).to_numpy()
     treated = (pd.read_csv(folder / "pasilla_samples.csv")["condition"] == "treated").to_numpy()
-    depth = Y.sum(axis=0)
+    return Y, treated, Y.sum(axis=0)
+
+
+def main(folder):
+    if (data := read(folder)) is None:
+        return
+    Y, treated, depth = data
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ef.ConvergenceWarning)

@@ -52,7 +52,9 @@ def measure(program, repeats):
         start = time.perf_counter()
         intercept, slopes = program(X, y)
         seconds.append(time.perf_counter() - start)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        peaks.append(
+            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        )
     eta = intercept + X @ slopes
     pull = X.T @ (y - expit(eta))
     residual = np.max(np.where(slopes == 0, np.abs(pull) - L1, np.abs(pull - L1 * np.sign(slopes))))
