@@ -43,7 +43,7 @@ def scikit_learn(X, y):
 
 
 def measure(program, repeats):
-    """Return the seconds of each call, the peak memory after the first, the objective and the KKT residual."""
+    """Return each call's seconds, the first's peak memory, the objective, its KKT residual and support."""
     import resource
 
     warnings.simplefilter("ignore", FutureWarning)
@@ -69,8 +69,8 @@ def main():
             seconds, peak, objective, residual, nonzero = pool.submit(measure, program, repeats).result()
         objectives.append(objective)
         print(
-            f"{program.__name__:13} {seconds[-1]:5.1f} s, first call {seconds[0]:5.1f} s, peak {peak / 1e9:.2f} GB; "
-            f"objective {objective:.4f}, KKT residual {residual:.0e}, {nonzero:,} slopes",
+            f"{program.__name__:13} {seconds[-1]:5.1f} s, first call {seconds[0]:5.1f} s, "
+            f"peak {peak / 1e9:.2f} GB; objective {objective:.4f}, KKT {residual:.0e}, {nonzero:,} slopes",
             flush=True,
         )
     assert objectives[0] <= min(objectives) + 1e-4

@@ -133,12 +133,13 @@ def has_no_mle(kind, X, y):
     ("kind", "family"),
     [("binary", F.Bernoulli()), ("binary", users.naive_bernoulli), ("counts", users.poisson)],
 )
-def test_no_mle_agrees_with_a_linear_program(kind, family):
-    rng, shape = np.random.default_rng(1), (400, 14, 3)
-    designs = np.where(rng.random((400, 1, 3)) < 0.4, rng.random(shape) < 0.25, rng.normal(size=shape))
-    eta = (designs @ rng.normal(size=(400, 3, 1)))[..., 0]
+@pytest.mark.parametrize("models", [400, 5000])
+def test_no_mle_agrees_with_a_linear_program(kind, family, models):
+    rng, shape = np.random.default_rng(1), (models, 14, 3)
+    designs = np.where(rng.random((models, 1, 3)) < 0.4, rng.random(shape) < 0.25, rng.normal(size=shape))
+    eta = (designs @ rng.normal(size=(models, 3, 1)))[..., 0]
     y = rng.logistic(eta) > 0 if kind == "binary" else rng.poisson(np.exp(eta - 1))
     status = jax.jit(lambda X, Y: ef.glm.fit_many(family, X, Y).status)(designs, y)
     expected = np.array([has_no_mle(kind, *pair) for pair in zip(designs, y, strict=True)])
-    assert 50 < expected.sum() < 350
+    assert 0.125 < expected.mean() < 0.875
     close(status, flat(np.where(expected, ef.Status.NO_MLE, ef.Status.CONVERGED)))

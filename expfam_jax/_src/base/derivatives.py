@@ -9,7 +9,7 @@ from jax import Array
 
 
 def with_jacobian(function: Callable[[Array], Any]) -> Callable[[Array], tuple[Any, Any]]:
-    """Return point → (value, Jacobian) for a function of a vector. The Jacobian's last axis is the vector's."""
+    """Return point → (value, Jacobian) for a function of a vector, whose axis comes last in the Jacobian."""
 
     def both(point: Array) -> tuple[Any, Any]:
         if len(point) == 1:

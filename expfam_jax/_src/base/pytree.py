@@ -8,7 +8,7 @@ import jax
 _Class = TypeVar("_Class", bound=type)
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Mark a field as structure: it is hashable, and a new value recompiles."""
     return dataclasses.field(default=default, metadata={"static": True})
 

@@ -19,8 +19,8 @@ from expfam_jax._src.families.draws import as_positive, gamma_factors
 from expfam_jax._src.families.ranges import is_positive
 from expfam_jax._src.solve.implicit import implicit
 from expfam_jax._src.solve.newton import Expansion, newton
-from expfam_jax._src.solve.steps import Problem
 from expfam_jax._src.solve.status import is_converged
+from expfam_jax._src.solve.steps import Problem
 from expfam_jax._src.special.matrices import (
     factorise,
     inverse_and_logdet,

@@ -35,15 +35,15 @@ def report(inputs: Inputs, fit: GLMFit, moving: Array) -> None:
 def _cause(inputs: Inputs, fit: GLMFit, speed: np.ndarray) -> str:
     if not speed.any() and inputs.response.link is not None:
         return (
-            f"under the {fit.link} link the likelihood is highest where some row's mean is on the edge of its "
-            "range, such as 0 or 1. The coefficients are near that point, but have no standard errors. "
+            f"under the {fit.link} link the likelihood is highest where some row's mean is on the edge of "
+            "its range, such as 0 or 1. The coefficients are near that point, but have no standard errors. "
             "Use a link that keeps every mean inside the range, such as link='natural'"
         )
     slopes = (speed > 1e-3 * speed.max()) & (np.array(_labels(fit)) != "Intercept")
     if slopes.any():
         return (
             f"the fit keeps improving as the coefficients of {_name(fit, slopes)} grow, as when classes are "
-            "separated or a group's counts are all 0. Pass l2=... or firth=True, or merge or drop those columns"
+            "separated or a group's counts are all 0. Pass l2=... or firth=True, or drop those columns"
         )
     return (
         "y is on the edge of its range in every row, as when all values are 0 or a class never occurs. "
@@ -80,8 +80,8 @@ def report_path(inputs: Inputs, fits: GLMFit, folds: Array) -> None:
     if (failed := ~is_converged(status)).any():
         warn(
             f"{failed.sum():,} of the {failed.size:,} fits on the path and its folds did not converge "
-            f"({tally(status[failed])}), first at penalty {np.argmax(failed.any(axis=0))}. There cv_loss is NaN. "
-            "Use larger penalties, or folds that each leave every class and group some rows."
+            f"({tally(status[failed])}), first at penalty {np.argmax(failed.any(axis=0))}. "
+            "There cv_loss is NaN. Use larger penalties, or folds that leave every class and group some rows."
         )
     else:
         _warn_of_aliasing(inputs, fits)
@@ -96,7 +96,10 @@ def _explain_invalid(inputs: Inputs, lane: int) -> str:
 
 def _advice(status: Status, inputs: Inputs, fit: GLMFit) -> str:
     if status == Status.NO_MLE:
-        return "No maximum-likelihood estimate exists: classes are separated or a group is all 0. Try l2=... or firth=True."
+        return (
+            "No maximum-likelihood estimate exists: classes are separated, a group is all 0, or a mean is on "
+            "the edge of its range. Try l2=... or firth=True."
+        )
     offset = " Check that the offset is on the link's scale." * ("offset" in inputs.model.used)
     if inputs.model.estimate and int(fit.steps) > int(inputs.settings.max_steps) * (
         status == Status.MAX_STEPS
@@ -119,7 +122,7 @@ def _warn_of_aliasing(inputs: Inputs, fit: GLMFit) -> None:
         where = f" in {aliased.any(axis=1).sum():,} of {len(aliased):,} models" if aliased.ndim > 1 else ""
         warn(
             f"Aliased{where}: {_name(fit, np.atleast_2d(aliased).sum(axis=0))}. Such a column depends on "
-            f"those before it, to within rounding in {inputs.settings.dispersion.dtype}, so it gets coefficient 0 "
+            f"those before it, to within rounding in {fit.dispersion.dtype}, so it gets coefficient 0 "
             "and standard error NaN. Drop it, or centre it if its values are large and vary little.",
             AliasingWarning,
         )

@@ -116,7 +116,7 @@ def _influence(cases: Cases) -> tuple[Influence, Array]:
     def block(rows: tuple[Array, Array, Array]) -> Any:
         return jax.vmap(one)(rows[0], rows[1], cases.loadings(rows[2]))
 
-    rows = slopes, informations, jnp.arange(cases.count)
+    rows = slopes, informations, jnp.arange(cases.rows)
     limit = cases.block_rows() if eta.shape[1] == 1 else min(cases.block_rows(), FACTORISATION_BLOCK)
     hat, distance, shift = map_blocks(block, rows, limit)
     found = Influence(

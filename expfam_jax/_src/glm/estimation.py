@@ -58,7 +58,8 @@ def estimate(
         start = jnp.where(jnp.all(jnp.isfinite(warm)), columns.blocks[0].from_user(warm), start)
     tick = functools.partial(progress.tick, "steps") if plan.progress else None
     limits = Limits(settings.max_steps, settings.tol, valid, plan.first, tick)
-    hyper_se, smooth = {}, jnp.array(True)
+    hyper_se: dict[str, Array] = {}
+    smooth = jnp.array(True)
     if model.estimate:
         solution, objective, hyper_se, smooth = estimate_jointly(
             model, objective, data.y, settings.dispersion, start, limits

@@ -62,7 +62,7 @@ def fit(
 
     Args:
         family: any `ef.Family`.
-        X: (n, p), dense or SciPy sparse, or (n,) for one column. A data frame's column names label the results.
+        X: (n, p), dense or SciPy sparse, or (n,) for one column. A frame's column names label the results.
         y: (n, *event_shape).
         link: 'natural', 'identity', 'log', 'logit', 'probit', 'cloglog', 'loglog', 'cauchit', 'inverse',
             'inverse_squared', 'sqrt', 'softplus' or an `ef.glm.Link`. None is the family's default.

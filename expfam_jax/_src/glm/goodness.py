@@ -36,7 +36,7 @@ class Goodness(NamedTuple):
 def measure(
     model: Model, held: Likelihood, z: Array, null: Array, y: Array, given: Array, df_resid: Array
 ) -> Goodness:
-    """Measure the fit `z` and the null model, under a likelihood with no link. `given` is a fixed dispersion."""
+    """Measure the fit `z` and the null model. `held` has no link, and `given` is a fixed dispersion."""
     response, nobs = held.response, jnp.sum(held.copies())
     if model.natural:
         # With every parameter free, one row's likelihood has no maximum.

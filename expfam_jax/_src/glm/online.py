@@ -35,9 +35,8 @@ def step(
 ) -> Array:
     """Return coef + rate × the score of one row, or the summed score of several. It works inside `lax.scan`.
 
-    If `coef` has one row more than x has columns, that first row is an intercept. A step that would take these
-    rows outside the family's domain is halved until it does not. Any natural parameters beyond the first
-    statistic's must be fixed by the family, as a dispersion of 1 fixes those of `Normal()`.
+    If `coef` has one row more than x has columns, that first row is an intercept. A step that would take
+    these rows outside the family's domain is halved until it does not. A dispersion is taken as 1.
 
     >>> print(ef.glm.step(ef.families.Poisson(), [0.0, 0.0], [2.0], 4, rate=0.1).round(8))
     [0.3 0.6]
@@ -50,23 +49,27 @@ def step(
     response = model.response(family)
     if response.size > response.width:
         raise ValueError(f"{form.definition.label} has shared parameters, which coef does not hold. Use fit.")
-    coef, X, y, rate = (
+    numbers: list[Any] = [
         as_numbers(v, name) for name, v in {"coef": coef, "x": x, "y": y, "rate": rate}.items()
-    )
-    dtype = float_type(coef, X, y)
-    coef, X, y, rate = cast((coef, X, y, rate), dtype)
-    if single := y.ndim == len(family.event_shape):
+    ]
+    dtype = float_type(numbers[:3])
+    coef, X, y, rate = cast(numbers, dtype)
+    if y.ndim == len(family.event_shape):
         X, y = X.reshape(1, -1) if X.ndim < 2 else X, y[None]
-        offset = None if offset is None else cast(as_numbers(offset, "offset"), dtype)
-        offset = offset[None] if offset is not None and offset.ndim else offset
-    rows = len(read_observations(form, y, "y"))
-    X = X[:, None] if X.ndim == 1 and not single else X
-    allowed = [(X.shape[-1] + extra, *response.coef_shape) for extra in (0, 1)] if X.ndim else []
-    if X.shape[:-1] != (rows,) or coef.shape not in allowed or rate.shape not in ((), coef.shape):
-        raise ValueError(
-            f"x has shape {np.shape(x)}, y has {rows} rows, coef has shape {coef.shape} and rate {rate.shape}. "
-            "x needs a row for each y, coef a row for each column of x and perhaps an intercept, and rate one number."
+        offset = (
+            None
+            if offset is None
+            else jnp.broadcast_to(as_numbers(offset, "offset"), response.coef_shape)[None]
         )
+    rows, X = len(read_observations(form, y, "y")), X.reshape(-1, 1) if X.ndim < 2 else X
+    allowed = [(X.shape[-1] + extra, *response.coef_shape) for extra in (0, 1)]
+    if X.shape[:-1] != (rows,) or coef.shape not in allowed:
+        raise ValueError(
+            f"x has shape {np.shape(x)}, y has {rows} rows and coef has shape {coef.shape}. x needs a row "
+            "for each y, and coef a row for each column of x, after any intercept."
+        )
+    if rate.shape not in ((), coef.shape):
+        raise ValueError(f"rate has shape {rate.shape}, but must be one number, or be shaped like coef.")
     given = read_row_arguments(family, response, Data(X, y, weights, None, offset, trials), rows, None)
     own, data = separate({"X": ((X,), False), "y": (y, False)} | given, dtype)
     updated, valid = _step(model, cast(family, dtype), coef, data, rate)

@@ -47,7 +47,7 @@ class Path:
         return self.fits.coef
 
     def index(self, one_se: bool = False) -> Array:
-        """Return the place of the least `cv_loss` or, with `one_se`, the first within a standard error of it."""
+        """Return where `cv_loss` is least or, with `one_se`, first within a standard error of that."""
         if self.cv_loss is None or self.cv_se is None:
             raise ValueError("The path was not cross-validated. Pass folds=5, or choose by path.fits.bic.")
         loss = jnp.where(jnp.isnan(self.cv_loss) | ~self.fits.converged, jnp.inf, self.cv_loss)
@@ -121,7 +121,7 @@ def fit_path(
         penalties: the values of λ, or their number. They then fall from the least that makes every slope 0.
         min_ratio: the last of those over the first: 1e-4 by default, or 0.01 with more columns than rows.
         penalty_factors: a multiplier of λ for each column; 0 leaves it unpenalised.
-        folds: their number, or a label for each row, or None for no cross-validation. A fold's fit has λ scaled
+        folds: their number, or a label for each row, or None for no cross-validation. A fold's λ is scaled
             by its share of the weight. Its loss is the deviance if there is a dispersion, else −2 log p.
         key: the random key that deals rows into folds; a fixed one by default.
         **options: those of `fit`, without `l1`, `l2` and `init`.
@@ -134,7 +134,7 @@ def fit_path(
         raise ValueError(f"l1_ratio is {l1_ratio}, but must be one number from 0 to 1.")
     inputs = read(family, Data(X, y, weights, freq_weights, offset, trials), l1=1.0, **options)
     (rows, columns), dtype = inputs.shared.X[0].shape, inputs.settings.dispersion.dtype
-    factors = cast(as_numbers(penalty_factors, "penalty_factors"), dtype)
+    factors: Any = cast(as_numbers(penalty_factors, "penalty_factors"), dtype)
     if factors.shape not in [(), (columns,)] or not _holds(
         factors, lambda v: np.all((v >= 0) & (v < np.inf)) and v.any()
     ):

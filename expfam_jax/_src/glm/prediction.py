@@ -39,7 +39,7 @@ def _with_warning(fit: "GLMFit", result: Any, outside: Array) -> Any:
     if (known := concrete(outside)) is not None and known.any():
         warn(
             f"{known.sum():,} predictions are NaN, the first at row {np.argwhere(known)[0][-1]}: the "
-            f"predictor leaves the domain of {fit.family._form.definition.label}. Predict nearer to the data.",
+            f"predictor leaves the domain of {fit.family.name}. Predict nearer to the data.",
             RuntimeWarning,
         )
     return result
@@ -81,11 +81,11 @@ def _predict(cases: Cases, kind: str) -> tuple[Any, Array]:
             jnp.isfinite(eta)
         )
 
-    spread = jnp.broadcast_to(cases.fit.dispersion, cases.count) / (
+    spread = jnp.broadcast_to(cases.fit.dispersion, cases.rows) / (
         1 if data.weights is None else data.weights
     )
     rows = _with_offset(cases), data.trials, spread
-    return map_blocks(lambda block: jax.vmap(one_row)(*block), rows, response.form.block or cases.count)
+    return map_blocks(lambda block: jax.vmap(one_row)(*block), rows, response.form.block or cases.rows)
 
 
 def _interval(cases: Cases, level: Array, kind: str) -> tuple[Any, Array]:
@@ -121,5 +121,5 @@ def _interval(cases: Cases, level: Array, kind: str) -> tuple[Any, Array]:
         return jax.vmap(one_row)(rows[0], rows[1], cases.loadings(rows[2]))
 
     return map_blocks(
-        block, (_with_offset(cases), cases.data.trials, jnp.arange(cases.count)), cases.block_rows()
+        block, (_with_offset(cases), cases.data.trials, jnp.arange(cases.rows)), cases.block_rows()
     )

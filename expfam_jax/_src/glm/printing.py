@@ -65,9 +65,8 @@ def _coefficient_table(fit: "GLMFit") -> list[str]:
     notes = []
     if fit._selected:
         lines = [line for line in lines if line[2] != 0]
-        notes.append(
-            f"The l1 penalty holds {tests['coef'].size - len(lines):,} coefficients at 0, and rules out tests."
-        )
+        zeros = tests["coef"].size - len(lines)
+        notes.append(f"The l1 penalty holds {zeros:,} coefficients at 0, and rules out tests.")
     elif fit._root is None:
         notes.append("The model is too large for standard errors.")
     if len(lines) > _MOST_LINES:

@@ -46,7 +46,7 @@ class GLMFit(Estimate):
     loglik: Array
     """The log-likelihood with all constants and no penalty; a dispersion that was not given is at its MLE."""
     log_evidence: Array
-    """Laplace's approximation, under a normal prior of precision l2 / dispersion, which is flat where l2 is 0."""
+    """Laplace's approximation, under a normal prior of precision l2 / dispersion, flat where l2 is 0."""
     dispersion: Array
     aliased: Any
     """For each entry of `columns`, whether it depends on those before it."""
@@ -64,7 +64,7 @@ class GLMFit(Estimate):
     """Whether an l1 penalty chose the columns, after which the information describes no uncertainty."""
     _model: Model = static()
     _names: tuple[tuple[str, ...] | None, ...] | None = static()
-    _levels: tuple[str, ...] | None = static(None)
+    _levels: tuple[str, ...] | None = static(default=None)
 
     def _parameter_count(self) -> Array:
         dispersed = self._model.response(self.family).dispersed and self._model.dispersion != "fixed"
@@ -216,7 +216,7 @@ class GLMFit(Estimate):
         trials: Any = None,
         weights: Any = None,
     ) -> Any:
-        """Return confidence intervals for `predict`, of kind 'mean' or 'link'. The last axis holds the two ends.
+        """Return confidence intervals for `predict`, of kind 'mean' or 'link'. The last axis has the ends.
 
         A mean's interval is the predictor's, taken through the link. With several predictors in a row, as for
         K classes, it comes from the delta method.
@@ -240,7 +240,7 @@ class GLMFit(Estimate):
         trials: Any = None,
         weights: Any = None,
     ) -> Array:
-        """Return residuals of kind 'deviance', 'pearson', 'response' (y − mean) or 'working', as R defines them.
+        """Return residuals of kind 'deviance', 'pearson', 'response' (y − mean) or 'working', as in R.
 
         For a vector statistic, deviance residuals have no sign, and the others have an entry for each mean.
         """
@@ -288,7 +288,7 @@ class GLMFit(Estimate):
     def table(self, adjust: str | None = "bh") -> Any:
         """Return a data frame with a row for each model and coefficient.
 
-        In a batch, `adjusted_pvalue` allows for testing a coefficient in every model that has a p-value for it:
+        In a batch, `adjusted_pvalue` allows for testing a coefficient in all models that have its p-value:
         by 'bh' (Benjamini-Hochberg), 'by' (Benjamini-Yekutieli) or 'bonferroni'.
         """
         return printing.frame(self, adjust)

@@ -52,7 +52,7 @@ class Cases(NamedTuple):
         return self.fit._model.response(self.fit.family)
 
     @property
-    def count(self) -> int:
+    def rows(self) -> int:
         return self.data.X[0].shape[0]
 
     def predictors(self) -> Array:
@@ -61,7 +61,7 @@ class Cases(NamedTuple):
         return self.times(jnp.where(jnp.all(jnp.isfinite(point)), point, 0)[:, None])[..., 0]
 
     def times(self, matrix: Array, rows: Array | None = None) -> Array:
-        """Return the design of these rows times a matrix with a row for each parameter: (rows, k, columns)."""
+        """Return these rows' design times a matrix with a row for each parameter: (rows, k, columns)."""
         model, parts = self.fit._model, []
         for X, intercept, coef in zip(
             self.data.X, model.intercepts, model.as_parts(self.fit.coef), strict=True
@@ -87,7 +87,7 @@ class Cases(NamedTuple):
 
     def screened(self) -> tuple["Cases", Likelihood, Array]:
         """Return the cases with every entry of X finite, their likelihood, and whether all rows are good."""
-        X, usable = [], jnp.ones(self.count, bool)
+        X, usable = [], jnp.ones(self.rows, bool)
         for part in self.data.X:
             good = part.usable if isinstance(part, SparseMatrix) else jnp.all(jnp.isfinite(part), axis=1)
             X.append(part if isinstance(part, SparseMatrix) else jnp.where(good[:, None], part, 0))
@@ -137,7 +137,7 @@ def _read_designs(fit: "GLMFit", given: Data) -> tuple:
     model, count = fit._model, len(fit._model.intercepts)
     if model.natural and not (isinstance(given.X, tuple | list) and len(given.X) == count):
         raise ValueError(f"X must be a tuple of {count} designs, as in the call to fit_natural.")
-    found = []
+    found: list[Any] = []
     parts = (
         model.as_parts(given.X),
         model.as_parts(fit.aliased),

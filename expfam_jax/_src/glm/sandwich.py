@@ -37,15 +37,15 @@ def robust_cov(fit: "GLMFit", given: Data, kind: str, cluster: Any, bread: str) 
         size = fit._point.shape[-1]
         if groups * size ** (2 if _POWERS[kind] else 1) > _MOST_ENTRIES:
             raise ValueError(
-                f"{kind} over {groups:,} clusters and {size:,} coefficients needs more than {_MOST_ENTRIES:,} "
-                "numbers. Use kind='HC1', or fewer clusters."
+                f"{kind} over {groups:,} clusters and {size:,} coefficients needs more than "
+                f"{_MOST_ENTRIES:,} numbers. Use kind='HC1', or fewer clusters."
             )
     return over_rows(_covariance, fit, given, ROW_ARGUMENTS, codes, kind=kind, groups=groups, bread=bread)[0]
 
 
 def _covariance(cases: Cases, codes: Array | None, kind: str, groups: int, bread: str) -> tuple[Array, Array]:
-    if codes is not None and len(codes) != cases.count:
-        raise ValueError(f"cluster has {len(codes)} labels, but X has {cases.count} rows.")
+    if codes is not None and len(codes) != cases.rows:
+        raise ValueError(f"cluster has {len(codes)} labels, but X has {cases.rows} rows.")
     cases, likelihood, valid = cases.screened()
     fit, eta, likelihood = cases.fit, cases.predictors(), likelihood.keeping(likelihood.weights() > 0)
     _, slopes, expected = likelihood.expand(eta, observed=False)
@@ -76,7 +76,7 @@ def _total(cases: Cases, function: Any, *values: Array) -> Any:
         )
 
     limit = cases.block_rows() if cases.response.size == 1 else min(cases.block_rows(), FACTORISATION_BLOCK)
-    return reduce_blocks(part, (jnp.arange(cases.count), *values), limit)
+    return reduce_blocks(part, (jnp.arange(cases.rows), *values), limit)
 
 
 def _quadratic(loadings: Array, curvatures: Array) -> Array:

@@ -26,7 +26,7 @@ def covariance_root(
     """Return R, with RRᵀ the inverse information of the user's coefficients, and log det of the Hessian.
 
     A root keeps the digits of xᵀRRᵀx that a covariance would lose when x is far from the origin.
-    Coefficients that are aliased or held at 0 have rows of zeros. The Hessian is the observed one, in the basis.
+    Coefficients that are aliased or held at 0 have rows of zeros. The Hessian is observed, and in the basis.
     """
     free = objective.penalty.free(point) & ~columns.aliased & converged
     information = _over(free, objective.information(point))
@@ -60,7 +60,7 @@ def log_evidence(
     logdet: Array,
     goodness: Goodness,
 ) -> Array:
-    """Integrate likelihood × prior. The prior's precision is l2 / dispersion; where that is 0, its density is 1."""
+    """Integrate likelihood × prior. The prior has precision l2 / dispersion, or density 1 where that is 0."""
     spread = jnp.where(goodness.loglik_dispersion > 0, goodness.loglik_dispersion, 1)
     flat = jnp.sum(~columns.aliased)
     for block in columns.blocks:

@@ -130,6 +130,6 @@ def expand_loss(response: Response, eta: Array, statistic: Array, observed: bool
     (z, slope), (_, bend) = with_jacobian(link)(eta) if observed else (link(eta), (None, None))
     value, residual, variance = expand_loss(response.without_link(), z, statistic)
     curvature = add_up(slope[:, :, None] * add_up(variance[:, :, None] * slope[:, None, :])[:, None, :])
-    if observed:
+    if bend is not None:
         curvature += add_up(residual[:, None, None] * bend)
     return Expansion(value, add_up(residual[:, None] * slope), curvature)

@@ -10,23 +10,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.base.batching import choose
 from expfam_jax._src.regression import rays
 from expfam_jax._src.regression.design import Dense
+from expfam_jax._src.regression.edges import round_the_edge
 from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.descent import Slopes, descend
 from expfam_jax._src.solve.implicit import implicit_root, shield
 from expfam_jax._src.solve.newton import Solution, goal, newton
-from expfam_jax._src.solve.status import Status, as_status, is_converged
+from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Fence, Problem
 
 NEWTON_STEPS = 100
-# The powers of eps that give the barrier's strength in each leg of `_round_the_edge`; the ends have none.
-_BARRIERS = (jnp.inf, 1 / 8, 1 / 4, 3 / 8, 1 / 2, jnp.inf)
-# After this many refusals a step has shrunk by 10⁵, and is taken to be held up by an edge.
-_BLOCKED = 6
 
 
 class Limits(NamedTuple):
@@ -109,9 +105,10 @@ def search(objective: Objective, start: Array, limits: Limits) -> Solution:
 
 
 def _finish(objective: Objective, problem: Problem, start: Array, limits: Limits) -> Solution:
+    run = functools.partial(newton, max_steps=limits.max_steps, tol=limits.tol, valid=limits.valid)
     if objective.likelihood.response.link is None or limits.refit:
-        return newton(problem, start, max_steps=limits.max_steps, tol=limits.tol, valid=limits.valid)
-    return _round_the_edge(objective, problem, start, limits)
+        return run(problem, start)
+    return round_the_edge(objective, problem, start, run)
 
 
 def _problem(objective: Objective, start: Array, limits: Limits) -> Problem:
@@ -149,43 +146,3 @@ def _problem(objective: Objective, start: Array, limits: Limits) -> Problem:
         l1=objective.penalty.l1,
         tick=limits.tick,
     )
-
-
-def _round_the_edge(objective: Objective, problem: Problem, start: Array, limits: Limits) -> Solution:
-    """Run Newton's method under a link whose means can leave their range, as a negative Poisson mean does.
-
-    Nothing keeps the mean of a count of 0 from that edge, so steps can jam there though the optimum is inside.
-    Moving every statistic a little towards its starting mean makes a barrier. If the direct way is blocked,
-    the fit follows ever weaker barriers, and then tries again. If only that last leg fails, the optimum is
-    on the edge, where θ is infinite.
-    """
-    likelihood, last = objective.likelihood, len(_BARRIERS) - 1
-    strengths = epsilon(start) ** jnp.array(_BARRIERS, start.dtype)
-
-    def shortfall(response: Response, eta: Array, statistic: Array) -> Array:
-        return response.link_mean(eta) - statistic[: response.width]
-
-    inward = likelihood.each(shortfall, objective.design.matvec(start))
-    inward = jnp.pad(inward, ((0, 0), (0, objective.design.width - inward.shape[1])))
-
-    def leg(state: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
-        count, point, best = state
-        rows = likelihood.rows._replace(statistic=likelihood.rows.statistic + strengths[count] * inward)
-        moved = objective.with_likelihood(dataclasses.replace(likelihood, rows=rows))
-        direct = (count == 0) | (count == last)
-        own = problem._replace(
-            expand=lambda coef: moved.local_model(coef, problem.unit),
-            patience=jnp.where(direct, _BLOCKED, problem.patience),
-        )
-        found = newton(own, point, max_steps=limits.max_steps, tol=limits.tol, valid=limits.valid)
-        blocked = found.status == Status.STALLED.value
-        on_edge = found._replace(
-            point=point, status=as_status(Status.NO_MLE), direction=jnp.zeros_like(point)
-        )
-        found = choose((count == last) & blocked & (not objective.firth), on_edge, found)
-        onward = jnp.where(direct, blocked & (count == 0), is_converged(found.status))
-        found = found._replace(steps=best.steps + found.steps)
-        return jnp.where(onward, count + 1, -1), jnp.where(count == 0, start, found.point), found
-
-    nothing = jax.tree.map(jnp.zeros_like, Solution(start, jnp.int32(0), jnp.int32(0), start, start[0]))
-    return lax.while_loop(lambda state: state[0] >= 0, leg, (jnp.int32(0), start, nothing))[2]

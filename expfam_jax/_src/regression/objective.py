@@ -29,9 +29,9 @@ class Objective:
     design: Design
     likelihood: Likelihood
     penalty: Penalty
-    matrix_free: bool = static(False)
+    matrix_free: bool = static(default=False)
     """Whether the Hessian is never to be formed."""
-    firth: bool = static(False)
+    firth: bool = static(default=False)
     """Whether to add Jeffreys's penalty, −½ log det(information)."""
 
     @property
@@ -123,7 +123,7 @@ class Objective:
             return Curvature.of(self.expand(coef).hessian)
         return self.operator(self.likelihood.expand(self.design.matvec(coef)).hessian)
 
-    def local_model(self, coef: Array, unit: Array) -> tuple[Array, Array, Any]:
+    def local_model(self, coef: Array, unit: Array | float) -> tuple[Array, Array, Any]:
         """Return what Newton's method follows: the observed Hessian where that is safe, else the expected."""
         if self.matrix_free:
             return self._matrix_free_model(coef, unit)
@@ -136,7 +136,7 @@ class Objective:
             hessian = only_if(unsafe, lambda: self.information(coef), hessian)
         return value, gradient, hessian if self.factorised else Curvature.of(hessian)
 
-    def _matrix_free_model(self, coef: Array, unit: Array) -> tuple[Array, Array, Curvature]:
+    def _matrix_free_model(self, coef: Array, unit: Array | float) -> tuple[Array, Array, Curvature]:
         eta = self.design.matvec(coef)
         losses, residuals, curvatures = self.likelihood.expand(eta, False)
         value, gradient = self._with_ridge(coef, jnp.sum(losses), self.design.rmatvec(residuals))

@@ -63,7 +63,7 @@ class _State(NamedTuple):
 def descend(
     slopes: Slopes, solver: Any, start: Array, *, max_steps: Array, goal: Array, valid: Array, tick: Any
 ) -> tuple[Array, Array, Array]:
-    """Return the last point, the number of steps, and whether they ran out before the decrement met `goal`."""
+    """Return the last point, the number of steps, and whether they ran out with a decrement above `goal`."""
     eps, l1 = epsilon(start), slopes.l1
     build = {"lbfgs": _lbfgs, "sgd": _stochastic}.get(solver) if isinstance(solver, str) else None
     method = _optax(slopes, start, solver) if build is None else build(slopes, start)
@@ -160,7 +160,7 @@ def _stochastic(slopes: Slopes, _: Array) -> _Method:
 
 
 def _optax(slopes: Slopes, start: Array, optimiser: Any) -> _Method:
-    """Full gradients, of the mean loss in coordinates of unit curvature, so that usual rates suit any data."""
+    """Full gradients of the mean loss, in coordinates of unit curvature, so usual rates suit any data."""
     import optax
 
     optimiser, unit = optax.with_extra_args_support(optimiser), jnp.sqrt(slopes.rows / slopes.diagonal)

@@ -161,7 +161,7 @@ def _stiffen(value: Array, gradient: Array, hessian: Array) -> Expansion:
 def _paced(slope: Array, curvature: Array) -> Array:
     """Return the curvature that gives a lone parameter its step.
 
-    Near a limit the loss is a·u + b·u² in u = exp(−distance), on which Newton's steps are never longer than 1.
+    Near a limit the loss is a·u + b·u² in u = exp(−distance), on which no Newton step is longer than 1.
     So where the slope is small, go to the minimum in u, or leap if the first term alone describes the loss.
     """
     ratio, tail = curvature / slope, (slope < _TAIL) & (slope > 0)
@@ -246,7 +246,7 @@ def differentiable(loss: Callable[[Array, Array], Array], found: Found) -> tuple
 def differentiable_by_blocks(
     loss: Callable[[Array, Array], Array], joint: Joint, found: Found, free: Array
 ) -> Array:
-    """Like `differentiable`, for a long point of which only some entries are `free`. `joint` has no derivatives."""
+    """Like `differentiable`, for a long point with only some entries `free`. `joint` has no derivatives."""
     size, moving = len(found.point), ~found.held
     *_, hessian, follow = eliminate(joint, found.point, found.nuisance)
     both = moving[:, None] & moving[None, :]

@@ -4,7 +4,7 @@ Within an orthant the penalty is linear. So each round solves for the entries th
 want to leave 0, and stops any that would cross at 0 exactly. Every round lowers the model.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -38,7 +38,7 @@ class _Round(NamedTuple):
     """That of the model's smooth part."""
     open: Array
     """Whether entries may leave 0, which they may only after a full step."""
-    count: Array
+    number: Array
 
 
 def proximal_step(
@@ -68,10 +68,10 @@ def proximal_step(
         direction, _ = curvature.divide(-slope, ~held | enters, jnp.maximum(accuracy, 0.01))
         direction = jnp.where(held & (direction * slope > 0), 0, direction)
         moved, image, full = _advance(curvature, here.point, slope, direction, l1)
-        count = jnp.where(jnp.any(moved != here.point) | ~here.open, here.count + 1, limit)
+        count = jnp.where(jnp.any(moved != here.point) | ~here.open, here.number + 1, limit)
         return _Round(moved, here.gradient + image, full | jnp.all(moved == here.point), count)
 
-    end = lax.while_loop(lambda here: (residual(here) > goal) & (here.count < limit), turn, first)
+    end = lax.while_loop(lambda here: (residual(here) > goal) & (here.number < limit), turn, first)
     return end.point - point, residual(end) <= jnp.maximum(goal, 1e-4 * residual(first))
 
 
@@ -104,5 +104,5 @@ def _advance(
         found = choose(last, safe, (moved, image, tries == 0))
         return tries + 1, last | (bend < 1.8 * fall), *found
 
-    first = jnp.int32(0), jnp.array(False), point, point, jnp.array(False)
+    first: Any = jnp.int32(0), jnp.array(False), point, point, jnp.array(False)
     return lax.while_loop(lambda state: ~state[1], attempt, first)[2:]

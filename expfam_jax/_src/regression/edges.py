@@ -1,0 +1,63 @@
+"""Newton's method under a link whose means can leave their range, as a negative Poisson mean does.
+
+Nothing keeps the mean of a count of 0 from that edge, so steps can jam there though the optimum is inside.
+Moving every statistic a little towards its starting mean makes a barrier. If the direct way is blocked, the
+fit follows ever weaker barriers, and then tries again. If only that last leg fails, the optimum is on the
+edge, where θ is infinite.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.batching import choose
+from expfam_jax._src.regression.objective import Objective
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.solve.newton import Solution
+from expfam_jax._src.solve.status import Status, as_status, is_converged
+from expfam_jax._src.solve.steps import Problem
+
+# The powers of eps that give the barrier's strength in each leg; the ends have none.
+_BARRIERS = (jnp.inf, 1 / 8, 1 / 4, 3 / 8, 1 / 2, jnp.inf)
+# After this many refusals a step has shrunk by 10⁵, and is taken to be held up by an edge.
+_BLOCKED = 6
+
+
+def round_the_edge(
+    objective: Objective, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]
+) -> Solution:
+    """Return `run(problem, start)`, by way of the barriers if that is blocked."""
+    likelihood, last = objective.likelihood, len(_BARRIERS) - 1
+    strengths = epsilon(start) ** jnp.array(_BARRIERS, start.dtype)
+
+    def shortfall(response: Response, eta: Array, statistic: Array) -> Array:
+        return response.link_mean(eta) - statistic[: response.width]
+
+    inward = likelihood.each(shortfall, objective.design.matvec(start))
+    inward = jnp.pad(inward, ((0, 0), (0, objective.design.width - inward.shape[1])))
+
+    def leg(state: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
+        count, point, best = state
+        rows = likelihood.rows._replace(statistic=likelihood.rows.statistic + strengths[count] * inward)
+        moved = objective.with_likelihood(dataclasses.replace(likelihood, rows=rows))
+        direct = (count == 0) | (count == last)
+        own = problem._replace(
+            expand=lambda coef: moved.local_model(coef, problem.unit),
+            patience=jnp.where(direct, _BLOCKED, problem.patience),
+        )
+        found = run(own, point)
+        blocked = found.status == Status.STALLED.value
+        on_edge = found._replace(
+            point=point, status=as_status(Status.NO_MLE), direction=jnp.zeros_like(point)
+        )
+        found = choose((count == last) & blocked & (not objective.firth), on_edge, found)
+        onward = jnp.where(direct, blocked & (count == 0), is_converged(found.status))
+        found = found._replace(steps=best.steps + found.steps)
+        return jnp.where(onward, count + 1, -1), jnp.where(count == 0, start, found.point), found
+
+    nothing = jax.tree.map(jnp.zeros_like, Solution(start, jnp.int32(0), jnp.int32(0), start, start[0]))
+    return lax.while_loop(lambda state: state[0] >= 0, leg, (jnp.int32(0), start, nothing))[2]
