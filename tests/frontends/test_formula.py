@@ -157,12 +157,14 @@ def double(x):
         "x + code",
         "np.log(x) + z + C(np.where(z > 0, 'a', 'b'))",
         "x + C(number)",
+        "scale(`yield`) + C(`class`)",
+        "exp(`x`) + sqrt(w) + center(Q('odd name'))",
     ],
 )
 def test_new_rows_are_encoded_as_in_training(terms):
     codes = FRAME.g.map({"a": 10, "b": 20, "c": 30})
     frame = FRAME.assign(code=codes.astype("category"), number=codes, big=np.arange(N) * 10**6)
-    frame, shift = frame.assign(**{"odd name": FRAME.x}), 3  # noqa: F841
+    frame, shift = frame.assign(**{"odd name": FRAME.x, "yield": FRAME.x, "class": FRAME.g}), 3  # noqa: F841
     formula = f"y ~ {terms}"
     fit = ef.glm.from_formula(formula, frame, F.Poisson(), exposure="years")
     alike = frame.iloc[[4] * N].astype({"code": int})
@@ -174,10 +176,25 @@ def test_powers_of_integers_do_not_overflow():
     frame = FRAME.assign(big=np.arange(N) * 10**6)
     fit = poisson("y ~ I(big ** 3) + g", frame)
     close(fit.coef, poisson("y ~ cube + g", frame.assign(cube=(np.arange(N) * 1e6) ** 3)).coef)
+    close(poisson("y ~ I(big ** 3 * (big > 0 & 1)) + g", frame).coef, fit.coef)
+
+
+@pytest.mark.parametrize("term", ["`a b` + a_b", "`a b` + `a b c`", "`a b c` + `x²`", "`µg` + a_b"])
+def test_names_in_backticks_are_told_apart(term):
+    columns = dict.fromkeys(["a b", "x²", "µg"], FRAME.x - FRAME.z) | dict.fromkeys(["a_b", "a b c"], FRAME.z)
+    close(poisson(f"y ~ I({term}) + g", FRAME.assign(**columns)).coef, poisson().coef)
+
+
+def test_booleans_stand_for_the_levels_0_and_1():
+    frame = FRAME.assign(on=np.arange(N) % 2)
+    fit = poisson("y ~ C(on) + g", frame)
+    close(fit.predict(frame.astype({"on": bool})), fit.predict(frame))
 
 
 def test_a_dot_leaves_out_the_columns_of_row_arguments():
     assert list(poisson("y ~ .", FRAME[["y", "x", "g", "years"]]).coef.index) == NAMES
+    fit = ef.glm.from_formula("scale(z) ~ .", FRAME[["z", "x", "g", "w"]], F.Normal(), weights="w")
+    assert list(fit.coef.index) == NAMES
 
 
 def test_one_row():
@@ -230,6 +247,16 @@ def test_a_row_of_weight_zero_has_no_effect():
         ({"formula": "y ~ log(age)"}, "no column 'age'"),
         ({"formula": "y ~ log(rows)", "context": {"rows": X[:, 1]}}, "no column 'rows'"),
         ({"formula": "y ~ x + offset(z)"}, "Pass offset="),
+        ({"formula": "y ~ . - age"}, "no column 'age'"),
+        ({"formula": "y / years ~ x"}, r"uses '/'.* I\(...\)"),
+        ({"formula": "y - z ~ x"}, "uses '-'"),
+        ({"formula": "z ~ I(y ^ 2)"}, r"Write \*\* for a power"),
+        ({"formula": "y ~ I((x > 2) + (z > 0))"}, "adds booleans"),
+        ({"formula": "y ~ factor(g)"}, "Write C"),
+        ({"formula": "y ~ log(yield)"}, "backticks"),
+        ({"formula": "y ~ log(a.b)", "frame": FRAME.assign(**{"a.b": 1})}, "backticks: `a.b`"),
+        ({"formula": "y ~ g.str"}, r"write I\(g.str\)"),
+        ({"formula": "y ~ C + C(g)", "frame": FRAME.assign(C=1)}, "'C' as a column and as a function"),
         ({"formula": "x + g"}, "must have a response"),
         ({"formula": "y ~ (x"}, "cannot be read"),
         ({"formula": "y + z ~ x"}, "Poisson takes 1"),
@@ -311,6 +338,14 @@ def test_likelihood_ratio():
     frames = with_gaps(), with_gaps().rename(index={"e0": "other"})
     with pytest.raises(ValueError, match="different rows"):
         ef.lr_test(*(poisson(frame=frame, missing="drop") for frame in frames))
+    frames = (
+        with_gaps().iloc[order].set_axis([7] * (N + 4)) for order in (slice(None), slice(None, None, -1))
+    )
+    with pytest.raises(ValueError, match="different rows"):
+        ef.lr_test(*(poisson(frame=frame, missing="drop") for frame in frames))
+    with pytest.raises(ValueError, match="different responses"):
+        ef.lr_test(smaller, poisson("I(y // 2) ~ x + g"))
+    close(ef.lr_test(smaller, poisson("n ~ x + g", FRAME[::-1].assign(n=FRAME.y))).pvalue, test.pvalue)
 
 
 def test_it_prints_like_r_and_keeps_text_as_text():
@@ -320,7 +355,7 @@ def test_it_prints_like_r_and_keeps_text_as_text():
 
 
 def test_it_pickles_and_holds_no_rows():
-    fit = poisson("y ~ scale(x) + g", exposure=FRAME.years)
+    fit = poisson("y ~ scale(special.expit(x)) + g", exposure=FRAME.years, context={"special": special})
     stored = pickle.dumps(fit)
     close(pickle.loads(stored).predict(FRAME, exposure=1), fit.predict(FRAME, exposure=1))
     assert not [name for name in ("x", "years") if FRAME[name].to_numpy()[:2].tobytes() in stored]

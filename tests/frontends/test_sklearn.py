@@ -100,6 +100,14 @@ def test_names_pickle_and_clone():
     close(clone(model).fit(frame, COUNTS).coef_, model.coef_)
 
 
+@pytest.mark.slow
+def test_penalties_by_name():
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    expected = GLMRegressor("poisson", l2=[0, 0, 0, 50.0]).fit(frame, COUNTS).coef_
+    for l2 in ({"d": 50}, pd.Series([50, 0, 0, 0], list("dcba"))):
+        close(GLMRegressor("poisson", l2=l2).fit(frame, COUNTS).coef_, expected)
+
+
 @pytest.mark.parametrize(
     ("model", "y", "weights", "message"),
     [
@@ -108,6 +116,8 @@ def test_names_pickle_and_clone():
         (GLMRegressor("poisson"), np.where(np.arange(N) == 17, -2, COUNTS), None, r"y\[17\] is -2.0"),
         (GLMRegressor(), COUNTS, np.where(np.arange(N) == 17, -1, 1), r"sample_weight\[17\] is -1.0"),
         (GLMRegressor(), COUNTS, np.ones(3), r"sample_weight has shape \(3,\)"),
+        (GLMRegressor(l2={"age": 1}), COUNTS, None, "l2 names 'age'"),
+        (GLMRegressor(ef.families.Binomial(COUNTS + 1)), COUNTS, None, "trials for each row"),
         (GLMClassifier(), ANSWERS, ANSWERS == "no", "only one class"),
         (GLMClassifier("bernoulli"), CLASSES, None, "y has 3 classes"),
     ],

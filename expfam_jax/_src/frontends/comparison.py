@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from expfam_jax._src.core import comparison
 from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.frontends.host import in_float64, to_numpy
@@ -15,10 +17,15 @@ def lr_test(smaller_fit: Any, larger_fit: Any) -> comparison.LRTest:
     if not labelled:
         return comparison.lr_test(*fits)
     first, last = labelled[0], labelled[-1]
-    if first.dropped == last.dropped and first._dropped_digest != last._dropped_digest:
+    if first.dropped == last.dropped and first._sample.dropped != last._sample.dropped:
         raise ValueError(
             "The fits dropped different rows for missing values. Fit both to the rows that are complete in "
             "the columns of both formulas, as from frame.dropna(subset=...)."
+        )
+    if np.isclose(first.nobs, last.nobs, 1e-12) and not first._sample.has_response_of(last._sample):
+        raise ValueError(
+            f"The fits of {first.formula!r} and {last.formula!r} saw different responses or weights, so "
+            "their likelihoods cannot be compared. Fit both to the same response, rows and weights."
         )
     result = in_float64(comparison.lr_test)(*(f._fit if isinstance(f, FormulaFit) else f for f in fits))
     return to_numpy(result)

@@ -4,11 +4,13 @@ formulaic does the encoding. It lets an unseen level, or a column of another typ
 this module checks what goes in and what comes out.
 """
 
-import ast
 import builtins
 import dataclasses
+import importlib
 import math
 import re
+import sys
+import types
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -16,53 +18,23 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from expfam_jax._src.base.extras import require
 from expfam_jax._src.frontends.frames import Rows, column, listed, pandas, show
+from expfam_jax._src.frontends.syntax import formula_column, formulaic, is_sum, names_in, names_under_powers
 from expfam_jax._src.glm.inputs import is_sparse
 
 # Levels are named after their values, and subscripts and bit operations need integers.
-_NEEDS_INTEGERS = re.compile(r"\b(C|hashed|astype|Categorical)\(|[\[&|^~]")
+_NEEDS_INTEGERS = re.compile(r"\b(C|hashed|astype|Categorical)\(|[\[&|~]")
 _FEW_COLUMNS = 128
 _FEW_ENTRIES = 2**22
 _LOW_DENSITY = 0.1
-
-
-def _formulaic(module: str = "") -> Any:
-    return require(f"formulaic.{module}".rstrip("."), "formula")
-
-
-def parse(formula: Any, available: Collection[str], intercept: bool) -> tuple[Any, Any]:
-    """Return the two sides of a formula, in which `.` stands for the `available` columns."""
-    formulaic = _formulaic()
-    if not isinstance(formula, str | formulaic.Formula):
-        raise TypeError(f"formula is a {type(formula).__name__}, but must be a string such as 'y ~ a + b'.")
-    try:
-        context = {"__formulaic_variables_available__": list(available)}
-        parsed = formulaic.Formula.from_spec(formula, context=context)
-    except (formulaic.errors.FormulaicError, SyntaxError) as error:
-        raise ValueError(f"The formula {formula!r} cannot be read: {error}") from error
-    sides: list[Any] = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
-    if not all(isinstance(side, formulaic.SimpleFormula) for side in sides) or not sides[0]:
-        raise ValueError(f"The formula {formula!r} must have a response and one set of terms: 'y ~ a + b'.")
-    left, right = sides
-    return left, right if intercept else formulaic.SimpleFormula([term for term in right if term.degree])
-
-
-def _names(factor: Any) -> tuple[list[str], set[str]]:
-    """Return the names that a factor reads, and those among them that it only calls."""
-    if factor.eval_method.value != "python":
-        return [factor.expr] * (factor.eval_method.value == "lookup"), set()
-    aliases: dict[str, str] = {}
-    code = _formulaic("utils.code").sanitize_variable_names(factor.expr, {}, aliases)
-    nodes = list(ast.walk(ast.parse(code, mode="eval")))
-    calls = [(n.func, n.args) for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Name)]
-    quoted = [str(ast.literal_eval(args[0])) for function, args in calls if function.id == "Q"]
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    bound |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    values = {node.id for node in names if all(node is not function for function, _ in calls)}
-    found = [aliases.get(node.id, node.id) for node in names if node.id not in bound]
-    return found + quoted, {function.id for function, _ in calls} - values
+_R_FUNCTIONS = {
+    "offset": "Pass offset= instead",
+    "cbind": "Write successes + failures ~ x",
+    "factor": "Write C(x)",
+    "relevel": "Write C(x, Treatment('level'))",
+    "ns": "For a natural spline, write cr(x, df=4, constraints='center')",
+    "ifelse": "Write np.where(condition, a, b)",
+}
 
 
 def _plain(values: Any, keep_integers: bool) -> Any:
@@ -77,6 +49,34 @@ def _plain(values: Any, keep_integers: bool) -> Any:
         # Products and powers of integers would overflow in silence.
         return values.astype(np.int64 if kind == "integer" and keep_integers else np.float64)
     return values if values.dtype.kind in "mMc" else values.astype(object)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Module:
+    """Stands for a module that a formula uses, since the module itself cannot be pickled."""
+
+    name: str
+
+
+def _look_up(name: str, called: bool, frame: Any, scope: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what formulaic must be told of a name that is no column, or raise if nothing has that name."""
+    transforms = formulaic("transforms").TRANSFORMS
+    if name in scope and (not called or callable(scope[name])):
+        value = scope[name]
+        if getattr(value, "ndim", None) in (1, 2) and len(value) == len(frame):
+            column(frame, name, remedy=" Rows must come from the frame, not from a variable.")
+        if value is transforms.get(name):
+            return {}
+        imported = isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value
+        return {name: _Module(value.__name__) if imported else value}
+    if name in transforms or hasattr(builtins, name):
+        return {}
+    if not called:
+        formula_column(frame, name)
+    if isinstance(function := vars(np).get(name), np.ufunc):
+        return {name: function}
+    remedy = _R_FUNCTIONS.get(name, "Pass it in context=")
+    raise ValueError(f"The formula calls {name!r}, which is not defined. {remedy}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,25 +98,21 @@ class Encoding:
     @classmethod
     def of(cls, side: Any, frame: Any, scope: Mapping[str, Any]) -> "Encoding":
         """Find where each name comes from: the frame, the scope or formulaic."""
-        transforms, columns, integers, context = _formulaic("transforms").TRANSFORMS, [], set(), {}
+        columns, functions, integers, powers = [], set[str](), set[str](), set[str]()
+        context: dict[str, Any] = {}
         for factor in (factor for term in side for factor in term.factors):
-            names, called = _names(factor)
+            names, called = names_in(factor)
             for name in names:
                 if factor.eval_method.value == "lookup" or (name in frame.columns and name not in called):
-                    columns.append(column(frame, name).name)
-                elif name in scope and (name not in called or callable(scope[name])):
-                    if getattr(scope[name], "ndim", None) in (1, 2) and len(scope[name]) == len(frame):
-                        column(frame, name, remedy=" Rows must come from the frame, not from a variable.")
-                    if scope[name] is not transforms.get(name):
-                        context[name] = scope[name]
-                elif name not in transforms and not hasattr(builtins, name):
-                    if name in called:
-                        remedy = "Pass offset= instead" if name == "offset" else "Pass it in context="
-                        raise ValueError(f"The formula calls {name!r}, which is not defined. {remedy}.")
-                    column(frame, name)
+                    columns.append(formula_column(frame, name).name)
+                else:
+                    context |= _look_up(name, name in called, frame, scope)
             integers |= set(names) if _NEEDS_INTEGERS.search(factor.expr) else set()
-        spec = _formulaic().ModelSpec(formula=side, na_action="ignore")
-        return cls(spec, tuple(dict.fromkeys(columns)), frozenset(integers), context)
+            functions, powers = functions | called, powers | names_under_powers(factor)
+        for name in functions.intersection(columns):
+            raise ValueError(f"The formula uses {name!r} as a column and as a function. Rename the column.")
+        spec = formulaic().ModelSpec(formula=side, na_action="ignore")
+        return cls(spec, tuple(dict.fromkeys(columns)), frozenset(integers - powers), context)
 
     @property
     def intercept(self) -> bool:
@@ -156,7 +152,7 @@ class Encoding:
         """Return about how many columns the matrix has, if every column that may be a factor is one."""
         counts = {k: v.nunique() for k, v in data.items() if k in self.integers or v.dtype.kind == "O"}
         return sum(
-            math.prod(counts.get(name, 1) for factor in term.factors for name in set(_names(factor)[0]))
+            math.prod(counts.get(name, 1) for factor in term.factors for name in set(names_in(factor)[0]))
             for term in self.spec.formula
         )
 
@@ -168,7 +164,12 @@ class Encoding:
 
     def _evaluate(self, spec: Any, data: Any) -> tuple[Any, dict[str, Any]]:
         """Return formulaic's matrix, and each factor's values."""
-        errors, materializer = _formulaic("errors"), spec.get_materializer(data, context=self.context)
+        # formulaic's own Q fails inside a transform that keeps state.
+        context = {"Q": data.__getitem__} | {
+            name: importlib.import_module(value.name) if isinstance(value, _Module) else value
+            for name, value in self.context.items()
+        }
+        errors, materializer = formulaic("errors"), spec.get_materializer(data, context=context)
         # `_checked` raises for whatever these would warn of, and names the row.
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore", errors.DataMismatchWarning)
@@ -229,6 +230,11 @@ def _check_numbers(evaluated: Mapping[str, Any], count: int) -> None:
             raise ValueError(
                 f"{name!r} has type {dtype}, but must hold numbers. Convert it, or wrap it in C(...)."
             )
+        if dtype.kind == "b" and is_sum(factor.factor):
+            raise ValueError(
+                f"{name!r} adds booleans, which in Python gives their 'or'. "
+                "Write I(1 * a + b) to count them, or I(a | b)."
+            )
 
 
 def _as_in_training(values: Any, dtype: Any) -> Any:
@@ -246,4 +252,6 @@ def _as_in_training(values: Any, dtype: Any) -> Any:
             f"Column {values.name!r} holds values such as {show(values.iloc[0])}, but held numbers in the "
             "fit. Convert it with pandas.to_numeric."
         )
+    if numbers.dtype.kind == "b":
+        return numbers.astype(dtype)
     return numbers.astype(bool) if dtype.kind == "b" and numbers.isin([0, 1]).all() else numbers

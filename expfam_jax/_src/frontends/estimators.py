@@ -17,6 +17,7 @@ from expfam_jax._src.families.normal import Normal
 from expfam_jax._src.families.skewed import InverseGaussian
 from expfam_jax._src.frontends.host import class_count, in_float64, to_numpy, with_names
 from expfam_jax._src.frontends.padding import pad_design, pad_rows, padded_size
+from expfam_jax._src.frontends.penalties import read_penalty
 from expfam_jax._src.glm.fitting import fit
 
 _FAMILIES = {
@@ -35,6 +36,11 @@ _ARRAYS: dict[str, Any] = {"accept_sparse": "csr", "dtype": np.float64}
 
 def _read_family(family: Any) -> Family:
     if isinstance(family, Family):
+        if np.ndim(family.hyper.get("trials", 0)):
+            raise ValueError(
+                "family has trials for each row, which cannot follow the rows into folds or predictions. "
+                "Give it one number, or use ef.glm.fit with trials=."
+            )
         return family
     names = {name.replace("_", ""): make for name, make in _FAMILIES.items()}
     if (make := names.get("".join(filter(str.isalpha, str(family).lower())))) is None:
@@ -71,9 +77,14 @@ class _GLM(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "fit_")
 
+    def _penalties(self) -> dict[str, Any]:
+        """Return l1 and l2 in the order of X's columns."""
+        names = [*getattr(self, "feature_names_in_", (f"x{i}" for i in range(self.n_features_in_)))]
+        return {k: read_penalty(getattr(self, k), k, names, {}, self.fit_intercept) for k in ("l1", "l2")}
+
     def _fit(self, family: Family, X: Any, y: np.ndarray, weights: np.ndarray, weighted: bool) -> None:
         options, size = self.get_params(deep=False), padded_size(X)
-        options |= {"family": family, "intercept": options.pop("fit_intercept")}
+        options |= {"family": family, "intercept": options.pop("fit_intercept")} | self._penalties()
         X, names = pad_design(X, size, 0.0), getattr(self, "feature_names_in_", None)
         X = X if names is None else with_names(X, names)
         result = to_numpy(fit(X=X, y=pad_rows(y, size, 0.0), weights=pad_rows(weights, size, 0.0), **options))
@@ -192,7 +203,8 @@ class GLMClassifier(ClassifierMixin, _GLM):
         self.coef_, self.intercept_ = self.coef_.reshape(count - 1, -1), np.atleast_1d(self.intercept_)
         if count > 2:
             coef, intercept = np.pad(self.coef_, ((1, 0), (0, 0))), np.pad(self.intercept_, (1, 0))
-            self.coef_, self.intercept_ = coef - _centre(coef, self.l1, self.l2), intercept - intercept.mean()
+            self.coef_ = coef - _centre(coef, **self._penalties())
+            self.intercept_ = intercept - intercept.mean()
         return self
 
     @in_float64

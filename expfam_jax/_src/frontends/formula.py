@@ -9,12 +9,15 @@ import numpy as np
 
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.core.family import Family, form_of
-from expfam_jax._src.frontends.encoding import Encoding, parse
+from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.exposure import as_offset, check_link
 from expfam_jax._src.frontends.formula_fit import FormulaFit
-from expfam_jax._src.frontends.frames import Rows, listed, names_columns, pandas, read_frame
+from expfam_jax._src.frontends.frames import Rows, names_columns, pandas, read_frame
 from expfam_jax._src.frontends.host import HostFit, in_float64, with_names
 from expfam_jax._src.frontends.outcome import Outcome
+from expfam_jax._src.frontends.penalties import check_names, is_labelled, read_penalty
+from expfam_jax._src.frontends.sample import Sample
+from expfam_jax._src.frontends.syntax import parse
 from expfam_jax._src.glm.fitting import fit
 from expfam_jax._src.glm.options import read_flag
 from expfam_jax._src.regression.links import Link, read_link
@@ -70,7 +73,7 @@ def from_formula(
         ValueError: for data that cannot be fitted, naming the column and the row's label.
     """
     check_choice("missing", missing, ("raise", "drop"))
-    form, frame = form_of(family), read_frame(frame)
+    frame, form = read_frame(frame), form_of(family)
     link = read_link(form.definition.hooks.default_link if link is None else link)
     if trials is None and np.ndim(form.hyper.get("trials", 0)):
         trials, family = form.hyper["trials"], family.with_hyper(trials=1)
@@ -79,9 +82,7 @@ def from_formula(
     given = {"weights": weights, "freq_weights": freq_weights, "offset": offset}
     given = {k: v for k, v in (given | {"trials": trials, "exposure": exposure}).items() if v is not None}
     taken = {name for value in given.values() if names_columns(value) for name in np.ravel(value)}
-    sides = parse(
-        formula, frame.columns.drop(list(taken), errors="ignore"), read_flag(intercept, "intercept")
-    )
+    sides = parse(formula, frame, taken, read_flag(intercept, "intercept"))
     scope = _callers_scope() if context is None else context
     left, right = (Encoding.of(side, frame, scope) for side in sides)
 
@@ -94,10 +95,11 @@ def from_formula(
     outcome = Outcome.learn(left, rows, family)
     right, X = right.learn(rows)
     with rows.labelling_errors():
+        inputs = outcome.read(rows) | as_offset(rows)
         result = fit(
             family,
             with_names(X, right.names),
-            **outcome.read(rows) | as_offset(rows),
+            **inputs,
             link=link,
             intercept=right.intercept,
             l1=_read_penalty(l1, "l1", right),
@@ -113,11 +115,8 @@ def from_formula(
         )
     # Names and scalars serve a new frame too. An array belongs to these rows, and is not kept.
     sources = {k: v if names_columns(v) or not np.ndim(v) else None for k, v in given.items()}
-    dropped = int(rows.incomplete.sum())
-    digest = int(pandas().util.hash_pandas_object(frame.index[rows.incomplete]).sum())
-    return FormulaFit(
-        str(formula), missing, dropped, HostFit.of(result), outcome, right, sources, rows.count, digest
-    )
+    dropped, sample = int(rows.incomplete.sum()), Sample.of(rows, inputs, outcome.levels is not None)
+    return FormulaFit(str(formula), missing, dropped, HostFit.of(result), outcome, right, sources, sample)
 
 
 def _callers_scope() -> Mapping[str, Any]:
@@ -127,35 +126,14 @@ def _callers_scope() -> Mapping[str, Any]:
     return collections.ChainMap(frame.f_locals, frame.f_globals)
 
 
-def _is_labelled(value: Any) -> bool:
-    return isinstance(value, Mapping) or (hasattr(value, "iloc") and value.index.inferred_type != "integer")
-
-
-def _check_names(given: Any, known: Sequence[str], argument: str) -> None:
-    if unknown := [name for name in given if name not in known]:
-        raise ValueError(f"{argument} names {listed(unknown)}, but can name only {listed(known)}.")
-
-
 def _read_penalty(value: Any, argument: str, encoding: Encoding) -> Any:
-    """Put a penalty that is given by name into the order of the columns."""
-    if not _is_labelled(value):
-        return value
-    names = encoding.names
-    if np.ndim(value) == 2:
-        _check_names([*value.index, *value.columns], names, argument)
-        return value.reindex(index=names, columns=names, fill_value=0).to_numpy(float)
-    value = dict(value)
-    if encoding.intercept and value.pop("Intercept", 0) != 0:
-        raise ValueError(f"{argument} names 'Intercept', which is never penalised. Leave it out.")
     terms = {str(part.term): part.columns for part in encoding.spec.structure if part.term.degree}
-    _check_names(value, list(dict.fromkeys([*terms, *names])), argument)
-    by_term = {name: size for term, size in value.items() for name in terms.get(term, ())}
-    return np.array([value.get(name, by_term.get(name, 0)) for name in names], float)
+    return read_penalty(value, argument, encoding.names, terms, encoding.intercept)
 
 
 def _read_init(init: Any, encoding: Encoding) -> Any:
-    if not _is_labelled(init):
+    if not is_labelled(init):
         return init
     init = pandas().Series(init) if isinstance(init, Mapping) else init
-    _check_names(init.index, encoding.spec.column_names, "init")
+    check_names(init.index, encoding.spec.column_names, "init")
     return init.reindex(list(encoding.spec.column_names), fill_value=0).to_numpy(float)

@@ -14,6 +14,7 @@ from expfam_jax._src.frontends.exposure import as_offset, check_link
 from expfam_jax._src.frontends.frames import WEIGHTS, Rows, describe, pandas, read_argument, read_frame
 from expfam_jax._src.frontends.host import HostFit, in_float64, to_numpy
 from expfam_jax._src.frontends.outcome import Outcome
+from expfam_jax._src.frontends.sample import Sample
 from expfam_jax._src.glm.diagnostics import Influence
 from expfam_jax._src.glm.wald import read_level
 from expfam_jax._src.regression.response import Response
@@ -46,8 +47,7 @@ class FormulaFit:
     _design: Encoding
     _sources: dict[str, Any]
     """For each row argument of the fit, its column or its scalar; None if it was an array."""
-    _count: int
-    _dropped_digest: int
+    _sample: Sample
 
     status = _scalar("status", "How the fit ended.", lambda code: Status(int(code)))
     converged = _scalar("converged", "Whether the fit reached an optimum.", bool)
@@ -205,10 +205,10 @@ class FormulaFit:
         """
         y, kind = _read_kind(frame, y, kind, _COVARIANCES)
         rows, inputs = self._read(frame, arguments, ["y", "trials", *WEIGHTS], y)
-        if rows.count != self._count:
+        if rows.count != self._sample.count:
             raise ValueError(
-                f"The fit used {self._count:,} rows, but this frame has {rows.count:,} that can be used. "
-                "Pass the frame that was fitted."
+                f"The fit used {self._sample.count:,} rows, but this frame has {rows.count:,} that can be "
+                "used. Pass the frame that was fitted."
             )
         labels = None if cluster is None else read_argument(rows.whole, "cluster", cluster, True)[rows.used]
         for row in np.argwhere(np.asarray(labels.isna()))[:1, 0] if labels is not None else ():

@@ -1,0 +1,37 @@
+"""A few numbers that tell whether two fits saw the same data, without keeping any row."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from expfam_jax._src.frontends.frames import Rows, pandas
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sample:
+    """What a fit was given. The order of the rows, and of the response's classes or columns, is left out."""
+
+    count: int
+    """How many rows were used."""
+    dropped: int
+    """A hash of the labels of the rows that had a missing value."""
+    totals: np.ndarray
+    """Weighted sums of the response."""
+
+    @classmethod
+    def of(cls, rows: Rows, inputs: Mapping[str, np.ndarray], classes: bool) -> "Sample":
+        pd = pandas()
+        labels = pd.util.hash_pandas_object(rows.whole.index).to_numpy()
+        repeats = pd.Series(labels).groupby(labels).cumcount().to_numpy(np.uint64)
+        dropped = pd.util.hash_array((labels + repeats)[rows.incomplete]).sum()
+        y = np.abs(inputs["y"]).reshape(rows.count, -1)
+        weights = np.ones(rows.count) * inputs.get("weights", 1) * inputs.get("freq_weights", 1)
+        if classes or (y.shape[1] == 1 and np.isin(inputs["y"], [0, 1]).all()):
+            totals = np.bincount(y[:, 0].astype(int), weights)
+        else:
+            totals = np.concatenate([[weights.sum()], weights @ y, weights @ np.sqrt(y)])
+        return cls(rows.count, int(dropped), np.sort(totals))
+
+    def has_response_of(self, other: "Sample") -> bool:
+        return self.totals.shape == other.totals.shape and np.allclose(self.totals, other.totals, 1e-6, 0)

@@ -1,0 +1,146 @@
+"""Read a formula's text.
+
+formulaic does the parsing. This module refuses what it would read otherwise than one who writes R means it,
+and spells odd column names so that Python can evaluate them.
+"""
+
+import ast
+import keyword
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from expfam_jax._src.base.extras import require
+from expfam_jax._src.frontends.frames import column
+
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`([^`]+)`""")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+def formulaic(module: str = "") -> Any:
+    return require(f"formulaic.{module}".rstrip("."), "formula")
+
+
+def parse(formula: Any, frame: Any, taken: Collection[str], intercept: bool) -> tuple[Any, Any]:
+    """Return a formula's two sides. `.` stands for the columns that are not `taken` or in the response."""
+    if not isinstance(formula, str | formulaic().Formula):
+        raise TypeError(f"formula is a {type(formula).__name__}, but must be a string such as 'y ~ a + b'.")
+    left, _, _ = _sides(formula, frame.columns)
+    taken = {*taken, *(name for term in left for factor in term.factors for name in names_in(factor)[0])}
+    left, right, tokens = _sides(formula, [name for name in frame.columns if name not in taken])
+    for token in tokens:
+        # A misspelt name after a minus sign would otherwise remove nothing.
+        if token.kind.value == "name" and token.token != ".":
+            formula_column(frame, token.token)
+    return left, right if intercept else formulaic().SimpleFormula([term for term in right if term.degree])
+
+
+def _sides(formula: Any, available: Collection[str]) -> tuple[Any, Any, list[Any]]:
+    """Return the two sides, and the tokens of a formula that is text."""
+    library, spec, tokens = formulaic(), formula, []
+    try:
+        if isinstance(formula, str):
+            tokens = list(formulaic("parser.algos.tokenize").tokenize(formula))
+            _check_response(formula, tokens)
+        for code in (token.token for token in tokens if token.kind.value == "python"):
+            spec = spec.replace(code, _respell(code))
+        parsed = library.Formula.from_spec(spec, context={"__formulaic_variables_available__": [*available]})
+    except library.errors.FormulaicError as error:
+        raise ValueError(f"The formula {formula!r} cannot be read: {_COLOUR.sub('', str(error))}") from error
+    except SyntaxError as error:
+        raise ValueError(
+            f"The formula {formula!r} cannot be read: {error.msg}. Inside a call it must be Python, with "
+            "backticks around a column's name that is a keyword or no identifier, as in log(`yield`)."
+        ) from error
+    left, right = (getattr(parsed, side, None) for side in ("lhs", "rhs"))
+    if not (isinstance(left, library.SimpleFormula) and isinstance(right, library.SimpleFormula) and left):
+        raise ValueError(f"The formula {formula!r} must have a response and one set of terms: 'y ~ a + b'.")
+    return left, right, tokens
+
+
+def _check_response(formula: str, tokens: Sequence[Any]) -> None:
+    """Raise for a response such as `y / n`, which is arithmetic in R but a list of terms to formulaic."""
+    before, tilde, _ = "".join(t.token for t in tokens if t.kind.value == "operator").partition("~")
+    if tilde and (operators := before.replace("+", "")):
+        raise ValueError(
+            f"The response of {formula!r} uses {operators[0]!r}, but can only list columns with '+'. "
+            "Put arithmetic in I(...), as in I(y / n) ~ x, or successes + I(n - successes) ~ x."
+        )
+
+
+def _respell(code: str) -> str:
+    """Rewrite the names in backticks that formulaic would garble, as bare names or with Q."""
+    names = {name: re.sub(r"\W", "_", name) for name in _QUOTED.findall(code) if name}
+    words = re.findall(r"\w+", _QUOTED.sub(" ", code))
+
+    def spell(match: re.Match) -> str:
+        if (name := match[1]) is None:
+            return match[0]
+        if keyword.iskeyword(name) or unicodedata.normalize("NFKC", name) != name:
+            return f"Q({name!r})"
+        if name.isidentifier():
+            return name
+        # formulaic swaps each name for an identifier and back, by replacing text.
+        clashes = any(alias.startswith(names[name]) for other, alias in names.items() if other != name)
+        return f"Q({name!r})" if clashes or names[name] in words else match[0]
+
+    return _QUOTED.sub(spell, code)
+
+
+def formula_column(frame: Any, name: str) -> Any:
+    """Return a column that a formula names. A dot may be the reason that it is not found."""
+    remedy = ""
+    if name.partition(".")[0] in frame.columns and "." in name:
+        remedy = f" For an attribute of a column, write I({name})."
+    for other in (other for other in map(str, frame.columns) if other.startswith(f"{name}.")):
+        remedy = f" Inside a call, put a name with a dot in backticks: `{other}`."
+    return column(frame, name, remedy=remedy)
+
+
+def _tree(factor: Any) -> tuple[ast.expr, dict[str, str]]:
+    """Return the Python of a factor, and the column behind each identifier that was made for one."""
+    if factor.eval_method.value != "python":
+        return ast.Name(factor.expr) if factor.eval_method.value == "lookup" else ast.Constant(1), {}
+    aliases: dict[str, str] = {}
+    code = formulaic("utils.code").sanitize_variable_names(factor.expr, {}, aliases)
+    return ast.parse(code, mode="eval").body, aliases
+
+
+def _read_names(tree: ast.AST, aliases: dict[str, str]) -> tuple[list[str], set[str]]:
+    nodes = list(ast.walk(tree))
+    calls = [(n.func, n.args) for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Name)]
+    quoted = [str(ast.literal_eval(args[0])) for function, args in calls if function.id == "Q"]
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    bound |= {node.id for node in names if isinstance(getattr(node, "ctx", None), ast.Store)}
+    values = {node.id for node in names if all(node is not function for function, _ in calls)}
+    found = [aliases.get(node.id, node.id) for node in names if node.id not in bound]
+    return found + quoted, {function.id for function, _ in calls} - values - set(quoted)
+
+
+def names_in(factor: Any) -> tuple[list[str], set[str]]:
+    """Return the names that a factor reads, and those among them that it only calls."""
+    return _read_names(*_tree(factor))
+
+
+def names_under_powers(factor: Any) -> set[str]:
+    """Return the names that a factor raises to a power, and refuse R's way to write one."""
+    (tree, aliases), found = _tree(factor), set()
+    for node in (node for node in ast.walk(tree) if isinstance(node, ast.BinOp)):
+        if isinstance(node.op, ast.BitXor):
+            raise ValueError(
+                f"{factor.expr!r} uses ^, which inside a call is Python's exclusive or. "
+                "Write ** for a power, or != between booleans."
+            )
+        if isinstance(node.op, ast.Pow):
+            found.update(_read_names(node.left, aliases)[0])
+    return found
+
+
+def is_sum(factor: Any) -> bool:
+    """Return whether a factor is `I(a + b)` or `{a + b}`."""
+    tree = _tree(factor)[0]
+    if isinstance(tree, ast.Call) and ast.unparse(tree.func) == "I" and tree.args:
+        tree = tree.args[0]
+    return isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.Add)
