@@ -120,6 +120,19 @@ def test_masking_failed_lanes_keeps_a_shared_gradient_right():
         assert np.isnan(gradient(ROWS, spoilt, np.arange(5) == lane)).all()
 
 
+@pytest.mark.parametrize("family", [F.Normal(), F.NegativeBinomial(3.0)], ids=["t", "z"])
+def test_inference_has_gradients_with_failed_lanes_masked(family):
+    spoilt = np.r_[COUNTS[:2], np.full((1, 8), np.nan)]
+
+    @jax.jit
+    def total(v):
+        fits = ef.glm.fit_many(family, X, spoilt, offset=v[0] * ROWS["offset"], l2=v[1])
+        parts = fits.pvalues, fits.conf_int()[..., 0], fits.sample_coef(jax.random.key(0))
+        return jnp.sum(jnp.where(fits.converged, sum(parts).sum(axis=1) + fits.null_deviance, 0))
+
+    close(jax.jit(jax.grad(total))(np.ones(2)), finite_differences(total, np.ones(2))[0], rtol=1e-6)
+
+
 def test_invalid_data_raises_under_grad_too():
     with pytest.raises(ValueError, match=r"y\[0\] is -1.0"):
         jax.grad(lambda X: ef.glm.fit(F.Poisson(), X, np.r_[-1, COUNTS[0, 1:]]).loglik)(X)

@@ -130,6 +130,11 @@ def test_the_evidence_is_exact_for_a_normal():
     close(fit.log_evidence, stats.multivariate_normal.logpdf(REALS, cov=marginal))
 
 
+def test_a_sandwich_needs_every_row(probit):
+    with pytest.raises(ValueError, match="hold 79 observations, but the fit had 80"):
+        probit[0].robust_cov(X, BINARY, weights=np.arange(ROWS) > 0)
+
+
 def test_draws_from_the_posterior(probit):
     fit, *_ = probit
     draws = np.asarray(fit.sample_coef(jax.random.key(0), 40_000))
@@ -162,6 +167,7 @@ def test_classes():
     )
     spread = np.sqrt(np.diag(slopes @ cov @ slopes.T))
     close(fit.interval(X)[0], np.transpose(stats.norm.interval(0.95, probs[0], spread)), rtol=1e-6)
+    assert fit.df_resid == 2 * ROWS - 8
     assert fit.conf_int().shape == (4, 2, 2)
     assert fit.sample_coef(jax.random.key(0), (5,)).shape == (5, 4, 2)
 

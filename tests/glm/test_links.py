@@ -97,6 +97,17 @@ def test_a_row_whose_mean_rounds_to_its_outcome_changes_nothing(link):
     close(fit.deviance, -2 * stats.bernoulli.logpmf(y[2:], mean).sum())
 
 
+def test_the_deviance_of_a_row_far_out_on_the_wrong_side():
+    y, trials, offset = np.array([9, 5e5]), np.array([10, 1e6]), np.array([5.0, 0])
+    family = ef.Family(
+        T=lambda x: x, A=lambda t, trials: trials * ef.special.softplus(t), hyper={"trials": 1}
+    )
+    fit = ef.glm.fit(family, np.zeros((2, 0)), y, trials=trials, offset=offset, link="cloglog")
+    rate = np.exp(fit.intercept + offset)
+    best = y * np.log(y / trials) + (trials - y) * np.log1p(-y / trials)
+    close(fit.deviance, 2 * np.sum(best - y * np.log(-np.expm1(-rate)) + (trials - y) * rate), rtol=1e-7)
+
+
 def test_separation_under_a_link():
     with pytest.warns(ef.ConvergenceWarning, match="'x0'.*firth=True"):
         assert ef.glm.fit(F.Bernoulli(), X, X[:, 0] > 0.1, link="probit").status == ef.Status.NO_MLE

@@ -126,6 +126,28 @@ def test_a_path_is_its_single_fits_and_their_held_out_loss():
     assert len(repr(path).splitlines()) == 7
 
 
+def test_a_ridge_path_does_not_depend_on_the_units_of_y():
+    plain, moved = (ef.glm.fit_path(F.Normal(), X, y, l1_ratio=0, penalties=9) for y in (REALS, 1e6 * REALS))
+    close(moved.coef, 1e6 * plain.coef)
+    close(plain.coef[-1], np.linalg.lstsq(DESIGN, REALS)[0], atol=1e-3)
+    assert plain.fits.edf[0] < 1.05
+
+
+def test_a_ridge_spends_the_trace_of_its_hat_matrix():
+    wide = np.random.default_rng(0).normal(size=(ROWS, 100))
+    fit, design = ef.glm.fit(F.Normal(), wide, REALS, l2=300), np.c_[np.ones(ROWS), wide]
+    edf = np.trace(design @ np.linalg.solve(design.T @ design + np.diag([0] + [300] * 100), design.T))
+    close([fit.edf, fit.dispersion, fit.aic], [edf, fit.deviance / (ROWS - edf), 2 * (edf + 1 - fit.loglik)])
+    close(fit.pvalues, 2 * stats.t.sf(np.abs(fit.coef / fit.se), ROWS - edf))
+
+
+def test_firth_needs_the_dispersion():
+    with pytest.raises(ValueError, match="Pass dispersion"):
+        ef.glm.fit(F.Gamma(), X, COUNTS + 1, firth=True)
+    fit = ef.glm.fit(F.Gamma(), X[:, :0], COUNTS + 1, firth=True, dispersion=0.1)
+    close(fit.coef, (ROWS - 0.1) / np.sum(COUNTS + 1))
+
+
 def test_a_ridge_path_at_given_penalties():
     path = ef.glm.fit_path(F.Normal(), X, REALS, l1_ratio=0, penalties=[0, 30, 3], folds=None)
     assert path.penalties.tolist() == [30, 3, 0]

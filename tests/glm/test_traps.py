@@ -188,7 +188,7 @@ def spoil(values, value):
     ("changes", "message"),
     [
         ({"y": spoil(D_Y, -2)}, r"y\[3\] is -2.0, but Poisson takes whole numbers from 0"),
-        ({"y": spoil(D_Y, 2.5)}, r"y\[3\] is 2.5"),
+        ({"y": spoil(D_Y, 2.5)}, r"y\[3\] is 2.5.*dispersion=.pearson."),
         ({"y": spoil(D_Y, -2), "family": users.poisson}, r"y\[3\] is -2.0"),
         ({"y": spoil(D_Y, np.nan), "family": users.poisson}, r"y\[3\] is nan"),
         ({"X": spoil(D_X, np.inf)}, r"X\[3, 0\] is inf"),

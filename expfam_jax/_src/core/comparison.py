@@ -17,7 +17,7 @@ from expfam_jax._src.solve.status import Status, is_converged, warn
 # In the order in which `_compare` looks for them.
 _FAULTS = (
     "A fit has a penalty or a prior, so it does not maximise the likelihood and the statistic is not χ². "
-    "Refit without l2 or prior.",
+    "Refit without l1, l2, firth or prior.",
     "The fits saw different numbers of observations, {0.nobs} and {1.nobs}. "
     "Fit both to the same rows, with the same weights.",
     "smaller_fit has {0.free} free parameters and larger_fit has {1.free}, but must have more. "
@@ -42,7 +42,7 @@ class LRTest:
 
     def __repr__(self) -> str:
         values = self.statistic, self.df, self.pvalue
-        known = [concrete(v) if isinstance(v, jax.Array | np.ndarray) else None for v in values]
+        known = [concrete(v) if isinstance(v, jax.Array | np.ndarray | np.generic) else None for v in values]
         if any(value is None for value in known):
             return "LRTest(...)"
         heading = f"{self.df.size:,} likelihood-ratio tests" if self.df.ndim else "Likelihood-ratio test"
@@ -106,7 +106,7 @@ def _compare(smaller: _Side, larger: _Side) -> tuple[LRTest, Array, Array]:
     """Return the test, which of `_FAULTS` each lane has, and in which lanes both fits converged."""
     shape = jnp.broadcast_shapes(smaller.status.shape, larger.status.shape)
     smaller, larger = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), (smaller, larger))
-    gain, df = larger.loglik - smaller.loglik, (larger.free - smaller.free).astype(jnp.int32)
+    gain, df = larger.loglik - smaller.loglik, jnp.round(larger.free - smaller.free).astype(jnp.int32)
     eps, nobs = max(epsilon(smaller.loglik), epsilon(larger.loglik)), larger.nobs.astype(gain.dtype)
     # A fit at a limit stops a little short of it.
     shortfall = jnp.where(larger.status == Status.BOUNDARY.value, eps**0.25 * nobs, 0)

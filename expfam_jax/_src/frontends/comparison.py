@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import jax
 import numpy as np
 
 from expfam_jax._src.core import comparison
@@ -28,4 +29,4 @@ def lr_test(smaller_fit: Any, larger_fit: Any) -> comparison.LRTest:
             "their likelihoods cannot be compared. Fit both to the same response, rows and weights."
         )
     result = in_float64(comparison.lr_test)(*(f._fit if isinstance(f, FormulaFit) else f for f in fits))
-    return to_numpy(result)
+    return jax.tree.map(lambda value: value[()], to_numpy(result))

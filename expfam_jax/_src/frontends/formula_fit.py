@@ -61,6 +61,7 @@ class FormulaFit:
     dispersion = _scalar("dispersion", "The dispersion, given or estimated.")
     nobs = _scalar("nobs", "The number of rows fitted, each counted `freq_weights` times.")
     df_resid = _scalar("df_resid", "The residual degrees of freedom.")
+    edf = _scalar("edf", "The effective number of coefficients.")
 
     @property
     def family(self) -> Family:

@@ -74,13 +74,13 @@ class HostFit(GLMFit):
         with np.errstate(divide="ignore", invalid="ignore"):
             lower = -np.abs(np.divide(self.coef, self.se))
         fixed = self._model.dispersion == "fixed"
-        return 2 * (special.ndtr(lower) if fixed else special.stdtr(self.df_resid, lower))
+        return 2 * (special.ndtr(lower) if fixed else special.stdtr(self._spare, lower))
 
     def widened(self, level: float) -> GLMFit:
         """Return a fit of known dispersion, whose normal intervals at this level are this one's."""
         tail, factor = (1 - level) / 2, 1.0
         if self._model.dispersion != "fixed":
-            factor = special.stdtrit(self.df_resid, tail) / special.ndtri(tail)
+            factor = special.stdtrit(self._spare, tail) / special.ndtri(tail)
         model = dataclasses.replace(self._model, dispersion="fixed")
         return dataclasses.replace(
             self, _model=model, se=self.se * factor, dispersion=jnp.asarray(self.dispersion * factor**2)

@@ -33,6 +33,12 @@ def report(inputs: Inputs, fit: GLMFit, moving: Array) -> None:
 
 
 def _cause(inputs: Inputs, fit: GLMFit, speed: np.ndarray) -> str:
+    if inputs.response.size > 1 and inputs.response.geometry.bounded:
+        return (
+            f"as far as {fit.dispersion.dtype} can tell, the fit keeps improving as θ runs off, as when a "
+            "variance tends to 0. Either X predicts some rows exactly, which calls for l2=... or fewer "
+            "columns, or y varies too little beside its mean: then centre y, or use float64"
+        )
     if not speed.any() and inputs.response.link is not None:
         return (
             f"under the {fit.link} link the likelihood is highest where some row's mean is on the edge of "

@@ -119,7 +119,5 @@ def _influence(cases: Cases) -> tuple[Influence, Array]:
     rows = slopes, informations, jnp.arange(cases.rows)
     limit = cases.block_rows() if eta.shape[1] == 1 else min(cases.block_rows(), FACTORISATION_BLOCK)
     hat, distance, shift = map_blocks(block, rows, limit)
-    found = Influence(
-        hat, distance / (fit.dispersion * fit._rank), _log_probs(cases, likelihood, eta + shift)
-    )
+    found = Influence(hat, distance / (fit.dispersion * fit.edf), _log_probs(cases, likelihood, eta + shift))
     return jax.tree.map(lambda part: jnp.where(fit.converged, part, jnp.nan), found), valid

@@ -31,6 +31,8 @@ class Aside(NamedTuple):
     """How fast each column's coefficients were still moving when the fit ended."""
     pulls: Array
     """For each column of a centred and scaled design, the least l1 penalty that balances its slope."""
+    stiffness: Array
+    """For each such column, the curvature of the loss, with which an l2 penalty competes."""
 
 
 def estimate(
@@ -51,7 +53,12 @@ def estimate(
     for init in data.init or ():
         valid &= jnp.all(jnp.isfinite(init))
 
-    objective = Objective(columns.design, likelihood, columns.penalty, plan.matrix_free, model.firth)
+    jeffreys = (
+        (settings.dispersion if response.dispersed else jnp.ones_like(settings.dispersion))
+        if model.firth
+        else None
+    )
+    objective = Objective(columns.design, likelihood, columns.penalty, plan.matrix_free, jeffreys)
     pooled = pooled_fit(likelihood, valid)
     start = choose_start(model, columns, objective, pooled, data.init)
     if warm is not None and len(columns.blocks) == 1:
@@ -122,10 +129,14 @@ def _results(
     if not model.natural:
         held, eta = likelihood.holding(shared), eta[:, : response.width]
     held = without_overflow(held, lax.stop_gradient(eta))
-    null = eta if model.natural else null_fit(model, held, pooled, valid)
     held, eta = shield(converged, (held, eta))
+    null = eta if model.natural else null_fit(model, held, pooled, valid)
     safe = shield(converged, (held.without_link(), held.through_link(eta), null, data.y, settings.dispersion))
-    measures = goodness.measure(model, *safe, (nobs - rank).astype(point.dtype))
+    edf = rank.astype(point.dtype)
+    if plan.covariance:
+        information = uncertainty.measure_information(columns, objective, point, converged)
+        edf = jnp.where(converged & jnp.isfinite(information.edf), information.edf, edf)
+    measures = goodness.measure(model, *safe, nobs * response.width - edf)
 
     root, se, evidence = (
         None,
@@ -133,11 +144,11 @@ def _results(
         jnp.full((), jnp.nan, point.dtype),
     )
     if plan.covariance:
-        root, logdet = uncertainty.covariance_root(columns, objective, point, converged)
+        root, logdet, _ = information
         se = uncertainty.standard_errors(
             root[: len(aliased)], measures.dispersion, ~aliased & converged & ~selected
         )
-        if not model.firth and columns.blocks[0].mix is None:
+        if not (model.firth or model.is_quasi(response)) and columns.blocks[0].mix is None:
             found = uncertainty.log_evidence(model, response, columns, settings.l2, point, logdet, measures)
             evidence = jnp.where(converged & ~selected, found, jnp.nan)
         root = jnp.where(converged, root, jnp.nan)
@@ -154,13 +165,14 @@ def _results(
         "loglik": measures.loglik,
         "dispersion": measures.dispersion,
         "log_evidence": evidence,
+        "edf": edf,
         "_shared": shared,
         "_root": root,
     }
     counts = {
         "aliased": model.as_given([block.basis.aliased & valid for block in columns.blocks[:designs]]),
         "nobs": nobs,
-        "df_resid": nobs - rank,
+        "df_resid": nobs * response.width - rank,
         "_rank": rank,
         "_penalised": selected | _is_set(settings.l2) | model.firth,
         "_selected": selected,
@@ -179,7 +191,13 @@ def _aside(model: Model, columns: Columns, objective: Objective, solution: Solut
         / jnp.where(block.basis.aliased, 1, block.basis.transform.reach())
         for block in blocks
     ]
-    slopes = lax.stop_gradient(objective).slopes(lax.stop_gradient(solution.point))[1][first.place]
+    objective, point = lax.stop_gradient((objective, solution.point))
     scale = first.basis.transform.diagonal()
-    pulls = jnp.max(jnp.abs(slopes.reshape(-1, first.width)), axis=1) / jnp.where(scale == 0, jnp.inf, scale)
-    return Aside(jnp.concatenate(moving), pulls)
+    curvatures = objective.likelihood.expand(objective.design.matvec(point), observed=False).hessian
+
+    def by_column(values: Array) -> Array:
+        return jnp.max(jnp.abs(values[first.place].reshape(-1, first.width)), axis=1)
+
+    scale = jnp.where(scale == 0, jnp.inf, scale)
+    stiffness = by_column(objective.design.diagonal(curvatures)) / scale**2
+    return Aside(jnp.concatenate(moving), by_column(objective.slopes(point)[1]) / scale, stiffness)

@@ -67,7 +67,11 @@ def explain(model: Model, response: Response, own: Data, shared: Data, lane: int
     )
     for row in np.flatnonzero(~np.asarray(good) & counts)[:1]:
         form = response.with_trials(None if data.trials is None else data.trials[row]).form
-        return explain_observation(form, data.y[row], name("y", row))
+        message = explain_observation(form, data.y[row], name("y", row))
+        quasi = judged_by(Response(form, 1.0, None), response.size == 1 and not response.dispersed).form
+        if is_usable(quasi, jnp.asarray(data.y[row])):
+            message += " For rates or proportions, pass dispersion='pearson'."
+        return message
     if not all(np.isfinite(init).all() for init in data.init or ()):
         return "init holds a value that is not finite. Leave it out, or take it from a converged fit."
     return "No row has a positive weight, so there is nothing to fit."

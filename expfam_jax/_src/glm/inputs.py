@@ -196,6 +196,11 @@ def read(
 
     l1, l2 = (value if natural and isinstance(value, tuple) else (value,) * len(X) for value in (l1, l2))
     method = read_dispersion(response, dispersion)
+    if model.firth and response.dispersed and method != "fixed" and not response.has_constant_information:
+        raise ValueError(
+            "Firth's penalty is in proportion to the dispersion, which is still to be estimated. "
+            "Pass dispersion=..., for instance that of a fit without firth."
+        )
     size = sum(map(math.prod, shapes)) + (0 if natural else response.size - response.width)
     check_solver(solver, size, model.firth)
     options = {"l1": l1, "l2": l2, "dispersion": dispersion, "tol": tol, "max_steps": max_steps}

@@ -1,32 +1,23 @@
 """Fits along a sequence of penalties, each started from the last, and their cross-validation."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from expfam_jax._src.base import progress
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, full_precision
-from expfam_jax._src.base.batching import choose
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import Text, number, table
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.support import check_size
-from expfam_jax._src.glm import diagnostics
 from expfam_jax._src.glm.diagnosis import report_path
-from expfam_jax._src.glm.estimation import estimate
-from expfam_jax._src.glm.goodness import log_likelihood
 from expfam_jax._src.glm.inputs import read, read_labels
-from expfam_jax._src.glm.model import Data, Model, Plan, Settings
+from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.result import GLMFit
-from expfam_jax._src.glm.rows import Cases
-
-# A pure ridge never reaches 0, so its path starts where this share of l1 would.
-_LEAST_L1_RATIO = 1e-3
+from expfam_jax._src.glm.walk import Schedule, walk
 
 
 @pytree
@@ -120,6 +111,7 @@ def fit_path(
         l1_ratio: 1 for the lasso, 0 for ridge, and between them the elastic net.
         penalties: the values of λ, or their number. They then fall from the least that makes every slope 0.
         min_ratio: the last of those over the first: 1e-4 by default, or 0.01 with more columns than rows.
+            The path goes further if its l2 would still exceed this share of some column's curvature.
         penalty_factors: a multiplier of λ for each column; 0 leaves it unpenalised.
         folds: their number, or a label for each row, or None for no cross-validation. A fold's λ is scaled
             by its share of the weight. Its loss is the deviance if there is a dispersion, else −2 log p.
@@ -142,12 +134,13 @@ def fit_path(
             f"penalty_factors must be {columns} finite numbers from 0, one for each column, not all 0."
         )
 
-    relative = np.ndim(penalties) == 0
-    if relative:
+    if np.ndim(penalties) == 0:
         min_ratio = (0.01 if columns > rows else 1e-4) if min_ratio is None else min_ratio
         if not 0 < min_ratio < 1:
             raise ValueError(f"min_ratio is {min_ratio}, but must be between 0 and 1.")
-        penalties = np.geomspace(1, min_ratio, check_size("penalties", penalties, 1))
+        penalties = np.ones(check_size("penalties", penalties, 1))
+    elif min_ratio is not None:
+        raise ValueError("min_ratio serves only to choose the penalties, but they were given. Leave it out.")
     penalties = cast(as_numbers(penalties, "penalties"), dtype)
     if (
         penalties.ndim != 1
@@ -157,9 +150,10 @@ def fit_path(
         raise ValueError("penalties must be their number, or a list of finite numbers from 0.")
 
     codes, count = _read_folds(folds, rows, key)
-    schedule = cast((penalties, as_numbers(l1_ratio, "l1_ratio"), factors), dtype)
-    path, status = _walk(*inputs[:3], inputs.shared, inputs.settings, *schedule, codes, count, relative)
-    path = dataclasses.replace(path, fits=dataclasses.replace(path.fits, _names=inputs.names))
+    numbers = penalties, min_ratio, as_numbers(l1_ratio, "l1_ratio"), jnp.broadcast_to(factors, columns)
+    schedule = Schedule(*cast(numbers, dtype), codes)
+    fields, status = walk(*inputs[:3], inputs.shared, inputs.settings, schedule, count)
+    path = Path(fields[0], dataclasses.replace(fields[1], _names=inputs.names), *fields[2:])
     report_path(inputs, path.fits, status)
     return path
 
@@ -181,92 +175,3 @@ def _read_folds(folds: Any, rows: int, key: Array | None) -> tuple[Any, int]:
             f"folds must be their number, or a label for each of the {rows} rows that is not traced."
         )
     return read_labels(folds, "folds")
-
-
-@functools.partial(jax.jit, static_argnames=("model", "plan", "folds", "relative"))
-@full_precision
-def _walk(
-    model: Model,
-    plan: Plan,
-    family: Family,
-    data: Data,
-    settings: Settings,
-    penalties: Array,
-    l1_ratio: Array,
-    factors: Array,
-    codes: Array | None,
-    folds: int,
-    relative: bool,
-) -> tuple[Path, Array]:
-    """Return the path, and the status of each fold's fits. One traced fit serves every penalty and fold."""
-    dtype, quiet = penalties.dtype, dataclasses.replace(plan, progress=False)
-    weights = jnp.ones(len(data.y), dtype) if data.weights is None else data.weights
-    copies = jnp.where(weights > 0, 1 if data.freq_weights is None else data.freq_weights, 0 * weights)
-    factors, penalties = jnp.broadcast_to(factors, data.X[0].shape[1]), jnp.sort(penalties, descending=True)
-
-    def fit_at(fold: Array, penalty: Array, warm: Array) -> tuple[GLMFit, Array, Array]:
-        """Fit without the rows of `fold`. A NaN penalty stands for one that makes every slope 0."""
-        kept = True if codes is None else codes != fold
-        share = lax.stop_gradient(jnp.sum(weights * copies, where=kept) / jnp.sum(weights * copies))
-        known = jnp.where(jnp.isnan(penalty), 0, penalty) * share * factors
-        l1 = jnp.where(jnp.isnan(penalty) & (factors > 0), jnp.finfo(dtype).max ** 0.5, known * l1_ratio)
-        own = (
-            data._replace(weights=jnp.where(kept, weights, 0)),
-            settings._replace(l1=(l1,), l2=(known * (1 - l1_ratio),)),
-        )
-        fit, aside = estimate(model, quiet, family, *own, warm=warm)
-        pulls = jnp.where(factors > 0, aside.pulls[int(model.intercepts[0]) :] / factors, 0)
-        loss = (
-            jnp.zeros((), dtype)
-            if codes is None
-            else _held_out_loss(fit, data._replace(weights=jnp.where(kept, 0, weights)))
-        )
-        if plan.progress:
-            progress.tick("fits", (folds + 1) * (len(penalties) + relative))
-        return fit, jnp.max(pulls, initial=0), loss
-
-    def along(scale: Array, fold: Array) -> tuple[Array, tuple[GLMFit, Array]]:
-        def advance(state: tuple[Array, Array], penalty: Array) -> tuple[tuple[Array, Array], Any]:
-            scale, warm = state
-            fit, pull, loss = fit_at(fold, scale * penalty, warm)
-            # Rounding in the pull must not let a slope in at the first penalty.
-            largest = pull * (1 + jnp.finfo(dtype).eps ** 0.5) / jnp.maximum(l1_ratio, _LEAST_L1_RATIO)
-            scale = jnp.where(jnp.isnan(penalty) & (fold < 0), jnp.where(largest > 0, largest, 1), scale)
-            return lax.stop_gradient((scale, jnp.where(fit.converged, fit.coef, warm))), (fit, loss)
-
-        shape = (data.X[0].shape[1] + model.intercepts[0], *model.response(family).coef_shape)
-        steps = jnp.pad(penalties, (int(relative), 0), constant_values=jnp.nan)
-        (scale, _), found = lax.scan(advance, (scale, jnp.full(shape, jnp.nan, dtype)), steps)
-        return scale, jax.tree.map(lambda leaf: leaf[int(relative) :], found)
-
-    along = jax.jit(along)
-    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(along, jnp.ones((), dtype), jnp.int32(0))[1][0])
-
-    def next_fold(state: tuple[Array, GLMFit], fold: Array) -> tuple[Any, tuple[Array, Array]]:
-        scale, (fits, losses) = along(state[0], fold)
-        return (scale, choose(fold < 0, fits, state[1])), (
-            jnp.where(fits.converged, losses, jnp.nan),
-            fits.status,
-        )
-
-    (scale, fits), (losses, status) = lax.scan(
-        next_fold, (jnp.ones((), dtype), empty), jnp.arange(-1, folds, dtype=jnp.int32)
-    )
-    if plan.progress:
-        progress.finish("fits", status)
-    if codes is None:
-        return Path(scale * penalties, fits, None, None), status
-    sizes = jax.ops.segment_sum(copies * weights, codes, folds)[:, None]
-    mean = jnp.sum(losses[1:], axis=0) / jnp.sum(sizes)
-    spread = jnp.sum(
-        jnp.where(sizes > 0, (losses[1:] - sizes * mean[None]) ** 2 / sizes, 0), axis=0
-    ) / jnp.sum(sizes)
-    return Path(scale * penalties, fits, mean, jnp.sqrt(spread / (folds - 1))), status
-
-
-def _held_out_loss(fit: GLMFit, data: Data) -> Array:
-    cases, likelihood, _ = Cases(fit, data).screened()
-    eta, likelihood = cases.predictors(), likelihood.keeping(likelihood.weights() > 0)
-    if likelihood.response.dispersed or fit._model.dispersion != "fixed":
-        return jnp.sum(diagnostics.deviances(cases, likelihood, eta))
-    return -2 * log_likelihood(likelihood, eta, data.y)

@@ -90,7 +90,7 @@ def _predict(cases: Cases, kind: str) -> tuple[Any, Array]:
 
 def _interval(cases: Cases, level: Array, kind: str) -> tuple[Any, Array]:
     fit, response = cases.fit, cases.response
-    reach = critical_value(fit, jax.lax.stop_gradient(level)) * jnp.sqrt(fit.dispersion)
+    reach = critical_value(fit, level) * jnp.sqrt(fit.dispersion)
     reach = jnp.where(fit.converged & ~fit._selected, reach, jnp.nan)
 
     def around(centre: Array, loadings: Array) -> Array:

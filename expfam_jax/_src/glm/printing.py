@@ -105,11 +105,12 @@ def describe(fit: "GLMFit") -> str:
         )
         lines.append(f"Estimated {name}: {number(fit.family.hyper[name])} ({note})")
     if not model.natural:
-        df_null = fit.nobs - fit._shared.size - model.intercepts[0] * model.response(fit.family).width
+        df = round(float(fit._spare), 2)
+        df_null = (fit.nobs - model.intercepts[0]) * model.response(fit.family).width - fit._shared.size
         lines += [
             f"Dispersion: {number(fit.dispersion)} ({model.dispersion})",
             f"Null deviance: {number(fit.null_deviance)} on {df_null:,.10g} degrees of freedom",
-            f"Residual deviance: {number(fit.deviance)} on {fit.df_resid:,.10g} degrees of freedom",
+            f"Residual deviance: {number(fit.deviance)} on {df:,.10g} degrees of freedom",
         ]
     return "\n".join([*lines, f"Log-likelihood: {number(fit.loglik)}, AIC: {number(fit.aic)}"])
 

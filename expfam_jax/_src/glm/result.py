@@ -1,6 +1,7 @@
 """The result of fitting one GLM or many."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -53,6 +54,9 @@ class GLMFit(Estimate):
     nobs: Array
     """The number of rows with positive weight, each counted `freq_weights` times."""
     df_resid: Array
+    """The number of observed means, K − 1 in a row of K classes, less the rank."""
+    edf: Array
+    """The effective number of coefficients: the trace of the hat matrix, which `l2` takes below the rank."""
     status: Array
     steps: Array
     _shared: Array
@@ -68,7 +72,12 @@ class GLMFit(Estimate):
 
     def _parameter_count(self) -> Array:
         dispersed = self._model.response(self.family).dispersed and self._model.dispersion != "fixed"
-        return self._rank + dispersed + count(self.family._form, self._model.estimate)
+        return self.edf + dispersed + count(self.family._form, self._model.estimate)
+
+    @property
+    def _spare(self) -> Array:
+        """The degrees of freedom that `edf` leaves."""
+        return self.df_resid + (self._rank - self.edf)
 
     def _is_penalised(self) -> Array | bool:
         return self._penalised
@@ -161,7 +170,7 @@ class GLMFit(Estimate):
     @property
     def pvalues(self) -> Any:
         """Two-sided p-values of coef / se: from Student's t if the dispersion was estimated, else normal."""
-        return jax.tree.map(lambda coef, se: wald.pvalue(self, jnp.divide(coef, se)), self.coef, self.se)
+        return jax.tree.map(functools.partial(wald.pvalue, self), self.coef, self.se)
 
     def conf_int(self, level: float = 0.95) -> Any:
         """Return Wald intervals, by the same z or t as `pvalues`: `coef`'s shape, then the two ends.
@@ -182,14 +191,14 @@ class GLMFit(Estimate):
         key, shape = read_request(key, shape)
         root = self._checked_root()
         noise = jax.random.normal(key, (*shape, *self.status.shape, root.shape[-1]), root.dtype)
-        scale = jnp.where(self._selected, jnp.nan, jnp.sqrt(self.dispersion))[..., None, None]
-        moves = jnp.einsum(
-            "...ij,...j->...i", jnp.expand_dims(scale * root, range(len(shape))), noise, precision="highest"
-        )
-        draws = []
-        for coef in self._model.as_parts(self.coef):
+        known = self.converged & ~self._selected & (self.dispersion >= 0)
+        scale = jnp.sqrt(jnp.where(known, self.dispersion, 1))[..., None, None]
+        root = jnp.expand_dims(scale * jnp.where(known[..., None, None], root, 0), range(len(shape)))
+        moves, draws = jnp.einsum("...ij,...j->...i", root, noise, precision="highest"), []
+        for coef, se in zip(self._model.as_parts(self.coef), self._model.as_parts(self.se), strict=True):
             own, moves = jnp.split(moves, [coef.size // self.status.size], axis=-1)
-            draws.append(own.reshape(shape + coef.shape) + jnp.expand_dims(coef, range(len(shape))))
+            centre = jnp.where(jnp.expand_dims(known, range(known.ndim, coef.ndim)), coef, se)
+            draws.append(own.reshape(shape + coef.shape) + jnp.expand_dims(centre, range(len(shape))))
         return self._model.as_given(draws)
 
     def predict(

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.arrays import concrete, epsilon
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK, map_blocks, reduce_blocks
-from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.base.text import check_choice, number
 from expfam_jax._src.glm.inputs import read_labels
 from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data
 from expfam_jax._src.glm.rows import Cases, over_rows
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # The power of (1 − leverage) that divides each score.
 _POWERS = {"HC0": 0.0, "HC1": 0.0, "HC2": 0.5, "HC3": 1.0}
 _MOST_ENTRIES = 2**28
+_SLACK = 1e-5
 
 
 def robust_cov(fit: "GLMFit", given: Data, kind: str, cluster: Any, bread: str) -> Array:
@@ -40,10 +41,17 @@ def robust_cov(fit: "GLMFit", given: Data, kind: str, cluster: Any, bread: str) 
                 f"{kind} over {groups:,} clusters and {size:,} coefficients needs more than "
                 f"{_MOST_ENTRIES:,} numbers. Use kind='HC1', or fewer clusters."
             )
-    return over_rows(_covariance, fit, given, ROW_ARGUMENTS, codes, kind=kind, groups=groups, bread=bread)[0]
+    options = {"kind": kind, "groups": groups, "bread": bread}
+    (cov, count), _ = over_rows(_covariance, fit, given, ROW_ARGUMENTS, codes, **options)
+    if (differs := concrete(jnp.abs(count - fit.nobs) > _SLACK * fit.nobs)) is not None and differs.any():
+        raise ValueError(
+            f"These rows hold {number(concrete(count), 10)} observations, but the fit had "
+            f"{number(concrete(fit.nobs), 10)}. Pass the rows and weights that were fitted."
+        )
+    return cov
 
 
-def _covariance(cases: Cases, codes: Array | None, kind: str, groups: int, bread: str) -> tuple[Array, Array]:
+def _covariance(cases: Cases, codes: Array | None, kind: str, groups: int, bread: str) -> tuple[Any, Array]:
     if codes is not None and len(codes) != cases.rows:
         raise ValueError(f"cluster has {len(codes)} labels, but X has {cases.rows} rows.")
     cases, likelihood, valid = cases.screened()
@@ -51,19 +59,22 @@ def _covariance(cases: Cases, codes: Array | None, kind: str, groups: int, bread
     _, slopes, expected = likelihood.expand(eta, observed=False)
 
     root: Any = fit._root
-    outer, nobs = root, fit.nobs.astype(eta.dtype)
+    outer, count = root, jnp.sum(likelihood.copies())
     if "observed" in (kind, bread):
         excess = _total(cases, _quadratic, likelihood.expand(eta).hessian - expected)
         outer = root @ inverse_and_logdet(jnp.eye(len(excess), dtype=eta.dtype) + excess)[0]
     if kind == "observed":
-        return fit._over_coefficients(fit.dispersion * outer @ root.T), valid
-    if codes is None:
-        meat = _by_row(cases, likelihood, slopes, expected, _POWERS[kind])
-        meat *= nobs / fit.df_resid if kind == "HC1" else 1
+        cov = fit.dispersion * outer @ root.T
+    elif codes is None:
+        cov = outer @ _by_row(cases, likelihood, slopes, expected, _POWERS[kind]) @ outer.T
     else:
-        meat = _by_cluster(cases, likelihood, slopes, expected, codes, groups, _POWERS[kind])
-        meat *= (nobs - 1) / fit.df_resid if kind == "HC1" else 1
-    return fit._over_coefficients(outer @ meat @ outer.T), valid
+        cov = outer @ _by_cluster(cases, likelihood, slopes, expected, codes, groups, _POWERS[kind]) @ outer.T
+    if kind == "HC1":
+        cov *= (count * cases.response.width - (codes is not None)) / jnp.where(
+            fit._spare > 0, fit._spare, jnp.nan
+        )
+    whole = jnp.abs(count - fit.nobs) <= _SLACK * count
+    return (jnp.where(whole, fit._over_coefficients(cov), jnp.nan), count), valid
 
 
 def _total(cases: Cases, function: Any, *values: Array) -> Any:

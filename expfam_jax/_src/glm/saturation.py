@@ -34,7 +34,9 @@ def saturate(response: Response, eta: Array, statistic: Array, anchor: Array) ->
     # A count of 0 or a class label is matched only at infinity, which this distance equals to rounding.
     far = (8 - math.log(eps)) * jnp.sign(target - mean(anchor))
     on_edge = matches(far, 4 * eps * jnp.maximum(1, jnp.abs(target))) & (not folded)
-    guess = _power_law_guess(mean, start, target) if len(eta) == 1 and not folded else start
+    guess = fixed.closed_form(target)
+    if guess is None:
+        guess = _power_law_guess(mean, start, target) if len(eta) == 1 and not folded else start
     needed = ~(on_edge | matches(guess, 64 * eps * jnp.abs(target)))
     # XLA may round two copies of one test differently, so this choice has room to spare.
     guessed = matches(guess, eps**0.5 * jnp.abs(target))
@@ -45,7 +47,10 @@ def saturate(response: Response, eta: Array, statistic: Array, anchor: Array) ->
     def search() -> tuple[Array, Array]:
         fence = Fence(lambda point: loss(point).hessian[None], lambda step: step[None]) if folded else None
         problem = Problem(loss, eps * jnp.abs(target), fence=fence)
-        found = newton(problem, jnp.where(guessed, guess, start), max_steps=_MAX_STEPS, valid=needed)
+        # Far out in a tail there is no curvature to lead the way back.
+        here, there = jax.vmap(lambda point: jnp.diag(loss(point).hessian))(jnp.stack([start, anchor]))
+        origin = jnp.where(jnp.all(here > 1e-6 * there) | folded, start, anchor)
+        found = newton(problem, jnp.where(guessed, guess, origin), max_steps=_MAX_STEPS, valid=needed)
         # The search may end at infinity, where the loss either has a limit or falls without end.
         at_limit = (found.steps > 0) & (found.decrement <= eps**0.25)
         converged = is_converged(found.status)

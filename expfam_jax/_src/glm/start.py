@@ -34,11 +34,10 @@ def pooled_fit(likelihood: Likelihood, valid: Array) -> Solution:
     trials = None if rows.trials is None else jnp.sum(weights * rows.trials)[None] / total
     one = Rows(jnp.sum(weights[:, None] * rows.statistic, axis=0)[None] / total, trials=trials)
     pooled = dataclasses.replace(likelihood.without_link(), rows=one)
-    start, base = likelihood.origin, pooled.response.with_trials(None if trials is None else trials[0]).base
-    if (hook := base.definition.hooks.natural) is not None and base.layout.is_scalar:
-        scale = likelihood.response.scale
-        closed = base.call(hook, one.statistic[0, 0] / scale)[None].astype(start.dtype) / scale
-        start = jnp.where(jnp.isfinite(closed), closed, start)
+    closed = pooled.response.with_trials(None if trials is None else trials[0]).closed_form(one.statistic[0])
+    start = (
+        likelihood.origin if closed is None else jnp.where(jnp.isfinite(closed), closed, likelihood.origin)
+    )
     return minimize(_without_columns(pooled), start, Limits(_POOLED_STEPS, valid=valid))[0]
 
 

@@ -1,7 +1,9 @@
 """The curvature at a GLM's optimum: its covariance, and Laplace's approximation to its evidence."""
 
 import math
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,14 +22,22 @@ def _over(free: Array, matrix: Array) -> Array:
     return jnp.where(free[:, None] & free[None, :], matrix, jnp.eye(len(free), dtype=matrix.dtype))
 
 
-def covariance_root(
-    columns: Columns, objective: Objective, point: Array, converged: Array
-) -> tuple[Array, Array]:
-    """Return R, with RRᵀ the inverse information of the user's coefficients, and log det of the Hessian.
+class Information(NamedTuple):
+    root: Array
+    """R, with RRᵀ the inverse information of the user's coefficients; 0 for those aliased or held at 0.
 
     A root keeps the digits of xᵀRRᵀx that a covariance would lose when x is far from the origin.
-    Coefficients that are aliased or held at 0 have rows of zeros. The Hessian is observed, and in the basis.
     """
+    logdet: Array
+    """That of the observed Hessian, in the basis."""
+    edf: Array
+    """The trace of the hat matrix."""
+
+
+def measure_information(
+    columns: Columns, objective: Objective, point: Array, converged: Array
+) -> Information:
+    """Factorise the information at the optimum."""
     free = objective.penalty.free(point) & ~columns.aliased & converged
     information = _over(free, objective.information(point))
     if columns.blocks[0].mix is not None:
@@ -37,7 +47,9 @@ def covariance_root(
     if not objective.convex and not objective.firth:
         logdet = inverse_and_logdet(_over(free, objective.expand(point).hessian))[1]
     root = jnp.where(free[None, :], root, 0)
-    return jnp.vstack([block.to_user(root).reshape(-1, len(point)) for block in columns.blocks]), logdet
+    shrinkage = jnp.sum(root * jax.vmap(objective.penalty.times, 1, 1)(root))
+    root = jnp.vstack([block.to_user(root).reshape(-1, len(point)) for block in columns.blocks])
+    return Information(root, logdet, jnp.sum(free).astype(point.dtype) - shrinkage)
 
 
 def standard_errors(root: Array, dispersion: Array, known: Array) -> Array:

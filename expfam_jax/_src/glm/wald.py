@@ -24,10 +24,13 @@ def read_level(level: Any) -> Any:
     return level
 
 
-def pvalue(fit: "GLMFit", statistic: Array) -> Array:
-    """Return the chance of a statistic as far from 0. Its leading axes are those of the fit."""
-    lower = -jnp.abs(statistic)
-    return 2 * (ndtr(lower) if fit._model.dispersion == "fixed" else _student(stdtr, fit, lower))
+def pvalue(fit: "GLMFit", coef: Array, se: Array) -> Array:
+    """Return the chance of an estimate as far from 0."""
+    # Where the standard error is NaN, no NaN may enter the arithmetic that a masked gradient passes through.
+    known = ~jnp.isnan(se)
+    lower = -jnp.abs(jnp.where(known, coef, 1) / jnp.where(known, se, 1))
+    tail = ndtr(lower) if fit._model.dispersion == "fixed" else _student(stdtr, fit, lower)
+    return jnp.where(known, 2 * tail, se)
 
 
 def critical_value(fit: "GLMFit", level: Any) -> Array:
@@ -37,12 +40,38 @@ def critical_value(fit: "GLMFit", level: Any) -> Array:
 
 
 def _student(function: Callable[..., Any], fit: "GLMFit", values: Array) -> Array:
-    # JAX's incomplete beta function loses its digits at the degrees of freedom of a large data set.
-    df = jnp.broadcast_to(jnp.expand_dims(fit.df_resid, range(fit.status.ndim, values.ndim)), values.shape)
+    df = jnp.where(fit._spare > 0, fit._spare, 1).astype(values.dtype)
+    df = jnp.broadcast_to(jnp.expand_dims(df, range(fit.status.ndim, values.ndim)), values.shape)
+    return _from_scipy(function, df, values)
+
+
+# JAX's incomplete beta function loses its digits at the degrees of freedom of a large data set.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _from_scipy(function: Callable[..., Any], df: Array, values: Array) -> Array:
     result = jax.ShapeDtypeStruct(values.shape, values.dtype)
-    return jax.pure_callback(
-        _on_host(function), result, jax.lax.stop_gradient(df), values, vmap_method="broadcast_all"
-    )
+    return jax.pure_callback(_on_host(function), result, df, values, vmap_method="broadcast_all")
+
+
+@_from_scipy.defjvp
+def _from_scipy_jvp(function: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    by_df, by_value = (_from_scipy(_partial(function, k), *primals) for k in (0, 1))
+    return _from_scipy(function, *primals), by_df * tangents[0] + by_value * tangents[1]
+
+
+@functools.cache
+def _partial(function: Callable[..., Any], argument: int) -> Callable[..., np.ndarray]:
+    """Return a slope of `function` by central differences, since SciPy has none in the degrees of freedom."""
+
+    def slope(*arguments: np.ndarray) -> np.ndarray:
+        at = arguments[argument]
+        step = 1e-5 * np.maximum(np.abs(at), 1e-3)
+        with np.errstate(invalid="ignore"):
+            high, low = (
+                function(*arguments[:argument], at + s, *arguments[argument + 1 :]) for s in (step, -step)
+            )
+            return np.nan_to_num((high - low) / (2 * step))
+
+    return slope
 
 
 @functools.cache

@@ -31,8 +31,12 @@ class Objective:
     penalty: Penalty
     matrix_free: bool = static(default=False)
     """Whether the Hessian is never to be formed."""
-    firth: bool = static(default=False)
-    """Whether to add Jeffreys's penalty, −½ log det(information)."""
+    firth_weight: Array | None = None
+    """The multiple of Jeffreys's penalty, −½ log det(information), to add: the dispersion."""
+
+    @property
+    def firth(self) -> bool:
+        return self.firth_weight is not None
 
     @property
     def convex(self) -> bool:
@@ -69,7 +73,8 @@ class Objective:
         return gram + self.penalty.matrix(len(coef))
 
     def jeffreys(self, coef: Array) -> Array:
-        return -inverse_and_logdet(self.information(coef))[1] / 2
+        assert self.firth_weight is not None
+        return -self.firth_weight * inverse_and_logdet(self.information(coef))[1] / 2
 
     def slopes(self, coef: Array) -> tuple[Array, Array]:
         """Return the value and the gradient."""

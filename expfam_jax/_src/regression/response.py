@@ -77,6 +77,10 @@ class Response:
         return (self.width,) if self.form.layout.shapes[0] else ()
 
     @property
+    def has_constant_information(self) -> bool:
+        return self.link is None and inversion.canonical_link(self.base.definition) == "identity"
+
+    @property
     def redundant(self) -> np.ndarray:
         """Columns that span the moves of the first statistic's θ that change nothing: for classes, ones."""
         null = self.geometry.null[: self.base.layout.sizes[0]]
@@ -152,6 +156,13 @@ class Response:
     def start(self, dtype: np.dtype) -> Array:
         """Return a valid z."""
         return self.geometry.start(self.base, dtype) / self.scale
+
+    def closed_form(self, statistic: Array) -> Array | None:
+        """Return the z whose mean is `statistic`, if the family's `natural` hook gives it."""
+        base = self.base
+        if (hook := base.definition.hooks.natural) is None or not base.layout.is_scalar:
+            return None
+        return jnp.asarray(base.call(hook, statistic[0] / self.scale), statistic.dtype)[None] / self.scale
 
     def natural(self, z: Array, dispersion: Array | float = 1.0) -> Array:
         """Return the family's own flat θ."""
