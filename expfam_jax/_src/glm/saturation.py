@@ -48,8 +48,9 @@ def saturate(response: Response, eta: Array, statistic: Array, anchor: Array) ->
         fence = Fence(lambda point: loss(point).hessian[None], lambda step: step[None]) if folded else None
         problem = Problem(loss, eps * jnp.abs(target), fence=fence)
         # Far out in a tail there is no curvature to lead the way back.
-        here, there = jax.vmap(lambda point: jnp.diag(loss(point).hessian))(jnp.stack([start, anchor]))
-        origin = jnp.where(jnp.all(here > 1e-6 * there) | folded, start, anchor)
+        _, slope, curvature = loss(start)
+        guided = jnp.all(jnp.abs(slope) <= 1e3 * jnp.diag(curvature) * jnp.maximum(1, jnp.abs(start)))
+        origin = jnp.where(guided | folded, start, anchor)
         found = newton(problem, jnp.where(guessed, guess, origin), max_steps=_MAX_STEPS, valid=needed)
         # The search may end at infinity, where the loss either has a limit or falls without end.
         at_limit = (found.steps > 0) & (found.decrement <= eps**0.25)
