@@ -101,6 +101,12 @@ class Layout:
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
 
+    @classmethod
+    def of(cls, tree: Any) -> "Layout":
+        """Return the layout of these arrays."""
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(leaf.shape for leaf in leaves))
+
     @property
     def sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self.shapes]

@@ -85,7 +85,7 @@ class _Sample:
     @property
     def layout(self) -> Layout:
         chosen = {name: self.target.form.hyper[name] for name in self.names}
-        return Layout(jax.tree.structure(chosen), tuple(value.shape for value in chosen.values()))
+        return Layout.of(chosen)
 
     @property
     def whole(self) -> Array:

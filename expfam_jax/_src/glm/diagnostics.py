@@ -56,7 +56,7 @@ def _log_probs(cases: Cases, likelihood: Likelihood, eta: Array) -> Array:
         return jnp.where(response.form.in_support(y), value, -jnp.inf)
 
     weights = likelihood.weights()
-    return likelihood.keeping(weights > 0).each(one, eta, cases.data.y, jnp.where(weights > 0, weights, 1))
+    return likelihood.without_idle_rows().each(one, eta, cases.data.y, jnp.where(weights > 0, weights, 1))
 
 
 def _log_prob(cases: Cases) -> tuple[Array, Array]:
@@ -66,7 +66,7 @@ def _log_prob(cases: Cases) -> tuple[Array, Array]:
 
 def deviances(cases: Cases, likelihood: Likelihood, eta: Array) -> Array:
     """Return each row's share of the deviance."""
-    held = likelihood.keeping(likelihood.weights() > 0).holding(cases.fit._shared)
+    held = likelihood.without_idle_rows().holding(cases.fit._shared)
     z, held = held.through_link(eta[:, : held.response.width]), held.without_link()
 
     def one(response: Response, z: Array, statistic: Array) -> Array:
@@ -102,7 +102,7 @@ def _residuals(cases: Cases, kind: str) -> tuple[Array, Array]:
 def _influence(cases: Cases) -> tuple[Influence, Array]:
     cases, likelihood, valid = cases.screened()
     fit, eta = cases.fit, cases.predictors()
-    _, slopes, informations = likelihood.keeping(likelihood.weights() > 0).expand(eta, observed=False)
+    _, slopes, informations = likelihood.without_idle_rows().expand(eta, observed=False)
 
     def one(slope: Array, information: Array, loadings: Array) -> tuple[Array, Array, Array]:
         covariance = loadings @ loadings.T

@@ -44,7 +44,7 @@ class _Joint:
     @property
     def layout(self) -> Layout:
         chosen = {name: self.objective.likelihood.response.form.hyper[name] for name in self.model.estimate}
-        return Layout(jax.tree.structure(chosen), tuple(value.shape for value in chosen.values()))
+        return Layout.of(chosen)
 
     @property
     def count(self) -> Array:
@@ -93,9 +93,7 @@ def estimate_jointly(
     first = search(objective, start, limits)
     ready = is_converged(first.status)
     fixed = _Joint(model, *lax.stop_gradient((objective, y, dispersion)))
-    likelihood = fixed.objective.likelihood.keeping(
-        None if objective.likelihood.rows.weights is None else objective.likelihood.weights() > 0
-    )
+    likelihood = fixed.objective.likelihood.without_idle_rows()
     fixed = dataclasses.replace(fixed, objective=fixed.objective.with_likelihood(likelihood))
     values = fixed.layout.ravel([likelihood.response.form.hyper[name] for name in model.estimate])
     if likelihood.response.dispersed and model.dispersion != "fixed":

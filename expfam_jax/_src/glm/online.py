@@ -90,7 +90,7 @@ def _step(model: Model, family: Family, coef: Array, data: Data, rate: Array) ->
     usable = jnp.all(jnp.isfinite(X), axis=1)
     X = jnp.pad(jnp.where(usable[:, None], X, 0), ((0, 0), (len(coef) - X.shape[1], 0)), constant_values=1)
     likelihood, valid = screen(response, data, usable, quasi=False)
-    likelihood, design = likelihood.keeping(likelihood.weights() > 0), Dense(X, response.width)
+    likelihood, design = likelihood.without_idle_rows(), Dense(X, response.width)
     losses, slopes, _ = likelihood.expand(design.matvec(coef.ravel()), observed=False)
     move = -rate * design.rmatvec(slopes).reshape(coef.shape)
 

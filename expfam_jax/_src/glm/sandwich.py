@@ -55,7 +55,7 @@ def _covariance(cases: Cases, codes: Array | None, kind: str, groups: int, bread
     if codes is not None and len(codes) != cases.rows:
         raise ValueError(f"cluster has {len(codes)} labels, but X has {cases.rows} rows.")
     cases, likelihood, valid = cases.screened()
-    fit, eta, likelihood = cases.fit, cases.predictors(), likelihood.keeping(likelihood.weights() > 0)
+    fit, eta, likelihood = cases.fit, cases.predictors(), likelihood.without_idle_rows()
     _, slopes, expected = likelihood.expand(eta, observed=False)
 
     root: Any = fit._root

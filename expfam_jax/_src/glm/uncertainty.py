@@ -15,11 +15,7 @@ from expfam_jax._src.glm.model import Model
 from expfam_jax._src.glm.screening import screen_penalty
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
-from expfam_jax._src.special.matrices import inverse_and_logdet, whitener
-
-
-def _over(free: Array, matrix: Array) -> Array:
-    return jnp.where(free[:, None] & free[None, :], matrix, jnp.eye(len(free), dtype=matrix.dtype))
+from expfam_jax._src.special.matrices import identity_outside, inverse_and_logdet, whitener
 
 
 class Information(NamedTuple):
@@ -39,13 +35,13 @@ def measure_information(
 ) -> Information:
     """Factorise the information at the optimum."""
     free = objective.penalty.free(point) & ~columns.aliased & converged
-    information = _over(free, objective.information(point))
+    information = identity_outside(free, objective.information(point))
     if columns.blocks[0].mix is not None:
         information += epsilon(point) ** 0.75 * jnp.diag(jnp.diag(information))
     root = whitener(information)
     logdet = -2 * jnp.sum(jnp.log(jnp.diag(root)))
     if not objective.convex and not objective.firth:
-        logdet = inverse_and_logdet(_over(free, objective.expand(point).hessian))[1]
+        logdet = inverse_and_logdet(identity_outside(free, objective.expand(point).hessian))[1]
     root = jnp.where(free[None, :], root, 0)
     shrinkage = jnp.sum(root * jax.vmap(objective.penalty.times, 1, 1)(root))
     root = jnp.vstack([block.to_user(root).reshape(-1, len(point)) for block in columns.blocks])

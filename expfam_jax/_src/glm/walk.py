@@ -112,7 +112,7 @@ def walk(
 
 def _held_out_loss(fit: GLMFit, data: Data) -> Array:
     cases, likelihood, _ = Cases(fit, data).screened()
-    eta, likelihood = cases.predictors(), likelihood.keeping(likelihood.weights() > 0)
+    eta, likelihood = cases.predictors(), likelihood.without_idle_rows()
     if likelihood.response.dispersed or fit._model.dispersion != "fixed":
         return jnp.sum(deviances(cases, likelihood, eta))
     return -2 * log_likelihood(likelihood, eta, data.y)

@@ -56,6 +56,10 @@ class Likelihood:
         live = jnp.broadcast_to(live, len(self.rows.statistic))
         return dataclasses.replace(self, rows=self.rows._replace(live=live))
 
+    def without_idle_rows(self) -> "Likelihood":
+        """Return the likelihood in which rows of weight 0 do not count."""
+        return self.keeping(None if self.rows.weights is None else self.rows.weights > 0)
+
     def holding(self, shared: Array) -> "Likelihood":
         """Return the likelihood of the regressed predictors alone, with the shared ones fixed."""
         width, rows = self.response.width, self.rows

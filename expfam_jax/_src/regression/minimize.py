@@ -77,10 +77,7 @@ def without_overflow(likelihood: Likelihood, eta: Array) -> Likelihood:
 def search(objective: Objective, start: Array, limits: Limits) -> Solution:
     """Find the minimiser, with no derivatives."""
     objective, start, tol = lax.stop_gradient((objective, start, limits.tol))
-    weights = objective.likelihood.rows.weights
-    objective = objective.with_likelihood(
-        objective.likelihood.keeping(None if weights is None else weights > 0)
-    )
+    objective = objective.with_likelihood(objective.likelihood.without_idle_rows())
     problem, limits = _problem(objective, start, limits), limits._replace(tol=tol)
     if limits.first is None:
         return _finish(objective, problem, start, limits)

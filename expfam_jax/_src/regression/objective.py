@@ -17,7 +17,7 @@ from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.solve.curvature import Curvature
 from expfam_jax._src.solve.newton import Expansion
 from expfam_jax._src.solve.proximal import subgradient
-from expfam_jax._src.special.matrices import inverse_and_logdet, smallest_relative_pivot
+from expfam_jax._src.special.matrices import identity_outside, inverse_and_logdet, smallest_relative_pivot
 
 _FIRTH_COLUMNS = 16
 
@@ -136,7 +136,7 @@ class Objective:
         if not self.convex:
             moving = subgradient(coef, gradient, self.penalty.l1) != 0
             free = self.penalty.free(coef) | moving
-            own = jnp.where(free[:, None] & free[None, :], hessian, jnp.eye(len(coef), dtype=coef.dtype))
+            own = identity_outside(free, hessian)
             unsafe = jnp.isfinite(value) & (smallest_relative_pivot(own) <= epsilon(coef) ** 0.75)
             hessian = only_if(unsafe, lambda: self.information(coef), hessian)
         return value, gradient, hessian if self.factorised else Curvature.of(hessian)

@@ -19,7 +19,7 @@ from expfam_jax._src.solve.newton import Expansion, newton_with_memory
 from expfam_jax._src.solve.profile import Joint, Profile, eliminate, profile
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 from expfam_jax._src.solve.steps import Fence, Problem
-from expfam_jax._src.special.matrices import factorise
+from expfam_jax._src.special.matrices import factorise, identity_outside
 
 _MAX_STEPS = 200
 _MOST_ATTEMPTS = 4
@@ -139,8 +139,8 @@ def _is_held(here: Profile) -> Array:
 
 def _moving(here: Profile) -> Expansion:
     """Return the expansion in the entries that still move, with a unit bowl for the others."""
-    held, identity = _is_held(here), jnp.eye(len(here.gradient), dtype=here.value.dtype)
-    hessian = jnp.where(held[:, None] | held[None, :], identity, here.hessian)
+    held = _is_held(here)
+    hessian = identity_outside(~held, here.hessian)
     return Expansion(here.value, jnp.where(held, 0, here.gradient), hessian)
 
 
@@ -249,10 +249,7 @@ def differentiable_by_blocks(
     """Like `differentiable`, for a long point with only some entries `free`. `joint` has no derivatives."""
     size, moving = len(found.point), ~found.held
     *_, hessian, follow = eliminate(joint, found.point, found.nuisance)
-    both = moving[:, None] & moving[None, :]
-    inverse = jnp.where(
-        both, factorise(jnp.where(both, hessian, jnp.eye(len(both), dtype=hessian.dtype)))[0], 0
-    )
+    inverse = jnp.where(jnp.outer(moving, moving), factorise(identity_outside(moving, hessian))[0], 0)
     follow = jnp.where(moving[None, :], follow, 0)
 
     def divide(target: Array) -> Array:

@@ -70,6 +70,11 @@ def solve_lower(triangle: Array, targets: Array) -> Array:
     return lax.fori_loop(0, len(triangle), substitute, jnp.zeros_like(targets))
 
 
+def identity_outside(free: Array, matrix: Array) -> Array:
+    """Return `matrix` over the `free` entries and the identity elsewhere, which factorises as that part."""
+    return jnp.where(free[:, None] & free[None, :], matrix, jnp.eye(len(free), dtype=matrix.dtype))
+
+
 def symmetric(matrix: Array) -> Array:
     """Return the symmetric part of a matrix."""
     return matrix / 2 + matrix.T / 2
