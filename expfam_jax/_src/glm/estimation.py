@@ -17,7 +17,7 @@ from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.screening import effective_weights, screen
 from expfam_jax._src.glm.start import choose_start, null_fit, pooled_fit
 from expfam_jax._src.regression.likelihood import Likelihood
-from expfam_jax._src.regression.minimize import Limits, minimize, settle, without_overflow
+from expfam_jax._src.regression.minimize import Limits, minimize
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.solve.newton import Solution
@@ -71,7 +71,7 @@ def estimate(
         solution, objective, hyper_se, smooth = estimate_jointly(
             model, objective, data.y, settings.dispersion, start, limits
         )
-        likelihood, objective = objective.likelihood, settle(objective, solution)
+        likelihood, objective = objective.likelihood, objective.settle(solution)
         pooled = pooled_fit(likelihood, valid)
     else:
         solution, objective = minimize(objective, start, limits)
@@ -128,7 +128,7 @@ def _results(
     held = likelihood
     if not model.natural:
         held, eta = likelihood.holding(shared), eta[:, : response.width]
-    held = without_overflow(held, lax.stop_gradient(eta))
+    held = held.without_overflow(lax.stop_gradient(eta))
     held, eta = shield(converged, (held, eta))
     null = eta if model.natural else null_fit(model, held, pooled, valid)
     safe = shield(converged, (held.without_link(), held.through_link(eta), null, data.y, settings.dispersion))

@@ -14,7 +14,6 @@ from expfam_jax._src.core.form import expand
 from expfam_jax._src.glm.model import Model
 from expfam_jax._src.glm.saturation import saturate
 from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
-from expfam_jax._src.regression.minimize import without_overflow
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.implicit import implicit, shield
 from expfam_jax._src.solve.newton import Expansion, newton
@@ -48,7 +47,7 @@ def measure(
         jnp.broadcast_to(null, z.shape),
     )
     residual = deviance(held, z, best)
-    null_deviance = deviance(without_overflow(held, lax.stop_gradient(null)), null, best)
+    null_deviance = deviance(held.without_overflow(lax.stop_gradient(null)), null, best)
     dispersion = likeliest = given
     if response.dispersed and model.dispersion != "fixed":
         dispersion = likeliest = most_likely_dispersion(held, z, y, residual / nobs)

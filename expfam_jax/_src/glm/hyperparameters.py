@@ -12,7 +12,7 @@ from expfam_jax._src.core.definition import Layout
 from expfam_jax._src.core.observations import where_possible
 from expfam_jax._src.glm import goodness
 from expfam_jax._src.glm.model import Model
-from expfam_jax._src.regression.minimize import Limits, search, settle
+from expfam_jax._src.regression.minimize import Limits, search
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve import nuisance
@@ -114,7 +114,7 @@ def estimate_jointly(
     solution = first._replace(point=point, status=found.status, steps=first.steps + found.steps)
 
     converged = is_converged(found.status)
-    safe = _Joint(model, settle(objective, solution), *shield(converged, (y, dispersion)))
+    safe = _Joint(model, objective.settle(solution), *shield(converged, (y, dispersion)))
     both = nuisance.differentiable_by_blocks(safe.loss, joint, found, objective.penalty.free(point))
     se = jnp.where(converged & ~found.held, found.spread / jnp.sqrt(fixed.count), jnp.nan)
     final = _Joint(model, objective, shield(converged, y), dispersion).at(both[len(point) :])

@@ -8,6 +8,7 @@ edge, where θ is infinite.
 
 import dataclasses
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,13 @@ from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose
-from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 from expfam_jax._src.solve.steps import Problem
+
+if TYPE_CHECKING:
+    from expfam_jax._src.regression.objective import Objective
 
 # The powers of eps that give the barrier's strength in each leg; the ends have none.
 _BARRIERS = (jnp.inf, 1 / 8, 1 / 4, 3 / 8, 1 / 2, jnp.inf)
@@ -28,7 +31,7 @@ _BLOCKED = 6
 
 
 def round_the_edge(
-    objective: Objective, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]
+    objective: "Objective", problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]
 ) -> Solution:
     """Return `run(problem, start)`, by way of the barriers if that is blocked."""
     likelihood, last = objective.likelihood, len(_BARRIERS) - 1

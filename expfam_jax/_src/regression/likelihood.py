@@ -60,6 +60,15 @@ class Likelihood:
         """Return the likelihood in which rows of weight 0 do not count."""
         return self.keeping(None if self.rows.weights is None else self.rows.weights > 0)
 
+    def without_overflow(self, eta: Array) -> "Likelihood":
+        """Drop the rows of weight 0 whose loss overflows. Others stay, so their weights have gradients."""
+        if self.rows.weights is None:
+            return self
+        expected = functools.partial(expand_loss, observed=False)
+        loss, _, curvature = jax.lax.stop_gradient(self).each(expected, eta)
+        tame = jnp.abs(loss) + jnp.sum(jnp.abs(curvature), axis=(1, 2)) < jnp.finfo(eta.dtype).max ** 0.5
+        return self.keeping((self.rows.weights > 0) | tame)
+
     def holding(self, shared: Array) -> "Likelihood":
         """Return the likelihood of the regressed predictors alone, with the shared ones fixed."""
         width, rows = self.response.width, self.rows

@@ -1,28 +1,52 @@
 """Minimise a penalised likelihood over a design, by any solver, and differentiate through the result."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.regression import rays
-from expfam_jax._src.regression.design import Dense
-from expfam_jax._src.regression.edges import round_the_edge
-from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
-from expfam_jax._src.regression.objective import Objective
-from expfam_jax._src.regression.response import Response
+from expfam_jax._src.regression.penalty import Penalty
+from expfam_jax._src.solve.curvature import Curvature
 from expfam_jax._src.solve.descent import Slopes, descend
-from expfam_jax._src.solve.implicit import implicit_root, shield
+from expfam_jax._src.solve.implicit import implicit_root
 from expfam_jax._src.solve.newton import Solution, goal, newton
 from expfam_jax._src.solve.status import is_converged
-from expfam_jax._src.solve.steps import Fence, Problem
+from expfam_jax._src.solve.steps import Problem
 
 NEWTON_STEPS = 100
+
+
+class Criterion(Protocol):
+    """What is minimised, as a pytree: an `Objective` over rows, or a `Coupled` one."""
+
+    @property
+    def penalty(self) -> Penalty: ...
+
+    def slopes(self, coef: Array) -> tuple[Array, Array]:
+        """Return the value and the gradient, without the l1 part."""
+
+    def curvature(self, coef: Array) -> Curvature:
+        """Return the observed Hessian."""
+
+    def for_search(self) -> Self:
+        """Return the same function, without what only its derivatives in the data need."""
+
+    def problem(self, start: Array) -> Problem:
+        """Return what the Newton loop needs."""
+
+    def first_order(self, start: Array) -> Slopes:
+        """Return what the methods that use gradients alone need."""
+
+    def steer(self, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]) -> Solution:
+        """Return `run(problem, start)`, by a detour if one is needed."""
+
+    def settle(self, solution: Solution) -> Self:
+        """Return the criterion without whatever would spoil a derivative at the solution."""
+
+
+_Criterion = TypeVar("_Criterion", bound=Criterion)
 
 
 class Limits(NamedTuple):
@@ -38,13 +62,13 @@ class Limits(NamedTuple):
     """Whether the start is the optimum of a similar objective, so that no ray or edge need be looked for."""
 
 
-def minimize(objective: Objective, start: Array, limits: Limits) -> tuple[Solution, Objective]:
+def minimize(objective: _Criterion, start: Array, limits: Limits) -> tuple[Solution, _Criterion]:
     """Return the minimiser, differentiable in the objective, and the objective to use at it.
 
     That objective is safe to differentiate even if the fit failed: then none of its rows count.
     """
     solution = search(objective, start, limits)
-    objective, point, converged = settle(objective, solution), solution.point, is_converged(solution.status)
+    objective, point, converged = objective.settle(solution), solution.point, is_converged(solution.status)
     l1, free = objective.penalty.l1, objective.penalty.free(point) & converged
 
     def gradient(coef: Array) -> Array:
@@ -54,92 +78,30 @@ def minimize(objective: Objective, start: Array, limits: Limits) -> tuple[Soluti
     return solution._replace(point=implicit_root(gradient, divide, point, free)), objective
 
 
-def settle(objective: Objective, solution: Solution) -> Objective:
-    """Return the objective without the rows, or after a failure the family, that would spoil a derivative."""
-    converged, eta = is_converged(solution.status), lax.stop_gradient(objective.design.matvec(solution.point))
-    likelihood = without_overflow(objective.likelihood, eta).keeping(converged)
-    objective = objective.with_likelihood(
-        dataclasses.replace(likelihood, response=shield(converged, likelihood.response))
-    )
-    return shield(converged, objective) if objective.firth else objective
-
-
-def without_overflow(likelihood: Likelihood, eta: Array) -> Likelihood:
-    """Drop the rows of weight 0 whose loss overflows. The others stay, so their weights have gradients."""
-    if likelihood.rows.weights is None:
-        return likelihood
-    expected = functools.partial(expand_loss, observed=False)
-    loss, _, curvature = lax.stop_gradient(likelihood).each(expected, eta)
-    tame = jnp.abs(loss) + jnp.sum(jnp.abs(curvature), axis=(1, 2)) < jnp.finfo(eta.dtype).max ** 0.5
-    return likelihood.keeping((likelihood.rows.weights > 0) | tame)
-
-
-def search(objective: Objective, start: Array, limits: Limits) -> Solution:
+def search(objective: Criterion, start: Array, limits: Limits) -> Solution:
     """Find the minimiser, with no derivatives."""
     objective, start, tol = lax.stop_gradient((objective, start, limits.tol))
-    objective = objective.with_likelihood(objective.likelihood.without_idle_rows())
-    problem, limits = _problem(objective, start, limits), limits._replace(tol=tol)
-    if limits.first is None:
-        return _finish(objective, problem, start, limits)
+    objective = objective.for_search()
+    problem = objective.problem(start)._replace(tick=limits.tick)
 
-    diagonal = objective.operator(
-        objective.likelihood.expand(objective.design.matvec(start), False).hessian
-    ).scale
-    rows = len(objective.likelihood.rows.statistic)
+    def finish(point: Array, max_steps: Array | int) -> Solution:
+        run = functools.partial(newton, max_steps=max_steps, tol=tol, valid=limits.valid)
+        if limits.refit:
+            return run(problem._replace(resistance=None), point)
+        return objective.steer(problem, point, run)
+
+    if limits.first is None:
+        return finish(start, limits.max_steps)
+
+    slopes = objective.first_order(start)
     point, steps, unfinished = descend(
-        Slopes(objective.slopes, objective.sample_gradient, rows, diagonal, objective.penalty.l1),
+        slopes,
         limits.first,
         start,
         max_steps=jnp.asarray(limits.max_steps),
-        goal=goal(problem, tol) + jnp.sum((4 * problem.noise) ** 2 / diagonal),
+        goal=goal(problem, tol) + jnp.sum((4 * problem.noise) ** 2 / slopes.diagonal),
         valid=jnp.asarray(limits.valid),
         tick=limits.tick,
     )
-    end = _finish(
-        objective, problem, point, limits._replace(max_steps=jnp.where(unfinished, 0, NEWTON_STEPS))
-    )
+    end = finish(point, jnp.where(unfinished, 0, NEWTON_STEPS))
     return end._replace(steps=end.steps + steps)
-
-
-def _finish(objective: Objective, problem: Problem, start: Array, limits: Limits) -> Solution:
-    run = functools.partial(newton, max_steps=limits.max_steps, tol=limits.tol, valid=limits.valid)
-    if objective.likelihood.response.link is None or limits.refit:
-        return run(problem, start)
-    return round_the_edge(objective, problem, start, run)
-
-
-def _problem(objective: Objective, start: Array, limits: Limits) -> Problem:
-    design, likelihood = objective.design, objective.likelihood
-    weights = likelihood.weights()
-    unit = jnp.sum(weights) / jnp.maximum(jnp.sum(weights > 0), 1).astype(weights.dtype)
-
-    def magnitude(response: Response, eta: Array, statistic: Array) -> Array:
-        slope = jax.jacfwd(response.through_link)(eta, statistic)
-        return jnp.abs(statistic) @ jnp.abs(slope)
-
-    if likelihood.response.link is None:
-        sizes = weights[:, None] * jnp.abs(likelihood.rows.statistic)
-    else:
-        sizes = likelihood.each(magnitude, design.matvec(start), weighted=True)
-    if objective.factorised and isinstance(design, Dense):
-        noise = jax.tree.map(jnp.abs, design).rmatvec(sizes)
-    else:
-        # Errors of either sign add up as a random walk does.
-        largest = jnp.max(sizes) + jnp.finfo(sizes.dtype).tiny
-        noise = 4 * largest * jnp.sqrt(design.diagonal(jax.vmap(jnp.diag)(sizes / largest) ** 2))
-
-    fence = None
-    if likelihood.response.geometry.folded:
-        expected = functools.partial(expand_loss, observed=False)
-        fence = Fence(lambda coef: likelihood.each(expected, design.matvec(coef)).hessian, design.matvec)
-    return Problem(
-        lambda coef: objective.local_model(coef, unit),
-        epsilon(start) * noise,
-        None if limits.refit else functools.partial(rays.resistance, objective),
-        unit,
-        fence,
-        hills=not objective.convex,
-        rows=None if objective.factorised else len(weights) * design.width,
-        l1=objective.penalty.l1,
-        tick=limits.tick,
-    )

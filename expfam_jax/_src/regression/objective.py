@@ -1,6 +1,7 @@
 """A penalised likelihood over a design, as a function of the coefficients."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,19 @@ from jax import Array, lax
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import only_if, reduce_blocks
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.regression.design import Design, is_dense, take_rows
-from expfam_jax._src.regression.likelihood import Likelihood, Rows
+from expfam_jax._src.regression import rays
+from expfam_jax._src.regression.design import Dense, Design, is_dense, take_rows
+from expfam_jax._src.regression.edges import round_the_edge
+from expfam_jax._src.regression.likelihood import Likelihood, Rows, expand_loss
 from expfam_jax._src.regression.penalty import Penalty
+from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.curvature import Curvature
-from expfam_jax._src.solve.newton import Expansion
+from expfam_jax._src.solve.descent import Slopes
+from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.newton import Expansion, Solution
 from expfam_jax._src.solve.proximal import subgradient
+from expfam_jax._src.solve.status import is_converged
+from expfam_jax._src.solve.steps import Fence, Problem
 from expfam_jax._src.special.matrices import identity_outside, inverse_and_logdet, smallest_relative_pivot
 
 _FIRTH_COLUMNS = 16
@@ -152,3 +160,64 @@ class Objective:
         near = jnp.sum(subgradient(coef, gradient, self.penalty.l1) ** 2 / expected.scale) <= 0.01 * unit
         times = self.operator(jnp.where(near, self.likelihood.expand(eta).hessian, curvatures)).times
         return value, gradient, expected._replace(times=times)
+
+    def for_search(self) -> "Objective":
+        return self.with_likelihood(self.likelihood.without_idle_rows())
+
+    def problem(self, start: Array) -> Problem:
+        return _problem(self, start)
+
+    def first_order(self, start: Array) -> Slopes:
+        diagonal = self.operator(self.likelihood.expand(self.design.matvec(start), False).hessian).scale
+        rows = len(self.likelihood.rows.statistic)
+        return Slopes(self.slopes, self.sample_gradient, rows, diagonal, self.penalty.l1)
+
+    def steer(self, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]) -> Solution:
+        if self.likelihood.response.link is None:
+            return run(problem, start)
+        return round_the_edge(self, problem, start, run)
+
+    def settle(self, solution: Solution) -> "Objective":
+        """Return the objective without the rows, or after a failure the family, that spoil a derivative."""
+        converged, eta = is_converged(solution.status), lax.stop_gradient(self.design.matvec(solution.point))
+        likelihood = self.likelihood.without_overflow(eta).keeping(converged)
+        settled = self.with_likelihood(
+            dataclasses.replace(likelihood, response=shield(converged, likelihood.response))
+        )
+        return shield(converged, settled) if self.firth else settled
+
+
+def _problem(objective: Objective, start: Array) -> Problem:
+    design, likelihood = objective.design, objective.likelihood
+    weights = likelihood.weights()
+    unit = jnp.sum(weights) / jnp.maximum(jnp.sum(weights > 0), 1).astype(weights.dtype)
+
+    def magnitude(response: Response, eta: Array, statistic: Array) -> Array:
+        slope = jax.jacfwd(response.through_link)(eta, statistic)
+        return jnp.abs(statistic) @ jnp.abs(slope)
+
+    if likelihood.response.link is None:
+        sizes = weights[:, None] * jnp.abs(likelihood.rows.statistic)
+    else:
+        sizes = likelihood.each(magnitude, design.matvec(start), weighted=True)
+    if objective.factorised and isinstance(design, Dense):
+        noise = jax.tree.map(jnp.abs, design).rmatvec(sizes)
+    else:
+        # Errors of either sign add up as a random walk does.
+        largest = jnp.max(sizes) + jnp.finfo(sizes.dtype).tiny
+        noise = 4 * largest * jnp.sqrt(design.diagonal(jax.vmap(jnp.diag)(sizes / largest) ** 2))
+
+    fence = None
+    if likelihood.response.geometry.folded:
+        expected = functools.partial(expand_loss, observed=False)
+        fence = Fence(lambda coef: likelihood.each(expected, design.matvec(coef)).hessian, design.matvec)
+    return Problem(
+        lambda coef: objective.local_model(coef, unit),
+        epsilon(start) * noise,
+        functools.partial(rays.resistance, objective),
+        unit,
+        fence,
+        hills=not objective.convex,
+        rows=None if objective.factorised else len(weights) * design.width,
+        l1=objective.penalty.l1,
+    )

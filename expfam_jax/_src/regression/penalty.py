@@ -1,5 +1,6 @@
 """The penalty on a flat vector of coefficients. It is never stored as a matrix over all of them."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -56,3 +57,11 @@ class Penalty:
     def free(self, coef: Array) -> Array:
         """Return which coefficients the l1 penalty does not hold at 0."""
         return jnp.ones(len(coef), bool) if self.l1 is None else (coef != 0) | (self.l1 == 0)
+
+    def resistance(self, step: Array) -> Array:
+        """Return how much of `step` is penalised, from 0 to 1."""
+        strength = jax.tree.map(jnp.abs, self).times(jnp.ones_like(step))
+        pull = jnp.abs(self.times(step)) / jnp.where(strength > 0, strength, 1)
+        if self.l1 is not None:
+            pull = jnp.where(self.l1 > 0, jnp.abs(step), pull)
+        return jnp.max(pull) / jnp.max(jnp.abs(step))

@@ -1,16 +1,20 @@
 """Test whether a step leads to infinity with no row's loss ever rising, so that there is no optimum."""
 
+from typing import TYPE_CHECKING
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.core import horizon
-from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
 
+if TYPE_CHECKING:
+    from expfam_jax._src.regression.objective import Objective
 
-def resistance(objective: Objective, step: Array) -> Array:
+
+def resistance(objective: "Objective", step: Array) -> Array:
     """Return how far `step` is from a ray along which no row's loss, and no penalty, ever rises."""
     if objective.firth:
         return jnp.ones((), step.dtype)
@@ -26,13 +30,7 @@ def resistance(objective: Objective, step: Array) -> Array:
     if likelihood.response.size > 1 and likelihood.response.geometry.bounded:
         # A small variance looks like none here, so only rounding is forgiven.
         worst /= 16 * epsilon(step) ** 0.5
-    if not penalty.ridges:
-        return worst
-    strength = jax.tree.map(jnp.abs, penalty).times(jnp.ones_like(step))
-    pull = jnp.abs(penalty.times(step)) / jnp.where(strength > 0, strength, 1)
-    if penalty.l1 is not None:
-        pull = jnp.where(penalty.l1 > 0, jnp.abs(step), pull)
-    return jnp.maximum(worst, jnp.max(pull) / jnp.max(jnp.abs(step)))
+    return jnp.maximum(worst, penalty.resistance(step)) if penalty.ridges else worst
 
 
 def _through_link(response: Response, anchor: Array, statistic: Array, move: Array) -> Array:

@@ -1,0 +1,76 @@
+"""A penalised loss that ties the rows' predictors together, as a chain's or a density's A does."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.regression.penalty import Penalty
+from expfam_jax._src.solve.curvature import Curvature
+from expfam_jax._src.solve.descent import Slopes
+from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.newton import Solution
+from expfam_jax._src.solve.status import is_converged
+from expfam_jax._src.solve.steps import Problem
+
+
+class Loss(Protocol):
+    """A smooth function of all the coefficients, as a pytree."""
+
+    def slopes(self, coef: Array) -> tuple[Array, Array]:
+        """Return the value and the gradient."""
+
+    def horizon(self, step: Array) -> Array:
+        """Return the slope far along `step`, over the largest change that it makes to a predictor."""
+
+
+@pytree
+class Coupled:
+    """The loss plus the penalty. Products with the Hessian are derivatives of the gradient."""
+
+    loss: Loss
+    penalty: Penalty
+    diagonal: Array
+    """A positive stand-in for the Hessian's diagonal, which preconditions."""
+    magnitude: Array
+    """The size of the terms in each entry of the gradient, which sets its rounding."""
+    rows: int = static()
+    """A bound on the rank of the loss's Hessian."""
+    convex: bool = static(default=True)
+
+    def slopes(self, coef: Array) -> tuple[Array, Array]:
+        (value, gradient), pull = self.loss.slopes(coef), self.penalty.times(coef)
+        return value + jnp.sum(pull * coef) / 2, gradient + pull
+
+    def curvature(self, coef: Array) -> Curvature:
+        @jax.jit  # Traced once, however many products are asked for.
+        def times(move: Array) -> Array:
+            return jax.jvp(lambda point: self.slopes(point)[1], (coef,), (move,))[1]
+
+        return Curvature(times, self.diagonal)
+
+    def for_search(self) -> "Coupled":
+        return self
+
+    def problem(self, start: Array) -> Problem:
+        def expand(coef: Array) -> tuple[Array, Array, Any]:
+            return *self.slopes(coef), self.curvature(coef)
+
+        def resistance(step: Array) -> Array:
+            return jnp.maximum(self.loss.horizon(step), self.penalty.resistance(step))
+
+        noise, hills = epsilon(start) * self.magnitude, not self.convex
+        return Problem(expand, noise, resistance, hills=hills, rows=self.rows, l1=self.penalty.l1)
+
+    def first_order(self, _: Array) -> Slopes:
+        return Slopes(self.slopes, lambda coef, _: self.slopes(coef)[1], 1, self.diagonal, self.penalty.l1)
+
+    def steer(self, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]) -> Solution:
+        return run(problem, start)
+
+    def settle(self, solution: Solution) -> "Coupled":
+        return shield(is_converged(solution.status), self)
