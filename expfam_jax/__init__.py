@@ -1,6 +1,6 @@
 """Exponential families from T, A and h alone. Derivatives of A give the moments, the fits and the GLMs."""
 
-from expfam_jax import families, glm, sklearn, special, support
+from expfam_jax import chain, families, glm, kernel, sklearn, special, support
 from expfam_jax._src.core.checking.check import check
 from expfam_jax._src.core.combinators.product import product
 from expfam_jax._src.core.combinators.transform import transform
@@ -25,9 +25,11 @@ __all__ = [
     "NormalPrior",
     "Status",
     "Summary",
+    "chain",
     "check",
     "families",
     "glm",
+    "kernel",
     "lr_test",
     "product",
     "sklearn",

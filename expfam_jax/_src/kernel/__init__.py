@@ -1,0 +1,1 @@
+"""Exponential families whose natural parameter is a Gaussian process."""

@@ -1,0 +1,431 @@
+"""Covariance functions, and their sums and products."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, full_precision
+from expfam_jax._src.base.text import number
+from expfam_jax._src.core.support import check_size
+from expfam_jax._src.kernel.distances import read_points, sum_over_columns
+
+_SMOOTHEST = 10.5
+
+
+class Kernel:
+    """A covariance function, as an immutable pytree. Combine kernels with `+` and `*`.
+
+    `k(X1, X2)` is the Gram matrix, `k(X)` is `k(X, X)`, and X is (n,) or (n, d).
+
+    >>> k = 2 * ef.kernel.Linear() + ef.kernel.Constant(0.5)
+    >>> k([1, 2]).tolist()
+    [[2.5, 4.5], [4.5, 8.5]]
+    """
+
+    _leaves: ClassVar[tuple[str, ...]] = ()
+    _structure: ClassVar[tuple[str, ...]] = ()
+    _by_column: ClassVar[tuple[str, ...]] = ()
+    """The parameters that may have a value for each column of X."""
+
+    # NumPy then leaves `array * kernel` to the kernel.
+    __array_ufunc__ = None
+
+    def __init_subclass__(cls) -> None:
+        def flatten(kernel: Kernel) -> tuple[list, tuple]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(kernel, name)) for name in cls._leaves]
+            return children, tuple(getattr(kernel, name) for name in cls._structure)
+
+        # A gradient has a kernel's structure but not its signs, so this skips the constructor's checks.
+        def unflatten(structure: tuple, children: Any) -> Kernel:
+            kernel = object.__new__(cls)
+            vars(kernel).update(zip(cls._structure + cls._leaves, (*structure, *children), strict=True))
+            return kernel
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def __call__(self, X1: Any, X2: Any = None) -> Array:
+        """Return the matrix of k(x, x′) for each row x of X1 and x′ of X2."""
+        first = read_points(X1, "X1")
+        second = first if X2 is None else read_points(X2, "X2")
+        if first.shape[1] != second.shape[1]:
+            raise ValueError(
+                f"X1 has {first.shape[1]} columns and X2 has {second.shape[1]}. Make them alike."
+            )
+        self._check(first.shape[1])
+        return _gram(*cast((self, first, second), float_type(first, second)))
+
+    def __add__(self, other: Any) -> "Kernel":
+        return Sum(self, _as_kernel(other))
+
+    def __radd__(self, other: Any) -> "Kernel":
+        # The builtin `sum` starts from 0.
+        return self if isinstance(other, int) and other == 0 else Sum(_as_kernel(other), self)
+
+    def __mul__(self, other: Any) -> "Kernel":
+        return Product(self, _as_kernel(other))
+
+    def __rmul__(self, other: Any) -> "Kernel":
+        return Product(_as_kernel(other), self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A kernel cannot be changed. Make a new one with the {name} that you want.")
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={_show(getattr(self, name))}" for name in self._structure + self._leaves)
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+    def _gram(self, X1: Array, X2: Array) -> Array:
+        raise NotImplementedError("Write a kernel of your own as ef.kernel.Custom(f).")
+
+    def _diagonal(self, X: Array) -> Array:
+        """Return k(x, x) for each row."""
+        return jax.vmap(lambda x: self._gram(x[None], x[None])[0, 0])(X)
+
+    def _features(self, X: Array) -> Array | None:
+        """Return a Φ with ΦΦᵀ = K and about as many columns as X, if there is one."""
+        return None
+
+    def _suited_to(self, X: Array, lengths: Array, variance: Array) -> "Kernel":
+        """Return a kernel of this form with these lengthscales, and this variance on average over X."""
+        unit = self._with(variance=jnp.ones_like(vars(self)["variance"]))
+        return self._with(variance=vars(unit)["variance"] * variance / jnp.mean(unit._diagonal(X)))
+
+    def _parts(self) -> list["Kernel"]:
+        """Return the kernels that this one is a sum or a product of."""
+        return [self]
+
+    def _check(self, columns: int) -> None:
+        """Raise unless the parameters suit an X of this many columns."""
+        for part in self._parts():
+            for name in part._leaves * (not isinstance(part, Custom)):
+                shape, each = np.shape(getattr(part, name)), name in part._by_column
+                if shape and not (each and shape in ((1,), (columns,))):
+                    raise ValueError(
+                        f"The {name} of {type(part).__name__} has shape {shape}, but must be one number"
+                        f"{f' or have one for each of the {columns} columns of X' * each}."
+                    )
+
+    def _is_valid(self) -> Array:
+        """Return whether the parameters are in range, which a constructor cannot see under `jit`."""
+        return jnp.array([jnp.all(_in_range(name, getattr(self, name))) for name in self._leaves]).all()
+
+    def _with(self, **values: Any) -> Self:
+        kernel = object.__new__(type(self))
+        vars(kernel).update(vars(self) | values)
+        return kernel
+
+    def _keep(self, **parameters: Any) -> None:
+        """Check and store a constructor's numbers."""
+        for name, given in parameters.items():
+            value = as_numbers(given, name)
+            if (known := concrete(value)) is not None and not _in_range(name, known).all():
+                wanted = "at least 0" if name in _MAY_VANISH else "above 0"
+                raise ValueError(f"{name} is {number(known)}, but must be finite and {wanted}.")
+            vars(self)[name] = _as_floats(value)
+
+
+_MAY_VANISH = ("variance", "offset")
+
+
+def _in_range(name: str, value: Any) -> Any:
+    return ((value >= 0) if name in _MAY_VANISH else (value > 0)) & (value < np.inf)
+
+
+def _as_floats(value: Any) -> Any:
+    """Return numbers that can be differentiated, and that later changes to the user's array do not reach."""
+    if isinstance(value, float):
+        return value
+    return value.astype(value.dtype if jnp.issubdtype(value.dtype, jnp.floating) else float)
+
+
+def _show(value: Any) -> str:
+    numeric = isinstance(value, numbers.Real | np.ndarray | jax.Array)
+    return number(known) if numeric and (known := concrete(value)) is not None else repr(value)
+
+
+def _as_kernel(value: Any) -> Kernel:
+    return value if isinstance(value, Kernel) else Constant(value)
+
+
+def read_kernel(kernel: Any, columns: int, name: str = "kernel") -> Kernel:
+    """Return what a user passed as a kernel, having checked that it is one for X of this many columns."""
+    if not isinstance(kernel, Kernel):
+        hint = "Use ef.kernel.RBF(), or wrap a function of two points in ef.kernel.Custom."
+        if isinstance(kernel, type) and issubclass(kernel, Kernel):
+            hint = f"Call it: {kernel.__name__}()."
+        raise TypeError(f"{name} is {kernel!r}, but must be an ef.kernel.Kernel. {hint}")
+    kernel._check(columns)
+    return kernel
+
+
+@jax.jit
+@full_precision
+def _gram(kernel: Kernel, X1: Array, X2: Array) -> Array:
+    return kernel._gram(X1, X2)
+
+
+class _Radial(Kernel):
+    """variance · profile(r²), where r is the distance in lengthscales."""
+
+    _leaves = ("lengthscale", "variance")
+    _by_column = ("lengthscale",)
+    lengthscale: Any
+    variance: Any
+
+    def _profile(self, square: Array) -> Array:
+        raise NotImplementedError
+
+    def _gram(self, X1: Array, X2: Array) -> Array:
+        square = sum_over_columns(lambda gap, rate: (gap * rate) ** 2, X1, X2, 1 / self.lengthscale)
+        return self.variance * self._profile(square)
+
+    def _suited_to(self, X: Array, lengths: Array, variance: Array) -> Kernel:
+        shared = jnp.full_like(self.lengthscale, jnp.sqrt(jnp.mean(lengths**2)))
+        return self._with(lengthscale=lengths if shared.size > 1 else shared, variance=variance)
+
+
+class RBF(_Radial):
+    """variance · exp(−r²/2), where r is the distance in lengthscales. Its functions are smooth.
+
+    >>> round(float(ef.kernel.RBF(lengthscale=2.0)([0], [2])[0, 0]), 6)
+    0.606531
+
+    Args:
+        lengthscale: one number, or one for each column of X.
+    """
+
+    def __init__(self, lengthscale: Any = 1.0, variance: Any = 1.0) -> None:
+        self._keep(lengthscale=lengthscale, variance=variance)
+
+    def _profile(self, square: Array) -> Array:
+        return jnp.exp(-square / 2)
+
+
+class Matern(_Radial):
+    """Matérn's kernel, whose functions have `nu` − ½ derivatives. `nu` is 0.5, 1.5, ..., 10.5 or infinite.
+
+    With s = r√(2 nu) it is variance · exp(−s) times 1, 1 + s or 1 + s + s²/3 for the first three.
+
+    >>> round(float(ef.kernel.Matern(0.5)([0], [1])[0, 0]), 6)
+    0.367879
+    """
+
+    _structure = ("nu",)
+    nu: float
+
+    def __init__(self, nu: float = 2.5, lengthscale: Any = 1.0, variance: Any = 1.0) -> None:
+        nu_ = float(nu) if isinstance(nu, numbers.Real) else math.nan
+        if nu_ != math.inf and not (0 < nu_ <= _SMOOTHEST and nu_ % 1 == 0.5):
+            raise ValueError(f"nu is {nu!r}, but must be one of 0.5, 1.5, ..., {_SMOOTHEST}, or inf for RBF.")
+        vars(self)["nu"] = nu_
+        self._keep(lengthscale=lengthscale, variance=variance)
+
+    def _profile(self, square: Array) -> Array:
+        if self.nu == math.inf:
+            return jnp.exp(-square / 2)
+        order, apart = int(self.nu), square > 0
+        # Beyond this bound the exponential is 0, and the polynomial could overflow.
+        s = jnp.sqrt(2 * self.nu * jnp.where(apart, jnp.minimum(square, 1e6), 1))
+        terms = [2**j * math.comb(order, j) / math.perm(2 * order, j) for j in range(order, -1, -1)]
+        polynomial = functools.reduce(lambda total, term: total * s + term, terms)
+        # The root has no slope at 0, where the series in r² gives the derivatives.
+        near = 1 - square * (self.nu / (2 * self.nu - 2) if order else 0)
+        return jnp.where(apart, polynomial * jnp.exp(-s), near)
+
+
+class Periodic(Kernel):
+    """variance · exp(−2 Σ sin²(π (x − x′) / period) / lengthscale²), summed over the columns.
+
+    >>> round(float(ef.kernel.Periodic(period=7.0)([0], [14])[0, 0]), 6)
+    1.0
+    """
+
+    _leaves = ("period", "lengthscale", "variance")
+    _by_column = ("period", "lengthscale")
+    period: Any
+    lengthscale: Any
+    variance: Any
+
+    def __init__(self, period: Any = 1.0, lengthscale: Any = 1.0, variance: Any = 1.0) -> None:
+        self._keep(period=period, lengthscale=lengthscale, variance=variance)
+
+    def _gram(self, X1: Array, X2: Array) -> Array:
+        def term(gap: Array, period: Array, rate: Array) -> Array:
+            turns = gap / period
+            return (rate * jnp.sin(math.pi * (turns - jnp.round(turns)))) ** 2
+
+        return self.variance * jnp.exp(-2 * sum_over_columns(term, X1, X2, self.period, 1 / self.lengthscale))
+
+
+class Linear(Kernel):
+    """Σ variance · x x′ over the columns: linear functions through the origin, whose slopes have this variance.
+
+    >>> ef.kernel.Linear(variance=[1, 10])([[1, 2]], [[3, 4]]).tolist()
+    [[83.0]]
+    """
+
+    _leaves = _by_column = ("variance",)
+    variance: Any
+
+    def __init__(self, variance: Any = 1.0) -> None:
+        self._keep(variance=variance)
+
+    def _gram(self, X1: Array, X2: Array) -> Array:
+        return (X1 * jnp.reshape(self.variance, (1, -1))) @ X2.T
+
+    def _features(self, X: Array) -> Array:
+        return X * jnp.reshape(_root(self.variance), (1, -1))
+
+
+class Polynomial(Kernel):
+    """variance · (offset + ⟨x, x′⟩)^degree.
+
+    >>> ef.kernel.Polynomial(degree=3)([1], [2]).tolist()
+    [[27.0]]
+    """
+
+    _leaves, _structure = ("offset", "variance"), ("degree",)
+    degree: int
+    offset: Any
+    variance: Any
+
+    def __init__(self, degree: int = 2, offset: Any = 1.0, variance: Any = 1.0) -> None:
+        vars(self)["degree"] = check_size("degree", degree, 1)
+        self._keep(offset=offset, variance=variance)
+
+    def _gram(self, X1: Array, X2: Array) -> Array:
+        return self.variance * (self.offset + X1 @ X2.T) ** self.degree
+
+
+class Constant(Kernel):
+    """The same covariance between all points: a level with a normal prior. A number in `+` or `*` is one.
+
+    >>> ef.kernel.Constant(3.0)([0], [5, 6]).tolist()
+    [[3.0, 3.0]]
+    """
+
+    _leaves = ("variance",)
+    variance: Any
+
+    def __init__(self, variance: Any = 1.0) -> None:
+        self._keep(variance=variance)
+
+    def _gram(self, X1: Array, X2: Array) -> Array:
+        return jnp.full((len(X1), len(X2)), self.variance)
+
+    def _features(self, X: Array) -> Array:
+        return jnp.full((len(X), 1), _root(self.variance))
+
+
+def _root(variance: Array) -> Array:
+    """Return the square root, whose slope stays finite at 0."""
+    return jnp.sqrt(variance + jnp.finfo(variance.dtype).tiny)
+
+
+class Custom(Kernel):
+    """Your own kernel: `f(x, x′, **parameters)` for two rows of X, written with `jax.numpy`.
+
+    It must be symmetric and positive semidefinite. `tune=True` changes the parameters' sizes, not their signs.
+
+    >>> brownian = ef.kernel.Custom(lambda x, z, rate: rate * jnp.minimum(x, z), rate=2.0)
+    >>> brownian([1, 3]).tolist()
+    [[2.0, 2.0], [2.0, 6.0]]
+    """
+
+    _leaves, _structure = ("parameters",), ("f",)
+    f: Callable[..., Any]
+    parameters: dict[str, Any]
+
+    def __init__(self, f: Callable[..., Any], **parameters: Any) -> None:
+        if not callable(f):
+            raise TypeError(f"f is {f!r}, but must be a function of two points.")
+        values = {name: _as_floats(as_numbers(value, name)) for name, value in parameters.items()}
+        vars(self).update(f=f, parameters=values)
+
+    def __repr__(self) -> str:
+        fields = "".join(f", {name}={_show(value)}" for name, value in self.parameters.items())
+        return f"Custom({getattr(self.f, '__name__', self.f)}{fields})"
+
+    def _gram(self, X1: Array, X2: Array) -> Array:
+        def pair(x: Array, z: Array) -> Array:
+            value = jnp.asarray(self.f(x, z, **self.parameters), x.dtype)
+            if value.size != 1:
+                raise ValueError(
+                    f"f returned shape {value.shape} for two points of shape {x.shape}, "
+                    "but must return one number. Sum over the columns."
+                )
+            return value.reshape(())
+
+        return jax.vmap(jax.vmap(pair, (None, 0)), (0, None))(X1, X2)
+
+    def _suited_to(self, X: Array, lengths: Array, variance: Array) -> Kernel:
+        return self
+
+    def _is_valid(self) -> Array:
+        return jnp.array([True, *(jnp.all(jnp.isfinite(value)) for value in self.parameters.values())]).all()
+
+
+class _Pair(Kernel):
+    _leaves = ("left", "right")
+    left: Kernel
+    right: Kernel
+
+    def __init__(self, left: Kernel, right: Kernel) -> None:
+        vars(self).update(left=left, right=right)
+
+    def _parts(self) -> list[Kernel]:
+        return self.left._parts() + self.right._parts()
+
+    def _is_valid(self) -> Array:
+        return self.left._is_valid() & self.right._is_valid()
+
+
+class Sum(_Pair):
+    """`left + right`."""
+
+    def __repr__(self) -> str:
+        return f"{self.left!r} + {self.right!r}"
+
+    def _gram(self, X1: Array, X2: Array) -> Array:
+        return self.left._gram(X1, X2) + self.right._gram(X1, X2)
+
+    def _features(self, X: Array) -> Array | None:
+        left, right = self.left._features(X), self.right._features(X)
+        return None if left is None or right is None else jnp.hstack([left, right])
+
+    def _suited_to(self, X: Array, lengths: Array, variance: Array) -> Kernel:
+        # Terms that began alike would stay alike, so the second starts at shorter lengths.
+        left = self.left._suited_to(X, lengths, variance / 2)
+        return Sum(left, self.right._suited_to(X, lengths / 2, variance / 2))
+
+
+class Product(_Pair):
+    """`left * right`."""
+
+    def __repr__(self) -> str:
+        return " * ".join(f"({k!r})" if isinstance(k, Sum) else repr(k) for k in (self.left, self.right))
+
+    def _gram(self, X1: Array, X2: Array) -> Array:
+        return self.left._gram(X1, X2) * self.right._gram(X1, X2)
+
+    def _features(self, X: Array) -> Array | None:
+        left, right = self.left._features(X), self.right._features(X)
+        return (
+            None if left is None or right is None or min(left.shape[1], right.shape[1]) > 1 else left * right
+        )
+
+    def _suited_to(self, X: Array, lengths: Array, variance: Array) -> Kernel:
+        left = self.left._suited_to(X, lengths, variance)
+        return Product(left, self.right._suited_to(X, lengths, variance / jnp.mean(left._diagonal(X))))
+
+
+def is_stationary(kernel: Kernel) -> bool:
+    """Return whether moving all points together is known to change nothing."""
+    return all(isinstance(part, _Radial | Periodic | Constant) for part in kernel._parts())
