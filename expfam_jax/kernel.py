@@ -1,5 +1,19 @@
 """Kernel models: any family, with a Gaussian process in place of a linear predictor."""
 
+from expfam_jax._src.kernel.fitting import fit, fit_natural
 from expfam_jax._src.kernel.kernels import RBF, Constant, Custom, Kernel, Linear, Matern, Periodic, Polynomial
+from expfam_jax._src.kernel.result import KernelFit
 
-__all__ = ["RBF", "Constant", "Custom", "Kernel", "Linear", "Matern", "Periodic", "Polynomial"]
+__all__ = [
+    "RBF",
+    "Constant",
+    "Custom",
+    "Kernel",
+    "KernelFit",
+    "Linear",
+    "Matern",
+    "Periodic",
+    "Polynomial",
+    "fit",
+    "fit_natural",
+]

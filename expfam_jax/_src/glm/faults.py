@@ -32,13 +32,18 @@ def raise_for_penalty(settings: Settings) -> None:
                 )
 
 
-def explain(model: Model, response: Response, own: Data, shared: Data, lane: int, dtype: np.dtype) -> str:
-    """Name the first bad entry of one model's data. `own` holds the arrays that have a models axis."""
+def explain(
+    model: Model, response: Response, own: Data, shared: Data, lane: int, dtype: np.dtype, names: tuple = ()
+) -> str:
+    """Name the first bad entry of one model's data. `own` holds the arrays that have a models axis.
+
+    `names` are those of the designs, if they are not a GLM's.
+    """
     data = merge(jax.tree.map(lambda value: value[lane], own), shared, dtype)
     response, data = jax.tree.map(concrete, (judged_by(response, model.is_quasi(response)), data))
 
     def name(argument: str, *index: int) -> str:
-        if getattr(own, argument[0] if argument.startswith("X") else argument) is None:
+        if getattr(own, argument[0] if argument.startswith("X") else argument, None) is None:
             return entry(argument, index)
         return entry("Y" if argument == "y" else argument, (lane, *index))
 
@@ -50,6 +55,7 @@ def explain(model: Model, response: Response, own: Data, shared: Data, lane: int
             counts &= weights > 0
 
     designs = [(f"X[{k}]" if model.natural else "X", X) for k, X in enumerate(data.X)]
+    designs = list(zip(names, data.X, strict=True)) if names else designs
     for argument, values in [*designs, ("offset", data.offset), ("trials", data.trials)]:
         if isinstance(values, SparseMatrix):
             for row in np.flatnonzero(~values.usable & counts)[:1]:
@@ -69,7 +75,7 @@ def explain(model: Model, response: Response, own: Data, shared: Data, lane: int
         form = response.with_trials(None if data.trials is None else data.trials[row]).form
         message = explain_observation(form, data.y[row], name("y", row))
         quasi = judged_by(Response(form, 1.0, None), response.size == 1 and not response.dispersed).form
-        if is_usable(quasi, jnp.asarray(data.y[row])):
+        if not names and is_usable(quasi, jnp.asarray(data.y[row])):
             message += " For rates or proportions, pass dispersion='pearson'."
         return message
     if not all(np.isfinite(init).all() for init in data.init or ()):

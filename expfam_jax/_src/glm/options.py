@@ -93,14 +93,14 @@ def read_settings(
         tuple(_read_penalty(value, name, count, dtype) for value, count in zip(values, columns, strict=True))
         for name, values in (("l1", l1), ("l2", l2))
     )
-    dispersion = _positive(
+    dispersion = read_positive(
         1.0 if dispersion is None or isinstance(dispersion, str) else dispersion, "dispersion", dtype
     )
     if max_steps is None:
         max_steps = _STEPS[solver] if isinstance(solver, str) else _OPTAX_STEPS
     if not isinstance(max_steps, jax.Array):
         max_steps = np.int32(min(check_size("max_steps", max_steps, 0), 2**30))
-    tol = None if tol is None else _positive(tol, "tol", dtype)
+    tol = None if tol is None else read_positive(tol, "tol", dtype)
     return Settings(None if is_zero(l1) else l1, l2, dispersion, tol, max_steps)
 
 
@@ -120,7 +120,7 @@ def _read_penalty(value: Any, name: str, columns: int, dtype: np.dtype) -> Any:
     return value
 
 
-def _positive(value: Any, name: str, dtype: np.dtype) -> Any:
+def read_positive(value: Any, name: str, dtype: np.dtype) -> Any:
     value = cast(as_numbers(value, name), dtype)
     if value.shape or ((known := concrete(value)) is not None and not 0 < known < np.inf):
         raise ValueError(f"{name} is {value}, but must be one finite number above 0.")

@@ -41,7 +41,8 @@ def pooled_fit(likelihood: Likelihood, valid: Array) -> Solution:
     return minimize(_without_columns(pooled), start, Limits(_POOLED_STEPS, valid=valid))[0]
 
 
-def _pooled_predictor(likelihood: Likelihood, pooled: Solution) -> Array:
+def pooled_predictor(likelihood: Likelihood, pooled: Solution) -> Array:
+    """Return the η of the pooled fit."""
     response, z = lax.stop_gradient((likelihood.response, pooled.point[: likelihood.response.size]))
     if response.link is None:
         return z
@@ -56,7 +57,7 @@ def choose_start(
 ) -> Array:
     """Return the point at which to start: the user's `init`, or one at which every row is valid."""
     likelihood, blocks = objective.likelihood, columns.blocks
-    centre = _pooled_predictor(likelihood, pooled)
+    centre = pooled_predictor(likelihood, pooled)
     if not all(model.intercepts) or model.firth:
         # The pooled fit may be at infinity when this model's is not.
         centre = jnp.where(pooled.status == Status.NO_MLE.value, likelihood.anchor, centre)
@@ -97,7 +98,7 @@ def null_fit(model: Model, held: Likelihood, pooled: Solution, valid: Array) -> 
                 return pooled.point
             held = held.without_link()
         objective = _without_columns(held)
-        start = nearest_coefficients(objective, _pooled_predictor(held, pooled))
+        start = nearest_coefficients(objective, pooled_predictor(held, pooled))
         null, _ = minimize(objective, start, Limits(_POOLED_STEPS, valid=valid))
         point = jnp.where(null.status <= Status.NO_MLE.value, null.point, jnp.nan)
     return held.through_link(jnp.broadcast_to(point, (len(rows.statistic), width)))

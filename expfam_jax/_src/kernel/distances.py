@@ -11,6 +11,7 @@ from jax import Array, lax
 from expfam_jax._src.base.arrays import as_numbers
 
 _COLUMNS_AT_ONCE = 8
+_WILDEST = 1e3
 
 
 def read_points(X: Any, name: str) -> Any:
@@ -43,3 +44,21 @@ def sum_over_columns(term: Callable[..., Array], X1: Array, X2: Array, *paramete
     )
     start = part(tuple(a[:first] for a in columns))
     return lax.scan(lambda total, chunk: (total + part(chunk), None), start, chunks)[0]
+
+
+def tame_points(X: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+    """Return X with a good row in place of each bad one, which rows are good, and which of those count.
+
+    A row of weight 0 that is far beyond the others holds a placeholder, at which a kernel might overflow.
+    """
+    usable = jnp.all(jnp.isfinite(X), axis=1)
+    live, sizes = usable if weights is None else usable & (weights > 0), jnp.max(jnp.abs(X), axis=1)
+    usable &= sizes <= _WILDEST * (1 + jnp.max(jnp.where(live, sizes, 0)))
+    stand_in = lax.stop_gradient(jnp.where(jnp.any(live), X[jnp.argmax(live)], 0))
+    return jnp.where(usable[:, None], X, stand_in[None]), usable, live
+
+
+def column_spreads(X: Array, share: Array) -> Array:
+    """Return lengthscales at which two rows are typically about one apart."""
+    variances = share @ (X - (share @ X)[None]) ** 2
+    return jnp.sqrt(X.shape[1] * jnp.where(variances > 0, variances, jnp.max(variances)))

@@ -265,7 +265,7 @@ class Periodic(Kernel):
 
 
 class Linear(Kernel):
-    """Σ variance · x x′ over the columns: linear functions through the origin, whose slopes have this variance.
+    """Σ variance · x x′ over the columns: lines through the origin, whose slopes have this variance.
 
     >>> ef.kernel.Linear(variance=[1, 10])([[1, 2]], [[3, 4]]).tolist()
     [[83.0]]
@@ -332,7 +332,7 @@ def _root(variance: Array) -> Array:
 class Custom(Kernel):
     """Your own kernel: `f(x, x′, **parameters)` for two rows of X, written with `jax.numpy`.
 
-    It must be symmetric and positive semidefinite. `tune=True` changes the parameters' sizes, not their signs.
+    It must be symmetric and positive semidefinite. `tune=True` changes parameters' sizes, not their signs.
 
     >>> brownian = ef.kernel.Custom(lambda x, z, rate: rate * jnp.minimum(x, z), rate=2.0)
     >>> brownian([1, 3]).tolist()

@@ -18,6 +18,8 @@ class Curvature(NamedTuple):
     times: Callable[[Array], Array]
     diagonal: Array
     matrix: Array | None = None
+    inverse: Callable[[Array], Array] | None = None
+    """The product with H⁻¹, where the Hessian's structure gives it. Then all entries are free, or none."""
 
     @classmethod
     def of(cls, matrix: Array) -> "Curvature":
@@ -32,6 +34,9 @@ class Curvature(NamedTuple):
     def divide(self, target: Array, free: Array | None, accuracy: Array | float) -> tuple[Array, Array]:
         """Return H⁻¹·target over the `free` entries, 0 in the others, and whether `accuracy` was reached."""
         target = target if free is None else jnp.where(free, target, 0)
+        if self.inverse is not None:
+            solution = self.inverse(target)
+            return solution, jnp.all(jnp.isfinite(solution))
         if self.matrix is not None:
             both = True if free is None else free[:, None] & free[None, :]
             inverse, pivots, _ = invert(jnp.where(both, self.matrix, jnp.diag(self.scale)))

@@ -1,0 +1,167 @@
+"""Everything that is computed for one kernel fit: screening, missing labels, tuning and the result."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon, full_precision
+from expfam_jax._src.base.batching import choose
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.glm.model import Data
+from expfam_jax._src.glm.screening import effective_weights
+from expfam_jax._src.glm.start import pooled_fit, pooled_predictor
+from expfam_jax._src.kernel.distances import column_spreads, tame_points
+from expfam_jax._src.kernel.features import choose_landmarks
+from expfam_jax._src.kernel.imputation import impute
+from expfam_jax._src.kernel.labels import read_allowed
+from expfam_jax._src.kernel.laplace import Task, approximate, likelihood_of, mean_offset, set_up
+from expfam_jax._src.kernel.model import Flat, KernelModel, Parameters, has_labels, parts_of
+from expfam_jax._src.kernel.result import KernelFit
+from expfam_jax._src.kernel.tuning import Tuned, tune
+from expfam_jax._src.solve.implicit import mark_failure
+from expfam_jax._src.solve.status import Status, as_status, is_converged
+
+# Besides the user's parameters, tuning starts from these multiples of the data's lengths and variances.
+_STARTS = ((1.0, 1.0), (0.3, 1.0), (0.1, 1.0), (0.5, 30.0))
+_NOISE_SHARE = 0.1
+
+
+@functools.partial(jax.jit, static_argnames="model")
+@full_precision
+def estimate(
+    model: KernelModel, family: Family, data: Data, given: Parameters, balance: Array | None, key: Array
+) -> KernelFit:
+    """Fit one model."""
+    checks = [kernel._is_valid() for kernel in given.kernels if kernel is not None]
+    checks += [(given.dispersion > 0) & jnp.isfinite(given.dispersion)]
+    if balance is not None:
+        checks.append(jnp.all(balance >= 0) & (jnp.abs(jnp.sum(balance) - 1) <= 1e-3))
+    sound = jnp.all(jnp.array(checks))
+    parameters = choose(sound, given, jax.tree.map(jnp.ones_like, given))
+    task, allowed = _prepare(model, family, data, parameters, sound, key)
+
+    outer, labels = as_status(Status.CONVERGED), None
+    if model.impute:
+        setup, kernel = set_up(model, task, parameters), parameters.kernels[0]
+        labels, settled = impute(setup, kernel, task.data.X[0], allowed, balance, key)  # type: ignore[arg-type]
+        y = jnp.where(jnp.sum(allowed, axis=1) > 1, labels, task.data.y)
+        # A bad label allows every class, and must stay bad.
+        task = task._replace(data=task.data._replace(y=y), valid=setup.status != Status.INVALID_DATA.value)
+        outer = jnp.where(settled, outer, as_status(Status.MAX_STEPS))
+    steps = jnp.int32(0)
+    if jax.tree.leaves(_chosen(model, parameters)):
+        parameters, status, steps = _tune(model, task, parameters)
+        outer = jnp.maximum(outer, status)
+
+    solution, posterior, centre, evidence = approximate(model, task, parameters)
+    status = jnp.where(is_converged(solution.status), outer, solution.status)
+    valid = status != Status.INVALID_DATA.value
+    evidence, centre = (jnp.where(valid, value, jnp.nan) for value in (evidence, centre))
+    numbers = choose(sound, parameters, given), posterior, centre, evidence
+    parameters, posterior, centre, evidence = mark_failure(
+        is_converged(status), numbers, (family, data, given)
+    )
+    hyper = parameters.hyper
+    if model.response(family).dispersed and "dispersion" in family.hyper:
+        hyper = hyper | {"dispersion": parameters.dispersion}
+    return KernelFit(
+        family=family._replace(hyper, unset=()),
+        kernel=model.as_given(parameters.kernels),
+        dispersion=parameters.dispersion,
+        log_evidence=evidence,
+        labels=labels,
+        nobs=jnp.sum(likelihood_of(model, task, {})[0].weights() > 0, dtype=jnp.int32),
+        status=status,
+        steps=steps + solution.steps,
+        _posterior=posterior,
+        _centre=centre,
+        _model=model,
+        _columns=tuple(part.shape[1] for part in data.X),
+    )
+
+
+def _prepare(
+    model: KernelModel, family: Family, data: Data, parameters: Parameters, valid: Array, key: Array
+) -> tuple[Task, Any]:
+    """Return the task, and for classes each row's possible labels."""
+    response, allowed, masked = model.response(family), None, False
+    if has_labels(response):
+        masked = data.y.ndim == 2 and not model.impute
+        data, allowed = read_allowed(data, response.size + 1, model.impute)
+    (X, covariates), weights = data.X, effective_weights(data)
+    X, usable, live = tame_points(X, weights)
+    flats = []
+    for k, part in enumerate(parts_of(model, response, parameters.kernels)):
+        flat, columns, good = Flat.of(covariates[:, : 0 if k else None], part.intercept, weights)
+        flats.append((flat, columns))
+        usable &= good
+    landmarks = None if model.rank is None else choose_landmarks(X, live, model.rank, key)
+    data = data._replace(X=(X,))
+    return Task(family, data, flats, usable, valid, landmarks, allowed if masked else None), allowed
+
+
+def _chosen(model: KernelModel, parameters: Parameters) -> Parameters:
+    """Return only the parameters that are tuned."""
+    kernels = parameters.kernels if "kernel" in model.tuned else ()
+    return Parameters(
+        kernels, parameters.dispersion if "dispersion" in model.tuned else None, parameters.hyper
+    )
+
+
+def _complete(inputs: tuple[Task, Parameters, Array], chosen: Parameters) -> Parameters:
+    """Return all the parameters. A tuned dispersion is kept above what rounding in the kernel would swamp."""
+    task, given, rounding = inputs
+    kernels: Any = chosen.kernels or given.kernels
+    if chosen.dispersion is None:
+        return Parameters(kernels, given.dispersion, chosen.hyper)
+    floor = rounding @ kernels[0]._diagonal(task.data.X[0])
+    return Parameters(kernels, chosen.dispersion + floor, chosen.hyper)
+
+
+def _loss(model: KernelModel, inputs: Any, chosen: Parameters, warm: Array | None) -> tuple[Array, Array]:
+    found = approximate(model, inputs[0], _complete(inputs, chosen), warm)
+    return -found.log_evidence, found.solution.point
+
+
+def _tune(model: KernelModel, task: Task, given: Parameters) -> Tuned:
+    fixed, guess = lax.stop_gradient((task, given))
+    (likelihood, valid), X = likelihood_of(model, fixed, guess.hyper), fixed.data.X[0]
+    weights = likelihood.weights()
+    share = weights / jnp.sum(weights)
+
+    # The working residuals of the fit that ignores X show how far the latent function may have to go.
+    level = pooled_predictor(likelihood, pooled_fit(likelihood, valid)) - mean_offset(likelihood)
+    _, pulls, bends = likelihood.expand(jnp.broadcast_to(level, (len(X), len(level))), False)
+    information = jnp.diag(jnp.sum(bends, axis=0))
+    per_row = jnp.where(weights > 0, weights, 1)[:, None]
+    pearson = jnp.sum(pulls**2 / per_row, axis=0) / information
+    variances = pearson * jnp.sum(weights) / information
+    if not (model.natural or model.intercepts[0]):
+        variances += level**2
+    mean_weight = jnp.sum(weights) / jnp.sum(weights > 0).astype(X.dtype)
+
+    def suited(length: Array, height: Array) -> Parameters:
+        kernels, rest, lengths = [], variances, length * column_spreads(X, share)
+        for kernel, metric, _ in parts_of(model, likelihood.response, guess.kernels)[: len(guess.kernels)]:
+            variance, rest = height * jnp.mean(rest[: len(metric)]), rest[len(metric) :]
+            kernels.append(kernel and kernel._suited_to(X, lengths, variance))
+        found = Parameters(tuple(kernels), _NOISE_SHARE * mean_weight * pearson[0], guess.hyper)
+        return jax.tree.map(lambda new, old: jnp.broadcast_to(new, old.shape), found, guess)
+
+    plans = jnp.array(_STARTS if "kernel" in model.tuned else _STARTS[:1], X.dtype)
+    starts = jax.tree.map(
+        lambda own, others: jnp.concatenate([own[None], others]), guess, jax.vmap(suited)(*plans.T)
+    )
+    rounding = epsilon(X) ** 0.7 * max(1, min(len(X), 10_000) ** 0.5 / 10) * share
+    inputs = task, given, rounding * mean_weight * information[0] / jnp.sum(weights)
+    mode = jnp.zeros_like(jax.eval_shape(functools.partial(set_up, model), fixed, guess).start)
+    chosen, status, steps = tune(
+        functools.partial(_loss, model), inputs, _chosen(model, starts), mode, len(X), valid
+    )
+    parameters = choose(valid, _complete(inputs, chosen), given)
+    if chosen.dispersion is not None:
+        status = jnp.where(chosen.dispersion < parameters.dispersion / 2, as_status(Status.BOUNDARY), status)
+    return Tuned(parameters, status, steps)

@@ -1,0 +1,119 @@
+"""`fit` and `fit_natural`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from expfam_jax._src.core.family import Family, form_of
+from expfam_jax._src.glm.inputs import column_names
+from expfam_jax._src.glm.model import Data
+from expfam_jax._src.kernel import estimation
+from expfam_jax._src.kernel.diagnosis import report
+from expfam_jax._src.kernel.inputs import read
+from expfam_jax._src.kernel.kernels import Kernel
+from expfam_jax._src.kernel.result import KernelFit
+from expfam_jax._src.regression.links import Link
+
+
+def fit(
+    family: Family,
+    k: Kernel,
+    X: Any,
+    y: Any,
+    *,
+    link: str | Link | None = None,
+    intercept: bool = False,
+    covariates: Any = None,
+    offset: Any = None,
+    weights: Any = None,
+    trials: Any = None,
+    dispersion: Any = None,
+    rank: int | None = None,
+    tune: bool | str = False,
+    estimate: str | Sequence[str] = (),
+    unlabelled: str = "marginalise",
+    balance: Any = None,
+    key: Any = None,
+) -> KernelFit:
+    """Fit a GLM whose predictor is a Gaussian process with mean 0 and covariance `k`.
+
+    >>> fit = ef.kernel.fit(ef.families.Normal(), ef.kernel.RBF(), [0.0], [2.0], dispersion=1.0)
+    >>> round(float(fit.log_evidence), 6)
+    -2.265512
+
+    Args:
+        family: any `ef.Family`.
+        X: (n, d), or (n,) for one column.
+        y: (n, *event_shape). A class may be −1, for unknown, or y an (n, K) mask of the possible labels.
+        link: as in `ef.glm.fit`.
+        intercept: whether to add an unpenalised intercept.
+        covariates: (n, p) columns that enter linearly, unpenalised.
+        offset: (n,), or (n, K − 1) for K classes; it is added to the predictor. For counts, log exposure.
+        weights: (n,) prior weights. A row of weight 0 has no effect, whatever it holds.
+        trials: (n,), for a family with the hyperparameter `trials`.
+        dispersion: for `Normal()`, the noise variance. It is 1 unless it is given or tuned.
+        rank: how many features approximate the kernel. Time is then O(n·rank²), and memory O(n·rank).
+        tune: whether to maximise the evidence over the kernel's parameters and the dispersion, for which the
+            given ones are one of several starts. 'kernel' or 'dispersion' tunes only that.
+        estimate: hyperparameters of the family to choose by the evidence. They keep their signs.
+        unlabelled: whether to 'marginalise' over a row's possible labels, or to 'impute' the best of them.
+        balance: for 'impute', each class's share of the rows whose label is not known.
+        key: a random key, for the landmarks of a `rank` and the starts of a clustering. There is a default.
+
+    Raises:
+        ValueError: for a wrong shape or a fit too large for memory, and outside `jit` for invalid data.
+            Any other failure sets `status`, and outside `jit` gives an `ef.ConvergenceWarning`.
+    """
+    options = {"link": link, "intercept": intercept, "dispersion": dispersion, "rank": rank, "tune": tune}
+    options |= {"estimate": estimate, "unlabelled": unlabelled, "balance": balance, "key": key}
+    return _fit(family, (k,), Data((X, covariates), y, weights, None, offset, trials), **options)
+
+
+def fit_natural(
+    family: Family,
+    k: Sequence[Kernel | None],
+    X: Any,
+    y: Any,
+    *,
+    intercept: bool = False,
+    covariates: Any = None,
+    offset: Any = None,
+    weights: Any = None,
+    trials: Any = None,
+    rank: int | None = None,
+    tune: bool = False,
+    estimate: str | Sequence[str] = (),
+    key: Any = None,
+) -> KernelFit:
+    """Give every natural parameter a Gaussian process of its own, centred on the fit that ignores X.
+
+    For `Normal()` this fits the mean and the variance at once. It is convex, and A keeps variances positive.
+
+    >>> k = ef.kernel.RBF(lengthscale=0.1, variance=1e6)
+    >>> fit = ef.kernel.fit_natural(ef.families.Normal(), (k, k), [0, 0, 1, 1], [1.0, 3.0, 0.0, 8.0])
+    >>> params = fit.family.to_params(fit.latent([0, 1])[0])
+    >>> print(params["mean"].round(3), params["variance"].round(3))
+    [2. 4.] [ 1. 16.]
+
+    Args:
+        k: a kernel for each of T's statistics, or None for a natural parameter that all rows share.
+        intercept: whether to add an unpenalised intercept to each natural parameter.
+
+    `covariates` and `offset` act on the first natural parameter. The others are as in `fit`.
+    """
+    form = form_of(family)
+    if not isinstance(k, tuple | list) or len(k) != len(form.layout.shapes):
+        raise ValueError(
+            f"k must be a tuple of {len(form.layout.shapes)} kernels: "
+            f"one for each statistic of {form.definition.label}."
+        )
+    options = {"intercept": intercept, "rank": rank, "tune": tune, "estimate": estimate, "key": key}
+    data = Data((X, covariates), y, weights, None, offset, trials)
+    return _fit(family, tuple(k), data, natural=True, link="natural", **options)
+
+
+def _fit(family: Family, kernels: tuple, data: Data, **options: Any) -> KernelFit:
+    inputs = read(family, kernels, data, **options)
+    result = dataclasses.replace(estimation.estimate(*inputs), _names=tuple(map(column_names, data.X)))
+    report(inputs, result)
+    return result

@@ -1,0 +1,133 @@
+"""Maximise over missing labels under given class proportions, by the concave-convex procedure.
+
+Labelling and fitting take turns. Hard labels would only confirm the first guess, so they start soft and
+are cooled: then they spread from the labelled points along the dense regions.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import logsumexp
+
+from expfam_jax._src.base.batching import choose
+from expfam_jax._src.kernel.features import choose_landmarks
+from expfam_jax._src.kernel.kernels import Kernel
+from expfam_jax._src.kernel.laplace import MAX_STEPS, Setup
+from expfam_jax._src.regression.minimize import Limits, search
+from expfam_jax._src.solve.status import is_converged
+
+# At 1, soft labels are the model's own probabilities, and say nothing.
+_COLDNESS = 1 + np.geomspace(0.02, 8, 60)
+_MOST_HARD_ROUNDS = 50
+_SWEEPS = 30
+_RESTARTS = 4
+
+
+class _State(NamedTuple):
+    rounds: Array
+    shares: Array
+    point: Array
+    prices: Array
+    value: Array
+    settled: Array
+
+
+def impute(
+    setup: Setup, kernel: Kernel, X: Array, allowed: Array, balance: Array, key: Array
+) -> tuple[Array, Array]:
+    """Return a label for each row, and whether they settled."""
+    (criterion, likelihood, start, _, status), kernel, X, balance = lax.stop_gradient(
+        (setup, kernel, X, balance)
+    )
+    live, valid, classes = likelihood.weights() > 0, is_converged(status), allowed.shape[1]
+    weights = jnp.where(jnp.sum(allowed, axis=1) > 1, likelihood.weights(), 0)
+    quotas, coldness = balance * jnp.sum(weights), jnp.asarray(_COLDNESS, X.dtype)
+    unguided = jnp.all(allowed | ~live[:, None])
+
+    def turn(state: _State) -> _State:
+        rows = criterion.likelihood.rows._replace(statistic=state.shares[:, 1:])
+        own = criterion.with_likelihood(dataclasses.replace(criterion.likelihood, rows=rows))
+        point = search(own, state.point, Limits(MAX_STEPS, valid=valid, refit=True)).point
+        logits = jnp.pad(likelihood.through_link(own.predictor(point)), ((0, 0), (1, 0)))
+        scores, soft = jnp.where(allowed, logits, -jnp.inf), state.rounds < len(coldness)
+        cold = coldness[jnp.minimum(state.rounds, len(coldness) - 1)]
+        prices = lax.cond(
+            soft,
+            lambda: _soft_prices(cold * scores, cold * state.prices, weights, quotas) / cold,
+            lambda: _hard_prices(scores, state.prices, weights, quotas),
+        )
+        scores += prices[None]
+        hard = jax.nn.one_hot(jnp.argmax(scores, axis=1), classes, dtype=X.dtype)
+        shares = jnp.where(soft, jax.nn.softmax(cold * scores, axis=1), hard)
+        value = own.slopes(point)[0]
+        # The last state must hold labels that were fitted, and hard.
+        stuck = jnp.all((shares == state.shares) | ~live[:, None]) | (value >= state.value)
+        settled = (state.rounds > len(coldness)) & stuck
+        value = jnp.where(state.rounds > len(coldness), value, jnp.inf)
+        return _State(
+            state.rounds + 1, jnp.where(settled, state.shares, shares), point, prices, value, settled
+        )
+
+    def unfinished(state: _State) -> Array:
+        return valid & ~state.settled & (state.rounds < len(coldness) + _MOST_HARD_ROUNDS)
+
+    spread = jnp.where(allowed, balance[None] + jnp.finfo(X.dtype).eps, 0)
+    spread /= jnp.sum(spread, axis=1, keepdims=True)
+    none = _State(jnp.int32(0), spread, start, 0 * balance, jnp.array(jnp.inf, X.dtype), jnp.array(False))
+
+    def restart(carried: tuple[Array, _State]) -> tuple[Array, _State]:
+        count, best = carried
+        seeded = _clusters(kernel, X, weights, balance, jax.random.fold_in(key, count))
+        end = lax.while_loop(unfinished, turn, none._replace(shares=jnp.where(unguided, seeded, spread)))
+        return count + 1, choose((count == 0) | (end.value < best.value), end, best)
+
+    restarts = jnp.where(unguided, _RESTARTS, 1)
+    _, best = lax.while_loop(lambda carried: carried[0] < restarts, restart, (jnp.int32(0), none))
+    return jnp.argmax(best.shares, axis=1).astype(jnp.int32), best.settled
+
+
+def _clusters(kernel: Kernel, X: Array, weights: Array, balance: Array, key: Array) -> Array:
+    """Label each row by the nearest of some scattered rows. Larger groups get the larger classes."""
+    seeds = X[choose_landmarks(X, weights > 0, len(balance), key)]
+    # Far from every seed the kernel vanishes, and plain distance decides.
+    gaps = jax.vmap(lambda seed: jnp.sum((X - seed[None]) ** 2, axis=1), out_axes=1)(seeds)
+    likeness = 2 * kernel._gram(X, seeds) - kernel._diagonal(seeds)[None]
+    tied = likeness >= jnp.max(likeness, axis=1, keepdims=True)
+    groups = jax.nn.one_hot(jnp.argmin(jnp.where(tied, gaps, jnp.inf), axis=1), len(balance), dtype=X.dtype)
+    return groups[:, jnp.argsort(weights @ groups)[jnp.argsort(jnp.argsort(balance))]]
+
+
+def _soft_prices(scores: Array, prices: Array, weights: Array, quotas: Array) -> Array:
+    """Return what to add to each class's scores for their softmax to fill the quotas (Sinkhorn)."""
+    tiny = jnp.finfo(scores.dtype).tiny
+
+    def sweep(_: Array, prices: Array) -> Array:
+        shares = jax.nn.log_softmax(scores + prices[None], axis=1)
+        filled = logsumexp(shares + jnp.log(weights + tiny)[:, None], axis=0)
+        return prices + jnp.where(jnp.isfinite(filled), jnp.clip(jnp.log(quotas + tiny) - filled, -1, 1), 0)
+
+    return lax.fori_loop(0, _SWEEPS, sweep, prices)
+
+
+def _hard_prices(scores: Array, prices: Array, weights: Array, quotas: Array) -> Array:
+    """The same for their argmax. Each class in turn gets the price at which just its quota chooses it."""
+    classes = len(quotas)
+
+    def set_price(turn: Array, prices: Array) -> Array:
+        k = turn % classes
+        rival = jnp.max(jnp.where((jnp.arange(classes) == k)[None], -jnp.inf, scores + prices[None]), axis=1)
+        needed = jnp.where(weights > 0, rival - scores[:, k], jnp.inf)
+        finite = jnp.where(jnp.isfinite(needed), needed, prices[k])
+        order = jnp.argsort(needed)
+        marks = jnp.concatenate(
+            [jnp.min(finite)[None] - 1, needed[order], jnp.full(1, jnp.inf, needed.dtype)]
+        )
+        marks = jnp.minimum(marks, jnp.max(finite) + 1)
+        taken = jnp.sum((jnp.cumsum(weights[order]) - weights[order] / 2 < quotas[k]) & (weights[order] > 0))
+        return prices.at[k].set((marks[taken] + marks[taken + 1]) / 2)
+
+    return lax.fori_loop(0, _SWEEPS * classes, set_price, prices)

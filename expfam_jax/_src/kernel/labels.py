@@ -1,0 +1,62 @@
+"""Classes that are known only in part: y is −1, or a mask of the labels still possible."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.core.form import expand
+from expfam_jax._src.glm.model import Data
+from expfam_jax._src.regression.likelihood import Likelihood
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.solve.newton import Expansion
+from expfam_jax._src.special.logspace import logsumexp
+
+
+class Labelled(NamedTuple):
+    data: Data
+    """With one possible label for each row, or NaN if it has none."""
+    allowed: Array
+
+
+def read_allowed(data: Data, classes: int, impute: bool) -> Labelled:
+    """Find each row's possible labels. Unless they are imputed, a row that allows all gets weight 0."""
+    y = data.y
+    if y.ndim == 1:
+        allowed = (y[:, None] == jnp.arange(classes)[None]) | (y == -1)[:, None]
+        labels = jnp.where(y == -1, 0, y)
+    else:
+        allowed = y == 1
+        sound = jnp.all(allowed | (y == 0), axis=1) & jnp.any(allowed, axis=1)
+        labels = jnp.where(sound, jnp.argmax(allowed, axis=1).astype(y.dtype), jnp.nan)
+    weights = jnp.ones_like(labels) if data.weights is None else data.weights
+    silent = jnp.all(allowed, axis=1) & (weights > 0) & jnp.isfinite(weights) & (not impute)
+    allowed |= ~jnp.any(allowed, axis=1, keepdims=True)
+    return Labelled(data._replace(y=labels, weights=jnp.where(silent, 0, weights)), allowed)
+
+
+@pytree
+class Clamped(Likelihood):
+    """The loss A − A(clamped to the possible labels). The statistic is those labels' mean.
+
+    Its expected curvature is that of A alone, so a step with it is one of the concave-convex procedure.
+    """
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, allowed: Array) -> "Clamped":
+        shares = allowed.astype(likelihood.anchor.dtype)
+        rows = likelihood.rows._replace(statistic=(shares / jnp.sum(shares, axis=1, keepdims=True))[:, 1:])
+        return cls(likelihood.response, rows, likelihood.anchor, likelihood.origin)
+
+    def expand(self, eta: Array, observed: bool = True) -> Expansion:
+        return self.each(functools.partial(_expand_clamped, observed=observed), eta, weighted=True)
+
+
+def _expand_clamped(response: Response, eta: Array, statistic: Array, observed: bool) -> Expansion:
+    allowed = jnp.append(1 - jnp.sum(statistic), statistic) > 0.5 / (len(eta) + 1)
+    whole = expand(lambda eta: logsumexp(jnp.pad(eta, (1, 0))), eta)
+    seen = expand(lambda eta: logsumexp(jnp.where(allowed, jnp.pad(eta, (1, 0)), -jnp.inf)), eta)
+    curvature = whole.hessian - seen.hessian if observed else whole.hessian
+    return Expansion(whole.value - seen.value, whole.gradient - seen.gradient, curvature)

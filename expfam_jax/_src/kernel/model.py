@@ -1,0 +1,122 @@
+"""The structure of a kernel model: which latent functions there are, and what is unpenalised."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.glm.model import Model
+from expfam_jax._src.kernel.kernels import Kernel
+from expfam_jax._src.regression.basis import orthonormalise
+from expfam_jax._src.regression.inversion import canonical_link
+from expfam_jax._src.regression.response import Response
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelModel(Model):
+    """A GLM's structure, with an intercept flag for each kernel. Its data's X is (points, covariates)."""
+
+    rank: int | None = None
+    tuned: tuple[str, ...] = ()
+    """Which of 'kernel' and 'dispersion' are chosen by the evidence, as those in `estimate` are."""
+    impute: bool = False
+
+
+class Parameters(NamedTuple):
+    """What the evidence can choose."""
+
+    kernels: tuple[Kernel | None, ...]
+    dispersion: Any
+    hyper: dict[str, Any]
+
+
+class Part(NamedTuple):
+    """Some entries of the predictor η, and the kernel that they share."""
+
+    kernel: Kernel | None
+    metric: np.ndarray
+    """The prior's precision across those entries."""
+    intercept: bool
+
+
+def parts_of(model: KernelModel, response: Response, kernels: tuple[Kernel | None, ...]) -> list[Part]:
+    """Return a part for each kernel, and then one for any parameters that all rows share."""
+    parts = [
+        Part(kernel, response.penalty_metric(k), intercept)
+        for k, (kernel, intercept) in enumerate(zip(kernels, model.intercepts, strict=True))
+    ]
+    shared = response.size - sum(len(part.metric) for part in parts)
+    return parts + [Part(None, np.eye(shared), True)] * (shared > 0)
+
+
+def is_softmax(response: Response) -> bool:
+    """Return whether θ holds a logit for each class, and η their differences from the first."""
+    return (
+        response.link is None
+        and np.array_equal(response.geometry.index, np.arange(-1, response.size))
+        and canonical_link(response.base.definition) == "logit"
+    )
+
+
+def has_labels(response: Response) -> bool:
+    """Return whether an observation is one class."""
+    return not response.form.definition.event_shape and is_softmax(response)
+
+
+def is_dual(model: KernelModel, response: Response, kernels: tuple, X: Any, y: Any) -> bool:
+    """Return whether to fit the functions' values, which is quicker than fitting as many features."""
+    if model.rank is not None or model.natural or response.link is not None or response.geometry.bounded:
+        return False
+    if np.ndim(y) > 1 + len(response.form.definition.event_shape) and not model.impute:
+        return False
+    if count_features(kernels[0], X, None) < len(X):
+        return False
+    return is_softmax(response) or (response.size == 1 and response.form.layout.size == 1)
+
+
+def count_features(kernel: Kernel | None, X: Any, rank: int | None) -> int:
+    if kernel is None:
+        return 0
+    own = jax.eval_shape(lambda kernel, X: kernel._features(X), kernel, X)
+    return min(rank or len(X), len(X) if own is None else own.shape[1])
+
+
+@pytree
+class Flat:
+    """The map to orthonormal columns from [1, covariates], whose coefficients have a flat prior."""
+
+    transform: Array
+    intercept: bool = static()
+
+    @classmethod
+    def of(cls, covariates: Array, intercept: bool, weights: Array | None) -> tuple["Flat", Array, Array]:
+        """Return the map, the columns, and which rows of them are usable."""
+        count = covariates.shape[1]
+        if not count:
+            ones = jnp.ones((len(covariates), int(intercept)), covariates.dtype)
+            return cls(jnp.eye(intercept, dtype=ones.dtype), intercept), ones, jnp.array(True)
+        basis: Any = orthonormalise(covariates, weights, jnp.zeros(count, covariates.dtype), intercept, 1)
+        return cls(basis.transform.matrix, intercept), basis.design.matrix, basis.usable
+
+    @property
+    def size(self) -> int:
+        return self.transform.shape[-1]
+
+    @property
+    def aliased(self) -> Array:
+        """Which columns are 0. A unit ridge holds their coefficients, and adds nothing to a determinant."""
+        return jnp.diag(self.transform) == 0
+
+    def __call__(self, covariates: Array) -> Array:
+        used = covariates[:, : self.size - self.intercept]
+        return jnp.pad(used, ((0, 0), (int(self.intercept), 0)), constant_values=1) @ self.transform
+
+    def log_volume(self) -> Array:
+        """Return the columns' share of the evidence, for density 1 on the user's coefficients."""
+        sizes = jnp.where(self.aliased, 1, jnp.abs(jnp.diag(self.transform)) * math.sqrt(2 * math.pi))
+        return jnp.sum(jnp.log(sizes))

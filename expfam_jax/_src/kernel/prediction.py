@@ -1,0 +1,213 @@
+"""Apply a kernel fit to new rows."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import cast, check_row_order, concrete, float_type, full_precision
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.core.observations import read_observations
+from expfam_jax._src.glm.faults import explain
+from expfam_jax._src.glm.inputs import column_names, read_row_arguments
+from expfam_jax._src.glm.model import Data
+from expfam_jax._src.glm.screening import screen
+from expfam_jax._src.kernel import integrals
+from expfam_jax._src.kernel.cholesky import semidefinite_root
+from expfam_jax._src.kernel.covariance import across
+from expfam_jax._src.kernel.distances import read_points
+from expfam_jax._src.kernel.features import BLOCK_ENTRIES
+from expfam_jax._src.kernel.memory import check_memory
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.solve.implicit import mark_failure, shield
+from expfam_jax._src.solve.status import warn
+
+if TYPE_CHECKING:
+    from expfam_jax._src.kernel.result import KernelFit
+
+DESIGNS = ("X", "covariates")
+_NEUTRAL = {"offset": "offset=0 for none", "trials": "trials=1", "weights": "weights=1"}
+
+
+def read_new(fit: "KernelFit", given: Data, needs: Collection[str] = ()) -> Data:
+    """Check new rows. Of the optional arguments that the fit used, those in `needs` must be given."""
+    if np.ndim(fit.status):
+        raise ValueError("This is a batch of fits. Call its methods under jax.vmap.")
+    for name in fit._model.used:
+        if name in needs and getattr(given, name) is None:
+            raise ValueError(f"The fit used {name}, which changes this result. Pass it, or {_NEUTRAL[name]}.")
+    if (given.X[1] is None) != (fit._columns[1] == 0):
+        raise ValueError(
+            f"The fit has {fit._columns[1]} covariates. Pass covariates= for new rows exactly if it has any."
+        )
+    check_row_order(**given._replace(X=given.X[0])._asdict(), covariates=given.X[1])
+    X = read_points(given.X[0], "X")
+    designs = X, np.zeros((len(X), 0), bool) if given.X[1] is None else read_points(given.X[1], "covariates")
+    for name, value, design, count, known in zip(
+        DESIGNS, given.X, designs, fit._columns, fit._names, strict=True
+    ):
+        if design.shape != (len(X), count):
+            raise ValueError(
+                f"{name} has shape {np.shape(value)}, but must be ({len(X)}, {count}): the fit's columns."
+            )
+        if None not in (names := column_names(value), known) and names != known:
+            raise ValueError(
+                f"{name} has the columns {names}, but the fit had {known}. Select those, in that order."
+            )
+    response, y = fit._model.response(fit.family), given.y
+    if y is not None and len(y := read_observations(response.form, y, "y")) != len(X):
+        raise ValueError(f"y has shape {y.shape}, but must have one entry for each of X's {len(X)} rows.")
+    rows = read_row_arguments(fit.family, response, given, len(X), None)
+    data = Data(designs, y, **{name: value for name, (value, _) in rows.items()})
+    return cast(data, float_type(fit.dispersion))
+
+
+def _guarded(function: Callable[..., tuple[Any, Any]], *static: str) -> Callable[..., tuple[Any, Any]]:
+    """Compile a function of a fit and its rows. A failed fit gives it NaN derivatives."""
+
+    @functools.partial(jax.jit, static_argnames=static)
+    @full_precision
+    def run(fit: "KernelFit", data: Data, *more: Any, **options: Any) -> tuple[Any, Any]:
+        result, flags = function(*shield(fit.converged, (fit, data)), *more, **options)
+        return mark_failure(fit.converged, result, (fit._posterior, data)), flags
+
+    return run
+
+
+def _moments(fit: "KernelFit", designs: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Return the mean and the covariance of each row's η, without the offset."""
+
+    def block(rows: tuple[Array, Array]) -> tuple[Array, Array]:
+        return fit._posterior.mean(*rows) + fit._centre[None], fit._posterior.covariance(*rows, False)
+
+    return map_blocks(block, designs, max(256, 2 * BLOCK_ENTRIES // fit._posterior.entries))
+
+
+def _to_theta(fit: "KernelFit", response: Response) -> tuple[np.ndarray, np.ndarray]:
+    """Return the map from η to the latent functions, and their directions that no data can inform.
+
+    K classes have K latent functions, whose mean keeps its prior.
+    """
+    count = sum(response.base.layout.sizes[: len(fit._model.intercepts)])
+    embedding = response.geometry.index[:count, None] == np.arange(response.size)
+    idle = np.pad(response.redundant, ((0, count - len(response.redundant)), (0, 0)))
+    idle = idle[:, : 0 if fit._model.as_parts(fit.kernel)[0] is None else None]
+    dtype = fit.dispersion.dtype
+    return (embedding - idle @ (idle.T @ embedding)).astype(dtype), idle.astype(dtype)
+
+
+def _by_statistic(fit: "KernelFit", response: Response, take: Callable[[slice, tuple], Array]) -> Any:
+    layout, count = response.base.layout, len(fit._model.intercepts)
+    ends = np.cumsum([0, *layout.sizes])
+    return fit._model.as_given([take(slice(*ends[k : k + 2]), layout.shapes[k]) for k in range(count)])
+
+
+def _latent(fit: "KernelFit", data: Data, full: bool) -> tuple[Any, None]:
+    response, X = fit._model.response(fit.family), data.X[0]
+    (mean, covariance), (mix, idle) = _moments(fit, data.X), _to_theta(fit, response)
+    if full:
+        covariance = jnp.einsum("ia,namb,jb->nimj", mix, fit._posterior.covariance(*data.X, True), mix)
+    else:
+        covariance = jnp.einsum("ia,nab,jb->nij", mix, covariance, mix)
+    if idle.size:
+        kernel = fit._model.as_parts(fit.kernel)[0]
+        covariance += across(kernel._gram(X, X) if full else kernel._diagonal(X), idle @ idle.T)
+    mean, covariance = mean @ mix.T, covariance + 0 * fit._centre[0]
+
+    def spread(own: slice, shape: tuple) -> Array:
+        if full:
+            return covariance[:, own, :, own].reshape(len(X), *shape, len(X), *shape)
+        return jnp.maximum(jnp.diagonal(covariance, axis1=1, axis2=2)[:, own], 0).reshape(len(X), *shape)
+
+    means = _by_statistic(fit, response, lambda own, shape: mean[:, own].reshape(len(X), *shape))
+    return (means, _by_statistic(fit, response, spread)), None
+
+
+def _sample(fit: "KernelFit", data: Data, key: Array, shape: tuple[int, ...]) -> tuple[Any, None]:
+    response, X, keys = fit._model.response(fit.family), data.X[0], jax.random.split(key)
+    mean, (mix, idle) = _moments(fit, data.X)[0], _to_theta(fit, response)
+
+    def draw(key: Array, covariance: Array, *more: int) -> Array:
+        noise = jax.random.normal(key, (int(np.prod(shape)), *more, len(covariance)), X.dtype)
+        return noise @ semidefinite_root(covariance).T
+
+    covariance = fit._posterior.covariance(*data.X, True).reshape(mean.size, mean.size)
+    draws = (mean[None] + draw(keys[0], covariance).reshape(int(np.prod(shape)), *mean.shape)) @ mix.T
+    if idle.size:
+        prior = fit._model.as_parts(fit.kernel)[0]._gram(X, X)
+        draws += jnp.einsum("skn,ik->sni", draw(keys[1], prior, idle.shape[1]), idle)
+    return _by_statistic(
+        fit, response, lambda own, event: draws[..., own].reshape(*shape, len(X), *event)
+    ), None
+
+
+def _integrate(fit: "KernelFit", data: Data, *more: Any, integral: Callable[..., Array]) -> tuple[Array, Any]:
+    """Return `integral` for each row, which rows' means leave the domain, and whether the data are valid."""
+    response, (mean, covariance) = fit._model.response(fit.family), _moments(fit, data.X)
+    usable = jnp.all(jnp.isfinite(jnp.hstack(data.X)), axis=1)
+    valid = (
+        jnp.array(True)
+        if data.y is None
+        else screen(response, data._replace(weights=None), usable, False).valid
+    )
+    if data.offset is not None:
+        mean = mean.at[:, : response.width].add(data.offset.reshape(len(mean), response.width))
+    spread = jnp.broadcast_to(fit.dispersion, len(mean)) / (1 if data.weights is None else data.weights)
+
+    def one(mean: Array, covariance: Array, spread: Array, trials: Any, y: Any) -> tuple[Array, Array]:
+        row = integrals.Row.of(response.with_trials(trials), mean, covariance, spread)
+        inside = row.is_inside(mean)
+        value = integral(shield(inside, row), *more, *(() if y is None else (y,)))
+        return jnp.where(inside & valid, value, jnp.nan), ~inside & jnp.all(jnp.isfinite(mean))
+
+    rows = mean, covariance, spread, data.trials, data.y
+    block = max(1, BLOCK_ENTRIES // (4 * integrals.count_nodes(response.size) * response.size))
+    values, outside = map_blocks(lambda rows: jax.vmap(one)(*rows), rows, 1 if response.form.block else block)
+    return values, (lax.stop_gradient(outside), valid)
+
+
+_LATENT, _SAMPLE = _guarded(_latent, "full"), _guarded(_sample, "shape")
+_INTEGRATE = _guarded(_integrate, "integral")
+
+
+def _check_joint(fit: "KernelFit", data: Data) -> None:
+    rows, size = len(data.X[0]), fit._model.response(fit.family).base.layout.size
+    numbers = 4 * (rows * size) ** 2 + 3 * rows * size * fit._posterior.entries
+    check_memory(numbers, fit.dispersion.dtype, f"The joint covariance of {rows:,} rows", "Pass fewer rows.")
+
+
+def latent(fit: "KernelFit", given: Data, full: bool) -> Any:
+    data = read_new(fit, given)
+    if full:
+        _check_joint(fit, data)
+    return _LATENT(fit, data, full=full)[0]
+
+
+def sample_latent(fit: "KernelFit", given: Data, key: Array, shape: tuple[int, ...]) -> Any:
+    data = read_new(fit, given)
+    _check_joint(fit, data)
+    return _SAMPLE(fit, data, key, shape=shape)[0]
+
+
+def integrate(
+    integral: Callable[..., Array], fit: "KernelFit", given: Data, needs: list[str], *more: Any
+) -> Array:
+    """Return `integral(row, *more, y)` for each row. Outside `jit`, raise for a bad y and warn of NaN."""
+    data, dtype = read_new(fit, given, needs), fit.dispersion.dtype
+    values, (outside, valid) = _INTEGRATE(fit, data, *cast(more, dtype), integral=integral)
+    if concrete(valid) is not None and not valid:
+        raise ValueError(
+            explain(fit._model, fit._model.response(fit.family), Data(None), data, 0, dtype, DESIGNS)
+        )
+    if (known := concrete(outside)) is not None and known.any():
+        warn(
+            f"{known.sum():,} predictions are NaN, the first at row {known.argmax()}: the latent mean leaves "
+            f"the domain of {fit.family._form.definition.label}. "
+            "Predict nearer to the data, or shorten the lengthscale.",
+            RuntimeWarning,
+        )
+    return values

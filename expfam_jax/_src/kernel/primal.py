@@ -1,0 +1,163 @@
+"""The fit in a kernel's features: a ridge GLM. It serves every family and link, and every rank."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.kernel.cholesky import Cholesky, whiten
+from expfam_jax._src.kernel.covariance import across, from_loadings, unexplained
+from expfam_jax._src.kernel.features import FeatureMap
+from expfam_jax._src.kernel.labels import Clamped
+from expfam_jax._src.kernel.model import Flat, Part
+from expfam_jax._src.regression.design import Dense, Joined
+from expfam_jax._src.regression.likelihood import Likelihood
+from expfam_jax._src.regression.objective import Objective
+from expfam_jax._src.regression.penalty import Penalty, Ridge
+from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.newton import Solution
+from expfam_jax._src.solve.status import is_converged
+
+
+@pytree
+class Block:
+    """The columns of one part of η: the unpenalised ones, then any kernel's features."""
+
+    flat: Flat
+    features: FeatureMap | None
+    metric: tuple[tuple[float, ...], ...] = static()
+    start: int = static()
+    columns: int = static()
+
+    @property
+    def width(self) -> int:
+        return len(self.metric)
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.columns * self.width
+
+    def coef(self, point: Array) -> Array:
+        return point[self.start : self.stop].reshape(self.columns, self.width)
+
+    def __call__(self, X: Array, covariates: Array) -> Array:
+        return jnp.hstack([self.flat(covariates), *([] if self.features is None else [self.features(X)])])
+
+
+@pytree
+class Primal(Objective):
+    """An `Objective` that knows where its columns came from."""
+
+    blocks: tuple[Block, ...] = ()
+    missed: Array | None = None
+    """The prior variance that a low rank leaves out of each row's η, as (n, k, k)."""
+
+    @classmethod
+    def of(
+        cls, parts: list[Part], flats: list, X: Array, landmarks: Array | None, likelihood: Likelihood
+    ) -> "Primal":
+        """`flats` holds each part's `Flat` and its columns. Without `landmarks` the fit is exact."""
+        blocks: list[Block] = []
+        designs, ridges, missed = [], [], []
+        for (kernel, metric, _), (flat, columns) in zip(parts, flats, strict=True):
+            start, width, features = blocks[-1].stop if blocks else 0, len(metric), None
+            if flat.size:
+                ridges.append(Ridge(flat.aliased.astype(X.dtype), jnp.eye(width, dtype=X.dtype), start))
+            if kernel is not None:
+                features = FeatureMap.of(kernel, X if landmarks is None else X[landmarks])
+                own = features.root if landmarks is None and features.root is not None else features(X)
+                ones, columns = jnp.ones(own.shape[1], X.dtype), jnp.hstack([columns, own])
+                ridges.append(Ridge(ones, jnp.asarray(metric, X.dtype), start + flat.size * width))
+            blocks.append(Block(flat, features, tuple(map(tuple, metric.tolist())), start, columns.shape[1]))
+            designs.append(Dense(columns, width))
+            if landmarks is not None and kernel is not None:
+                missed.append(_missed(blocks, likelihood.response.size, X, columns, False))
+        design: Any = functools.reduce(Joined, designs)  # type: ignore[arg-type]
+        found = functools.reduce(jnp.add, missed) if missed else None
+        return cls(design, likelihood, Penalty(tuple(ridges)), blocks=tuple(blocks), missed=found)
+
+    @property
+    def convex(self) -> bool:
+        return self.likelihood.response.link is None and not isinstance(self.likelihood, Clamped)
+
+    def predictor(self, point: Array) -> Array:
+        return self.design.matvec(point)
+
+    def prior_loss(self, point: Array) -> Array:
+        return self.penalty.value(point)
+
+    def start(self, level: Array) -> Array:
+        """Return the point at which f is 0, and the first intercept, if there is one, is `level`."""
+        first, point = self.blocks[0], jnp.zeros(self.design.size, level.dtype)
+        if not first.flat.intercept:
+            return point
+        return point.at[: first.width].set(level[: first.width] / first.flat.transform[0, 0])
+
+    def resume(self, point: Array) -> Array:
+        return point
+
+    def slopes(self, coef: Array) -> tuple[Array, Array]:
+        # By blocks of rows, a gradient in the features would add up a whole design for each block.
+        rows = self.likelihood.expand(self.predictor(coef), False)
+        return self._with_ridge(coef, jnp.sum(rows.value), self.design.rmatvec(rows.gradient))
+
+    def settle(self, solution: Solution) -> "Primal":
+        tame = self.likelihood.without_overflow(lax.stop_gradient(self.predictor(solution.point)))
+        settled: Any = self.with_likelihood(tame)
+        return shield(is_converged(solution.status), settled)
+
+    def laplace(self, point: Array) -> tuple["PrimalPosterior", Array]:
+        """Return the normal approximation at the optimum, and the log of its volume over the prior's."""
+        bends = self.likelihood.expand(self.predictor(point)).hessian
+        hessian = Cholesky.of(self.design.gram(bends) + self.penalty.matrix(len(point)))
+        volume = -hessian.logdet() / 2
+        for block in self.blocks:
+            prior = (block.columns - block.flat.size) * float(np.linalg.slogdet(block.metric)[1]) / 2
+            volume += block.width * block.flat.log_volume() + prior
+        if self.missed is not None:
+            # Titsias's correction, without which tuning would favour kernels that the rank cannot hold.
+            volume -= jnp.sum(jnp.maximum(jnp.sum(bends * self.missed, axis=(1, 2)), 0)) / 2
+        return PrimalPosterior(self.blocks, point, hessian.root), volume
+
+
+def _missed(blocks: Any, size: int, X: Array, columns: Array, full: bool) -> Array:
+    """Return the prior covariance of η that the features of the last of `blocks` do not carry."""
+    block, before = blocks[-1], sum(block.width for block in blocks[:-1])
+    entries = np.pad(np.linalg.inv(block.metric), (before, size - before - block.width))
+    points = unexplained(block.features.kernel, X, columns[:, block.flat.size :].T, full)
+    return across(jnp.zeros_like(points) if block.features.root is None else points, entries)
+
+
+@pytree
+class PrimalPosterior:
+    """The distribution of η at new points, from a fit in features."""
+
+    blocks: tuple[Block, ...]
+    point: Array
+    root: Array
+    """That of the coefficients' precision."""
+
+    @property
+    def entries(self) -> int:
+        """How many numbers one new point's covariance is made from."""
+        return self.point.size * sum(block.width for block in self.blocks)
+
+    def coefficients(self) -> list[tuple[Flat, Array]]:
+        return [(block.flat, block.coef(self.point)[: block.flat.size]) for block in self.blocks]
+
+    def mean(self, X: Array, covariates: Array) -> Array:
+        return jnp.hstack([block(X, covariates) @ block.coef(self.point) for block in self.blocks])
+
+    def covariance(self, X: Array, covariates: Array, full: bool) -> Array:
+        size, rows, missed = sum(block.width for block in self.blocks), [], []
+        entries = np.eye(size, dtype=X.dtype)
+        for k, block in enumerate(self.blocks):
+            columns, own, entries = block(X, covariates), entries[: block.width], entries[block.width :]
+            design = jnp.einsum("np,ab->panb", columns, own)
+            rows.append(design.reshape(block.stop - block.start, len(X), size))
+            if block.features is not None:
+                missed.append(_missed(self.blocks[: k + 1], size, X, columns, full))
+        return sum(missed, from_loadings(whiten(self.root, jnp.concatenate(rows)), full))

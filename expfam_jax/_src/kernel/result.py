@@ -1,0 +1,160 @@
+"""A fitted kernel model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import concrete, full_precision
+from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.base.text import Text, check_choice, number
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.glm.model import Data
+from expfam_jax._src.glm.options import read_flag
+from expfam_jax._src.glm.wald import read_level
+from expfam_jax._src.kernel import integrals, prediction
+from expfam_jax._src.kernel.dual import DualPosterior
+from expfam_jax._src.kernel.model import KernelModel
+from expfam_jax._src.kernel.primal import PrimalPosterior
+from expfam_jax._src.solve.status import Status, is_converged, tally
+
+
+@pytree
+class KernelFit:
+    """The mode of a kernel model's posterior, and Laplace's approximation around it. It is a pytree.
+
+    The methods take `covariates`, and where it matters `offset`, `trials` and `weights`, if the fit did.
+
+    >>> fit = ef.kernel.fit(ef.families.Normal(), ef.kernel.RBF(), [0.0], [2.0], dispersion=1.0)
+    >>> [float(part[0].round(10)) for part in fit.latent([0.0])]
+    [1.0, 0.5]
+    """
+
+    family: Family
+    """With any hyperparameters that were estimated."""
+    kernel: Any
+    """The kernel, as tuned. From `fit_natural` it is a tuple."""
+    dispersion: Array
+    log_evidence: Array
+    """log p(y), with the latent function integrated out. It is exact for `Normal()`."""
+    labels: Array | None
+    """Under `unlabelled="impute"`, each row's label."""
+    nobs: Array
+    status: Array
+    steps: Array
+    _posterior: DualPosterior | PrimalPosterior
+    _centre: Array
+    _model: KernelModel = static()
+    _columns: tuple[int, ...] = static()
+    _names: tuple = static(default=(None, None))
+
+    @property
+    def converged(self) -> Array:
+        return is_converged(self.status)
+
+    @property
+    @full_precision
+    def coef(self) -> Array:
+        """The unpenalised coefficients: the intercept, then the covariates'. Class 0 is the reference."""
+        flat, coef = self._posterior.coefficients()[0]
+        coef = flat.transform @ coef + 0 * self._centre[..., None, :1]
+        return coef if self._model.response(self.family).coef_shape else coef[..., 0]
+
+    @property
+    def intercept(self) -> Array:
+        """The intercept, or 0 if there is none."""
+        rows = self.coef[(slice(None),) * self.status.ndim + (slice(int(self._model.intercepts[0])),)]
+        return jnp.sum(rows, axis=self.status.ndim)
+
+    def latent(self, X: Any, full_cov: bool = False, *, covariates: Any = None) -> tuple[Any, Any]:
+        """Return the mean and the variance of the latent function, with any intercept and covariates.
+
+        Both are (n,), or (n, K) for K classes, and tuples like θ from `fit_natural`. With `full_cov` the
+        second is the covariance between the rows: (n, n), or (n, K, n, K).
+        """
+        return prediction.latent(self, Data((X, covariates)), read_flag(full_cov, "full_cov"))
+
+    def sample_latent(
+        self, key: Array, X: Any, shape: int | tuple[int, ...] = (), *, covariates: Any = None
+    ) -> Any:
+        """Draw whole latent functions at X: `shape`, then the shape of `latent`'s mean."""
+        return prediction.sample_latent(self, Data((X, covariates)), *read_request(key, shape))
+
+    def predict(self, X: Any, offset: Any = None, *, covariates: Any = None, trials: Any = None) -> Array:
+        """Return the mean of y, or each class's probability, averaged over the latent function.
+
+        If that function can leave the domain the average need not exist, so its mean is used instead.
+        """
+        given = Data((X, covariates), offset=offset, trials=trials)
+        return prediction.integrate(integrals.expected_mean, self, given, ["offset", "trials"])
+
+    def log_predictive(
+        self,
+        X: Any,
+        y: Any,
+        offset: Any = None,
+        *,
+        covariates: Any = None,
+        trials: Any = None,
+        weights: Any = None,
+    ) -> Array:
+        """Return log p(y) for each row, integrated over the latent function. Weights divide a dispersion."""
+        given = Data((X, covariates), y, weights, None, offset, trials)
+        return prediction.integrate(integrals.log_predictive, self, given, ["offset", "trials"])
+
+    def interval(
+        self,
+        X: Any,
+        level: float = 0.95,
+        kind: str = "mean",
+        *,
+        offset: Any = None,
+        covariates: Any = None,
+        trials: Any = None,
+        weights: Any = None,
+    ) -> Array:
+        """Return central intervals for y's 'mean' or a new 'observation'. The last axis has the ends.
+
+        Without `offset` and `trials`, a mean's interval is that of the rate or the probability.
+        """
+        check_choice("kind", kind, ("mean", "observation"))
+        given = Data((X, covariates), None, weights, None, offset, trials)
+        if kind == "mean":
+            return prediction.integrate(integrals.mean_interval, self, given, [], read_level(level))
+        needs = ["offset", "trials"]
+        return prediction.integrate(integrals.observation_interval, self, given, needs, read_level(level))
+
+    def __repr__(self) -> str:
+        if not is_known(self):
+            return "KernelFit(...)"
+        if self.status.ndim:
+            return f"{self.status.size:,} kernel fits: {tally(np.asarray(self.status))}"
+        rank = "exact" if self._model.rank is None else f"rank {self._model.rank:,}"
+        lines: dict[str, Any] = {"kernel": self.kernel}
+        if self._model.response(self.family).dispersed:
+            lines["dispersion"] = number(self.dispersion)
+        if self.coef.size:
+            lines["coef"] = number(self.coef)
+        return describe(f"Kernel fit of {self.family!r} to {int(self.nobs):,} rows, {rank}", self, lines)
+
+    def _repr_html_(self) -> str:
+        return Text(repr(self))._repr_html_()
+
+
+def is_known(fit: Any) -> bool:
+    """Return whether a fit holds numbers, and not tracers or shapes."""
+    return all(
+        isinstance(v, jax.Array | np.ndarray) and concrete(v) is not None for v in jax.tree.leaves(fit)
+    )
+
+
+def describe(title: str, fit: Any, lines: dict[str, Any]) -> str:
+    """Print these lines under a title, and then the fit's evidence and status."""
+    lines = lines | {
+        "log evidence": number(fit.log_evidence),
+        "status": f"{Status(int(fit.status)).name} after {int(fit.steps)} steps",
+    }
+    return "\n".join([title, *(f"  {name:<14}{value}" for name, value in lines.items())])

@@ -1,0 +1,141 @@
+"""Maximise an evidence over the logarithms of its parameters' sizes.
+
+The Newton loop runs with BFGS's estimate of the Hessian, which needs one gradient through the fit a step.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from expfam_jax._src.base.arrays import epsilon, full_precision
+from expfam_jax._src.base.batching import choose
+from expfam_jax._src.core.form import expand
+from expfam_jax._src.solve.implicit import implicit, shield
+from expfam_jax._src.solve.newton import Expansion, newton_with_memory
+from expfam_jax._src.solve.status import Status, as_status
+from expfam_jax._src.solve.steps import Problem
+from expfam_jax._src.special.matrices import factorise
+
+Loss = Callable[[Any, Any, Array | None], tuple[Array, Array]]
+"""(inputs, parameters, an earlier mode or None) → minus the log evidence, and the mode."""
+
+MAX_STEPS = 200
+_LONGEST_STEP = 2.0
+_PATIENCE = 8
+# Up to this many rows every start is followed to its end. Beyond it, only the best is.
+_FEW_ROWS = 500
+
+
+class Tuned(NamedTuple):
+    parameters: Any
+    status: Array
+    steps: Array
+
+
+class _Memory(NamedTuple):
+    point: Array
+    value: Array
+    gradient: Array
+    estimate: Array
+    """BFGS's Hessian."""
+    reported: Array
+    """That Hessian, stiffened to keep the step short."""
+    decrement: Array
+    mode: Array
+
+
+def tune(loss: Loss, inputs: Any, starts: Any, mode: Array, rows: int, valid: Array) -> Tuned:
+    """Return the best parameters, differentiable in `inputs`. `starts` has a leading axis of candidates.
+
+    A parameter keeps the sign that it has in the first, and stays 0 if it is 0 there.
+    """
+    fixed, starts = lax.stop_gradient((inputs, starts))
+    first, unravel = ravel_pytree(jax.tree.map(lambda leaf: leaf[0], starts))
+    sizes = jnp.abs(jax.vmap(lambda start: ravel_pytree(start)[0])(starts))
+    sizes = jnp.where((sizes > 0) & jnp.isfinite(sizes), sizes, jnp.abs(first)[None])
+    signs, points = jnp.sign(first), jnp.log(jnp.where(first[None] == 0, 1, sizes))
+    single = epsilon(first) > 1e-10
+    tol = (1e-4 if single else 1e-9) * min(max(1, rows / 100) ** 2, 100 if single else 1e4)
+
+    def of_logs(inputs: Any, signs: Array, point: Array, mode: Array | None) -> tuple[Array, Array]:
+        return loss(inputs, unravel(signs * jnp.exp(point)), mode)
+
+    def visit(point: Array, last: _Memory) -> tuple[Expansion, _Memory]:
+        (value, mode), gradient = jax.value_and_grad(of_logs, 2, has_aux=True)(fixed, signs, point, last.mode)
+        here = _learn(last, point, value, jnp.where(signs == 0, 0, gradient), mode)
+        # An estimate never settles as a true Hessian does, so the loop is told when there is no more to gain.
+        done = (here.decrement <= tol) & (value <= last.value + tol)
+        here = here._replace(reported=jnp.where(done, last.reported, here.reported))
+        return Expansion(value, jnp.where(done, 0, here.gradient), here.reported), here
+
+    identity, highest = jnp.eye(len(first), dtype=first.dtype), jnp.array(jnp.inf, first.dtype)
+    blank = _Memory(points[0], highest, jnp.zeros_like(first), identity, identity, highest, mode)
+    problem = Problem(visit, jnp.zeros_like(first), convex=False, hills=True, patience=_PATIENCE)
+
+    def run(state: tuple[_Memory, Array, Array], plan: tuple[Array, Array, Array]) -> tuple[tuple, None]:
+        (best, status, steps), (point, limit, resume) = state, plan
+        memory = blank._replace(point=jnp.where(resume, best.point, point), mode=best.mode)
+        solution, end = newton_with_memory(
+            problem, memory.point, memory, max_steps=limit, tol=tol, valid=valid
+        )
+        # Of equal optima the first is kept, which is the one nearest the user's kernel.
+        better = resume | (end.value < best.value - 100 * tol)
+        return (*choose(better, (end, solution.status), (best, status)), steps + solution.steps), None
+
+    count, screened = len(points), rows > _FEW_ROWS and len(points) > 1
+    last = jnp.arange(count + screened) == count
+    plans = jnp.vstack([points, points])[: len(last)], jnp.where(screened & ~last, 0, MAX_STEPS), last
+    (best, status, steps), _ = lax.scan(run, (blank, as_status(Status.STALLED), jnp.int32(0)), plans)
+
+    # Where rounding in the evidence stops the search, what is left to gain may still be of no account.
+    arrived = best.decrement <= (0.2 if single else 1e-2)
+    failure = jnp.where(status == Status.MAX_STEPS.value, status, as_status(Status.STALLED))
+    point = _with_derivatives(of_logs, inputs, signs, best.point, arrived)
+    status = jnp.where(arrived, as_status(Status.CONVERGED), failure)
+    return Tuned(unravel(signs * jnp.exp(point)), status, steps)
+
+
+def _learn(last: _Memory, point: Array, value: Array, gradient: Array, mode: Array) -> _Memory:
+    """Update the Hessian by BFGS, with Powell's damping to keep it positive definite."""
+    move, change = point - last.point, gradient - last.gradient
+    expected = last.estimate @ move
+    bend, seen = move @ expected, move @ change
+    share = jnp.where(seen < 0.2 * bend, 0.8 * bend / (bend - seen), 1)
+    change = share * change + (1 - share) * expected
+    estimate = (
+        last.estimate + jnp.outer(change, change) / (move @ change) - jnp.outer(expected, expected) / bend
+    )
+    pivots = factorise(estimate)[1]
+    sound = (bend > 0) & jnp.all(pivots > 100 * epsilon(point) * jnp.abs(jnp.diag(estimate)))
+    estimate = jnp.where(sound, estimate, last.estimate)
+    step = factorise(estimate)[0] @ gradient
+    excess = jnp.maximum(1, jnp.max(jnp.abs(step)) / _LONGEST_STEP)
+    return _Memory(point, value, gradient, estimate, excess * estimate, gradient @ step / excess, mode)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_derivatives(loss: Callable, inputs: Any, signs: Array, point: Array, converged: Array) -> Array:
+    """Return `point`. The gradient rule needs the evidence's Hessian, so it is traced only on demand."""
+    return point
+
+
+@_with_derivatives.defjvp
+@full_precision
+def _with_derivatives_jvp(loss: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    inputs, signs, point, converged = primals
+    point = lax.stop_gradient(point)
+
+    def optimum(inputs: Any) -> Array:
+        # A faint ridge holds the parameters that the evidence does not decide.
+        def held(moved: Array) -> Array:
+            ridge = 16 * epsilon(point) ** 0.5 * jnp.sum((moved - point) ** 2)
+            return loss(shield(converged, inputs), signs, moved, None)[0] + ridge
+
+        return implicit(jax.jit(functools.partial(expand, held)), point, converged)
+
+    return jax.jvp(optimum, (inputs,), (tangents[0],))
