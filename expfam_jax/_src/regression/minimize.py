@@ -12,7 +12,7 @@ from expfam_jax._src.solve.curvature import Curvature
 from expfam_jax._src.solve.descent import Slopes, descend
 from expfam_jax._src.solve.implicit import implicit_root
 from expfam_jax._src.solve.newton import Solution, goal, newton
-from expfam_jax._src.solve.status import is_converged
+from expfam_jax._src.solve.status import Status, is_converged
 from expfam_jax._src.solve.steps import Problem
 
 NEWTON_STEPS = 100
@@ -60,6 +60,10 @@ class Limits(NamedTuple):
     tick: Callable[[], None] | None = None
     refit: bool = False
     """Whether the start is the optimum of a similar objective, so that no ray or edge need be looked for."""
+    bounded: bool = False
+    """Whether the objective is known to have a minimum, so that the `first` method's verdict is enough."""
+    skip_first: Array | bool = False
+    """Whether to leave all to Newton's method after all, which may be known only while running."""
 
 
 def minimize(objective: _Criterion, start: Array, limits: Limits) -> tuple[Solution, _Criterion]:
@@ -94,14 +98,17 @@ def search(objective: Criterion, start: Array, limits: Limits) -> Solution:
         return finish(start, limits.max_steps)
 
     slopes = objective.first_order(start)
-    point, steps, unfinished = descend(
+    point, steps, status = descend(
         slopes,
         limits.first,
         start,
         max_steps=jnp.asarray(limits.max_steps),
         goal=goal(problem, tol) + jnp.sum((4 * problem.noise) ** 2 / slopes.diagonal),
-        valid=jnp.asarray(limits.valid),
+        valid=limits.valid & ~jnp.asarray(limits.skip_first),
         tick=limits.tick,
     )
-    end = finish(point, jnp.where(unfinished, 0, NEWTON_STEPS))
+    if limits.bounded:
+        return Solution(point, status, steps, jnp.zeros_like(point), jnp.full((), jnp.nan, point.dtype))
+    left = jnp.where(status == Status.MAX_STEPS.value, 0, NEWTON_STEPS)
+    end = finish(point, jnp.where(limits.skip_first, jnp.minimum(left, limits.max_steps), left))
     return end._replace(steps=end.steps + steps)

@@ -1,7 +1,7 @@
 """Methods that use gradients alone: L-BFGS, stochastic gradients and Optax's optimisers.
 
-They run until the gradient is as small as the Newton loop would ask. That loop then gives the verdict,
-since a small gradient alone cannot tell an optimum from a ray to infinity.
+They run until the gradient is as small as the Newton loop would ask. A small gradient cannot tell an
+optimum from a ray to infinity, so that loop then gives the verdict, unless a penalty rules out such rays.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from jax import Array, lax
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose
 from expfam_jax._src.solve.proximal import stop_at_zero, subgradient
+from expfam_jax._src.solve.status import Status, as_status
 
 _PAIRS = 10
 _MOST_REFUSALS = 40
@@ -46,10 +47,20 @@ class _Method(NamedTuple):
     memory: Any
     propose: Callable[[_Place, Any, Array], tuple[Array, Any]]
     """(here, memory, the share of a full step to take) → a trial point, and the memory if it is accepted."""
-    learn: Callable[[Any, _Place, _Place], Any] = lambda memory, *_: memory
+    learn: Callable[[Any, _Place, _Place, Array], Any] | None = None
+    """(memory, here, trial, whether it was accepted) → the next memory, for one too large to copy."""
     monotone: bool = True
     recovery: float = jnp.inf
     """The factor by which the share grows back to 1 after an accepted step."""
+
+
+class _Pairs(NamedTuple):
+    """A ring of the latest moves and changes of gradient. The row after the newest is spare."""
+
+    moves: Array
+    changes: Array
+    factors: Array
+    written: Array
 
 
 class _State(NamedTuple):
@@ -63,7 +74,7 @@ class _State(NamedTuple):
 def descend(
     slopes: Slopes, solver: Any, start: Array, *, max_steps: Array, goal: Array, valid: Array, tick: Any
 ) -> tuple[Array, Array, Array]:
-    """Return the last point, the number of steps, and whether they ran out with a decrement above `goal`."""
+    """Return the last point, the number of steps, and CONVERGED if the decrement is within `goal`."""
     eps, l1 = epsilon(start), slopes.l1
     build = {"lbfgs": _lbfgs, "sgd": _stochastic}.get(solver) if isinstance(solver, str) else None
     method = _optax(slopes, start, solver) if build is None else build(slopes, start)
@@ -79,16 +90,20 @@ def descend(
     def turn(state: _State) -> _State:
         if tick is not None:
             tick()
-        here = state.here
+        here, first = state.here, state.steps < 0
         point, memory = method.propose(here, state.memory, state.fraction)
-        trial = visit(point)
+        trial = visit(point := jnp.where(first, start, point))
         accepted = jnp.isfinite(trial.value + decrement(trial))
         if method.monotone:
             move, rise = point - here.point, trial.value - here.value
             # Where the values are lost in rounding, the mean of the two slopes measures the fall.
             level = (rise <= eps**0.75 * jnp.abs(here.value)) & ((here.slope + trial.slope) @ move < 0)
             accepted &= (rise < 1e-4 * jnp.minimum(here.slope @ move, 0)) | level
-        here, memory = choose(accepted, (trial, method.learn(memory, here, trial)), (here, state.memory))
+        if method.learn is None:
+            memory = choose(accepted & ~first, memory, state.memory)
+        else:
+            memory = method.learn(memory, here, trial, accepted & ~first)
+        here = choose(accepted := accepted | first, trial, here)
         shrink = jnp.where(state.refusals > 3, 0.1, 0.5).astype(start.dtype)
         fraction = jnp.minimum(1, state.fraction * jnp.where(accepted, method.recovery, shrink))
         return _State(
@@ -96,43 +111,63 @@ def descend(
         )
 
     def unfinished(state: _State) -> Array:
-        return valid & (decrement(state.here) > goal) & (state.refusals <= _MOST_REFUSALS)
+        return (decrement(state.here) > goal) & (state.refusals <= _MOST_REFUSALS)
 
-    first = _State(visit(start), method.memory, jnp.ones((), start.dtype), jnp.int32(0), jnp.int32(0))
-    end = lax.while_loop(lambda state: unfinished(state) & (state.steps < max_steps), turn, first)
-    return end.here.point, end.steps, unfinished(end)
+    def running(state: _State) -> Array:
+        return valid & ((state.steps < 0) | (unfinished(state) & (state.steps < max_steps)))
+
+    # The first turn only visits the start, so that the objective is compiled once.
+    zero, zeros = jnp.zeros((), start.dtype), jnp.zeros_like(start)
+    before = _State(_Place(start, zero, zeros, zeros), method.memory, zero + 1, jnp.int32(-1), jnp.int32(0))
+    end = lax.while_loop(running, turn, before)
+    status = jnp.where(unfinished(end), as_status(Status.MAX_STEPS), as_status(Status.STALLED))
+    status = jnp.where(decrement(end.here) <= goal, as_status(Status.CONVERGED), status)
+    status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
+    return end.here.point, jnp.maximum(end.steps, 0), status
 
 
 def _lbfgs(slopes: Slopes, start: Array) -> _Method:
     """L-BFGS from the diagonal. Under an l1 penalty it works on the entries that can move."""
     l1, eps = slopes.l1, epsilon(start)
 
-    def propose(here: _Place, pairs: tuple[Array, Array], fraction: Array) -> tuple[Array, Any]:
-        moves, changes = pairs
-        if l1 is not None:
-            moves, changes = (jnp.where((here.point != 0) | (here.slope != 0), 1, 0)[None] * p for p in pairs)
-        bends, sizes = jnp.sum(moves * changes, axis=1), changes**2 @ (1 / slopes.diagonal)
-        sound = bends > eps**0.5 * jnp.sqrt(sizes * (moves**2 @ slopes.diagonal))
-        history = moves, changes, jnp.where(sound, 1 / bends, 0)
+    def factors(move: Array, change: Array) -> Array:
+        """Return 1 over the pair's curvature, and the factor for the diagonal's inverse that it suggests."""
+        bend, size = jnp.sum(move * change), jnp.sum(change**2 / slopes.diagonal)
+        sound = bend > eps**0.5 * jnp.sqrt(size * jnp.sum(move**2 * slopes.diagonal))
+        return jnp.stack([jnp.where(sound, 1 / bend, 0), jnp.where(sound, bend / size, 1)])
 
-        def back(vector: Array, pair: tuple[Array, ...]) -> tuple[Array, Array]:
-            share = pair[2] * (pair[0] @ vector)
-            return vector - share * pair[1], share
+    def propose(here: _Place, pairs: _Pairs, fraction: Array) -> tuple[Array, Any]:
+        def pair(row: Array) -> tuple[Array, ...]:
+            both = pairs.moves[row], pairs.changes[row]
+            free = True if l1 is None else (here.point != 0) | (here.slope != 0)
+            return tuple(jnp.where(free, vector, 0) for vector in both)
 
-        def forth(vector: Array, pair: tuple[Array, ...]) -> tuple[Array, None]:
-            return vector + (pair[3] - pair[2] * (pair[1] @ vector)) * pair[0], None
+        def back(vector: Array, row: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+            move, change = pair(row)
+            inverse, scale = pairs.factors[row] if l1 is None else factors(move, change)
+            share = inverse * jnp.sum(move * vector)
+            return vector - share * change, (share, inverse, scale)
 
-        vector, shares = lax.scan(back, -here.slope, history, reverse=True)
-        vector *= jnp.where(sound[-1], bends[-1] / sizes[-1], 1) / slopes.diagonal
-        direction, _ = lax.scan(forth, vector, (*history, shares))
+        def forth(vector: Array, known: tuple[Array, ...]) -> tuple[Array, None]:
+            row, share, inverse = known
+            move, change = pair(row)
+            return vector + (share - inverse * jnp.sum(change * vector)) * move, None
+
+        rows = (pairs.written + 1 + jnp.arange(_PAIRS)) % (_PAIRS + 1)
+        vector, found = lax.scan(back, -here.slope, rows, reverse=True)
+        shares, inverses, scales = found
+        direction, _ = lax.scan(forth, vector * scales[-1] / slopes.diagonal, (rows, shares, inverses))
         return stop_at_zero(here.point + fraction * direction, here.point, here.slope, l1), pairs
 
-    def learn(pairs: tuple[Array, Array], old: _Place, new: _Place) -> tuple[Array, ...]:
-        latest = new.point - old.point, new.gradient - old.gradient
-        return tuple(jnp.vstack([kept[1:], pair]) for kept, pair in zip(pairs, latest, strict=True))
+    def learn(pairs: _Pairs, old: _Place, new: _Place, accepted: Array) -> _Pairs:
+        move, change, spare = new.point - old.point, new.gradient - old.gradient, pairs.written % (_PAIRS + 1)
+        rows = zip(pairs[:3], (move, change, factors(move, change)), strict=True)
+        moves, changes, known = (kept.at[spare].set(row) for kept, row in rows)
+        return _Pairs(moves, changes, known, pairs.written + accepted)
 
-    empty = jnp.zeros((_PAIRS, len(start)), start.dtype)
-    return _Method((empty, empty), propose, learn)
+    empty = jnp.zeros((_PAIRS + 1, len(start)), start.dtype)
+    unknown = jnp.tile(jnp.array([0, 1], start.dtype), (_PAIRS + 1, 1))
+    return _Method(_Pairs(empty, empty, unknown, jnp.int32(0)), propose, learn)
 
 
 def _stochastic(slopes: Slopes, _: Array) -> _Method:
