@@ -1,0 +1,1 @@
+"""Families over label sequences, whose A is a dynamic program."""

@@ -1,0 +1,46 @@
+"""The moves that a scheme of chunk labels forbids."""
+
+import re
+from collections.abc import Iterable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.pytree import pytree, static
+
+_CHUNK_LABEL = re.compile(r"([BIELSU])(?:[-_](.*))?", re.DOTALL)
+
+
+@pytree
+class Constraints:
+    """Scores to add to a chain's: 0 where a move is allowed, and −inf where it is not."""
+
+    transition: Array
+    start: Array
+    end: Array
+    labels: tuple[str, ...] = static(default=())
+    """The states' names."""
+
+
+def bio_constraints(label_names: Iterable[str]) -> Constraints:
+    """Return the rules of BIO labels: I-X comes only after B-X or I-X. Other names are like O.
+
+    If some label is E-X or L-X, as in BIOES and BILOU, every chunk that B-X opens must also end with one.
+
+    >>> rules = ef.chain.bio_constraints(["O", "B-NP", "I-NP"])
+    >>> rules.start.tolist(), rules.transition[0].tolist()
+    ([0.0, 0.0, -inf], [0.0, 0.0, -inf])
+    """
+    names = [] if isinstance(label_names, str) else list(label_names)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"The labels are {label_names!r}, but must be strings, as in ['O', 'B-NP', 'I-NP'].")
+    matches = [_CHUNK_LABEL.fullmatch(name) for name in names]
+    roles, kinds = np.array([(match[1], match[2] or "") if match else ("O", "") for match in matches]).T
+    opens, continues = np.isin(roles, ["B", "I"]), np.isin(roles, ["I", "E", "L"])
+    unfinished = opens & np.isin(roles, ["E", "L"]).any()
+    joins = opens[:, None] & (kinds[:, None] == kinds[None])
+    allowed = np.where(continues[None], joins, ~unfinished[:, None]), ~continues, ~unfinished
+    # float32 holds these exactly, and never raises the precision of the scores that they are added to.
+    transition, start, end = (jnp.asarray(np.where(rule, 0, -np.inf), np.float32) for rule in allowed)
+    return Constraints(transition, start, end, tuple(map(str, names)))

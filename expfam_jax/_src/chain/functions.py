@@ -1,0 +1,239 @@
+"""What users call on chains. The score of a path y is Σₜ unary[t, yₜ] + Σₜ transition[yₜ, yₜ₊₁]."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete
+from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.chain import margins, paths, sums
+from expfam_jax._src.chain.inputs import Scores, read_scores, with_labels
+from expfam_jax._src.chain.recursion import Chains
+from expfam_jax._src.core.support import check_size
+
+_MOST_RANKED = 2**28
+
+
+def log_partition(
+    unary: Any, transition: Any, lengths: Any = None, *, start: Any = None, end: Any = None
+) -> Array:
+    """Return A, the log of Σ exp(score) over all paths. It is −inf if all are forbidden.
+
+    >>> round(float(jnp.exp(ef.chain.log_partition(jnp.zeros((2, 3)), jnp.zeros((3, 3))))), 6)
+    9.0
+
+    Args:
+        unary: (..., T, K), the score of each state at each position. −inf forbids.
+        transition: (K, K), or (..., T − 1, K, K) to vary by position. Rows are the state that is left.
+        lengths: (...), how many positions each chain has. Nothing depends on the padding.
+        start: (K,), added at a chain's first position.
+        end: (K,), added at its last.
+    """
+    return _log_partition(read_scores(unary, transition, lengths, start, end))
+
+
+@jax.jit
+def _log_partition(scores: Scores) -> Array:
+    return scores.total(sums.log_partition(scores.chains()))
+
+
+def log_prob(
+    unary: Any, transition: Any, labels: Any, lengths: Any = None, *, start: Any = None, end: Any = None
+) -> Array:
+    """Return the log probability of the paths that agree with `labels`: A(clamped) − A.
+
+    `labels` is (..., T) integers, with −1 for unknown, or a (..., T, K) mask of the states allowed.
+
+    >>> round(float(jnp.exp(ef.chain.log_prob(jnp.zeros((3, 2)), jnp.zeros((2, 2)), [0, -1, 1]))), 6)
+    0.25
+    """
+    return _log_prob(with_labels(read_scores(unary, transition, lengths, start, end), labels))
+
+
+@jax.jit
+def _log_prob(scores: Scores) -> Array:
+    assert scores.labels is not None
+    return scores.total(sums.log_prob(scores.chains(), scores.allowed(), scores.labels.partial))
+
+
+def marginals(
+    unary: Any, transition: Any, lengths: Any = None, *, start: Any = None, end: Any = None
+) -> Array:
+    """Return P(yₜ = k), which is ∇A in `unary`: (..., T, K). It is 0 past each length, and NaN with no path.
+
+    >>> ef.chain.marginals(jnp.zeros((2, 2)), jnp.zeros((2, 2)), start=[0, -jnp.inf]).tolist()
+    [[1.0, 0.0], [0.5, 0.5]]
+    """
+    return _marginals(read_scores(unary, transition, lengths, start, end))
+
+
+@jax.jit
+def _marginals(scores: Scores) -> Array:
+    return scores.restore(sums.marginals(scores.chains()), 0)
+
+
+def pair_marginals(
+    unary: Any, transition: Any, lengths: Any = None, *, start: Any = None, end: Any = None
+) -> Array:
+    """Return P(yₜ = i, yₜ₊₁ = j), which is ∇A in `transition`: (..., T − 1, K, K).
+
+    >>> ef.chain.pair_marginals(jnp.zeros((2, 2)), [[0, -jnp.inf], [-jnp.inf, 0]]).tolist()
+    [[[0.5, 0.0], [0.0, 0.5]]]
+    """
+    return _pair_marginals(read_scores(unary, transition, lengths, start, end))
+
+
+@jax.jit
+def _pair_marginals(scores: Scores) -> Array:
+    return scores.restore(sums.pair_marginals(scores.chains()), 0, first=1)
+
+
+def entropy(unary: Any, transition: Any, lengths: Any = None, *, start: Any = None, end: Any = None) -> Array:
+    """Return −E[log p] over paths, in nats.
+
+    >>> round(float(ef.chain.entropy(jnp.zeros((3, 2)), jnp.zeros((2, 2))) / jnp.log(2)), 6)
+    3.0
+    """
+    return _entropy(read_scores(unary, transition, lengths, start, end))
+
+
+@jax.jit
+def _entropy(scores: Scores) -> Array:
+    return scores.total(sums.entropy(scores.chains()))
+
+
+def viterbi(
+    unary: Any, transition: Any, lengths: Any = None, *, start: Any = None, end: Any = None
+) -> tuple[Array, Array]:
+    """Return the best path, with −1 past each length, and its score. With no path, they are −1 and −inf.
+
+    >>> path, score = ef.chain.viterbi([[1, 0], [0, 2]], [[0, -5], [0, 0]])
+    >>> path.tolist(), float(score)
+    ([1, 1], 2.0)
+    """
+    return _viterbi(read_scores(unary, transition, lengths, start, end))
+
+
+@jax.jit
+def _viterbi(scores: Scores) -> tuple[Array, Array]:
+    chains = scores.chains()
+    return _scored(scores, chains, paths.best(chains))
+
+
+def _scored(scores: Scores, chains: Chains, path: Array) -> tuple[Array, Array]:
+    path = jnp.where(jnp.any(path < 0, axis=0, keepdims=True), -1, path)
+    return scores.restore(path, -1), scores.total(chains.along(path) + _spoiled(chains))
+
+
+def _spoiled(chains: Chains) -> Array:
+    """Return NaN where a score is NaN or +inf, which a single path might not pass, and else 0."""
+    own = jnp.all(chains.unary < jnp.inf, axis=-1)
+    between = jnp.all(chains.transition < jnp.inf, axis=(-2, -1)) | ~chains.linked
+    return jnp.where(own & between, 0, jnp.nan).astype(chains.unary.dtype)
+
+
+def top_k(
+    unary: Any, transition: Any, lengths: Any = None, *, k: int, start: Any = None, end: Any = None
+) -> tuple[Array, Array]:
+    """Return the `k` best paths, (..., k, T), and their scores, (..., k). Any too many are −1 and −inf.
+
+    >>> paths, scores = ef.chain.top_k([[1, 0], [0, 2]], [[0, -5], [0, 0]], k=2)
+    >>> paths.tolist(), scores.tolist()
+    ([[1, 1], [0, 0]], [2.0, 1.0])
+    """
+    scores = read_scores(unary, transition, lengths, start, end)
+    return _top_k(scores, check_rank(k, "k", math.prod(scores.batch), *scores.unary.shape[-2:]))
+
+
+def check_rank(k: Any, name: str, lanes: int, steps: int, states: int) -> int:
+    """Return the number of paths to keep, if they fit in memory."""
+    k = check_size(name, k, 1)
+    if (size := lanes * max(steps, states) * states * k) > _MOST_RANKED:
+        raise ValueError(
+            f"{name}={k:,} would keep {size:,} scores, and the limit is {_MOST_RANKED:,}. "
+            "Ask for fewer paths, or pass fewer chains at a time."
+        )
+    return k
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def _top_k(scores: Scores, k: int) -> tuple[Array, Array]:
+    chains, live = scores.chains(), scores.live()
+    # The padding has no second path to offer, and an empty chain has only that.
+    empty = jnp.where(~live[:1] & (jnp.arange(k) > 0)[:, None], -1, 0)[:, None]
+    found = jnp.where(live[None], paths.top(chains, k), empty)
+    return jax.vmap(lambda path: _scored(scores, chains, path), out_axes=len(scores.batch))(found)
+
+
+def sample(
+    key: Array,
+    unary: Any,
+    transition: Any,
+    lengths: Any = None,
+    *,
+    shape: int | tuple[int, ...] = (),
+    start: Any = None,
+    end: Any = None,
+) -> Array:
+    """Draw paths: `shape`, then the batch's axes, then T. They hold −1 past each length.
+
+    >>> ef.chain.sample(jax.random.key(0), jnp.zeros((4, 3)), jnp.eye(3), shape=10).shape
+    (10, 4)
+    """
+    key, shape = read_request(key, shape)
+    return _sample(read_scores(unary, transition, lengths, start, end), key, shape)
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _sample(scores: Scores, key: Array, shape: tuple[int, ...]) -> Array:
+    chains = scores.chains()
+    drawn = paths.sample(chains, jax.random.split(key, math.prod(shape)))
+    drawn = jax.vmap(lambda path: _scored(scores, chains, path)[0])(drawn)
+    return drawn.reshape(shape + drawn.shape[1:])
+
+
+def margin_loss(
+    unary: Any,
+    transition: Any,
+    labels: Any,
+    lengths: Any = None,
+    cost: str = "hamming",
+    *,
+    margin: Any = 1.0,
+    start: Any = None,
+    end: Any = None,
+) -> Array:
+    """Return the largest score + cost over all paths, less the true path's score.
+
+    A wrong path costs `margin` for each wrong state, or with `cost="constant"`, once. The loss is then
+    max(margin − R, 0), where R is the true path's score less the best other's. Under partial labels the
+    true path is the best that they allow.
+
+    >>> scores = [[0.25, 0], [0.25, 0]], jnp.zeros((2, 2))
+    >>> [float(ef.chain.margin_loss(*scores, [0, 0], cost=cost)) for cost in ("hamming", "constant")]
+    [1.5, 0.75]
+    """
+    check_choice("cost", cost, margins.COSTS)
+    scores = with_labels(read_scores(unary, transition, lengths, start, end), labels)
+    return _margin_loss(scores, cost, read_margin(margin, scores.unary.dtype))
+
+
+def read_margin(margin: Any, dtype: np.dtype) -> Any:
+    margin = cast(as_numbers(margin, "margin"), dtype)
+    if margin.shape or ((known := concrete(margin)) is not None and not 0 <= known < np.inf):
+        raise ValueError(f"margin is {margin}, but must be one finite number from 0.")
+    return margin
+
+
+@functools.partial(jax.jit, static_argnames="cost")
+def _margin_loss(scores: Scores, cost: str, margin: Array) -> Array:
+    assert scores.labels is not None
+    chains = scores.chains()
+    terms = margins.margin_loss(chains, scores.allowed(), scores.labels.partial, cost, margin)
+    return scores.total(terms + _spoiled(chains))

@@ -1,0 +1,207 @@
+"""Check the scores, lengths and labels that users pass, and lay them out as `Chains`."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.base.text import entry, number
+from expfam_jax._src.chain.recursion import Chains
+
+
+@pytree
+class Labels:
+    """States, with −1 for unknown, or a mask of those still possible."""
+
+    values: Any
+    masked: bool = static()
+    partial: bool = static()
+    """False only if each position is known to allow one state."""
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.values.shape[: -1 - self.masked]
+
+    def read(self, states: int, xp: Any = jnp) -> tuple[Any, Any]:
+        """Return the allowed states, (..., T, K), and which positions hold a proper label."""
+        values = xp.asarray(self.values)
+        if self.masked:
+            return values == 1, xp.all((values == 0) | (values == 1), axis=-1)
+        allowed = values[..., None] == xp.arange(states).reshape((1,) * values.ndim + (states,))
+        allowed |= (values == -1)[..., None]
+        return allowed, xp.any(allowed, axis=-1)
+
+
+@pytree
+class Scores:
+    """A batch of chains in the shapes that a user gave. Each will have a lane of its own."""
+
+    unary: Any
+    transition: Any
+    lengths: Any
+    start: Any
+    end: Any
+    batch: tuple[int, ...] = static()
+    labels: Labels | None = None
+
+    def _lanes(self, values: Array, item: tuple[int, ...]) -> Array:
+        return jnp.broadcast_to(values, self.batch + item).reshape(math.prod(self.batch), *item)
+
+    def _lengths(self) -> tuple[Array, Array]:
+        """Return each lane's length, and whether it is proper. If not, the whole lane is taken."""
+        lengths, most = self._lanes(self.lengths, ()), self.unary.shape[-2]
+        proper = is_length(lengths, most)
+        return jnp.where(proper, lengths, most).astype(jnp.int32), proper
+
+    def live(self) -> Array:
+        """Return which positions are no padding, (T, lanes). There is always at least one position."""
+        return jnp.arange(max(self.unary.shape[-2], 1))[:, None] < self._lengths()[0][None]
+
+    def _by_time(self, values: Array, item: tuple[int, ...]) -> Array:
+        steps = self.unary.shape[-2]
+        values = jnp.moveaxis(self._lanes(values, (steps, *item)), 1, 0)
+        return values if steps else jnp.zeros((1, *values.shape[1:]), values.dtype)
+
+    def allowed(self) -> Array:
+        """Return the states that the labels allow, (T, lanes, K)."""
+        assert self.labels is not None
+        states = self.unary.shape[-1]
+        return self._by_time(self.labels.read(states)[0], (states,)) | ~self.live()[..., None]
+
+    def chains(self) -> Chains:
+        """Return the chains. A length or a label that is not proper makes its chain's scores NaN."""
+        (steps, states), (lengths, proper), live = self.unary.shape[-2:], self._lengths(), self.live()
+        unary, time, proper = (
+            self._by_time(self.unary, (states,)),
+            jnp.arange(len(live))[:, None],
+            proper[None],
+        )
+        for scores, where in (self.start, time == 0), (self.end, time == lengths[None] - 1):
+            if scores is not None:
+                unary += jnp.where(where[..., None], self._lanes(scores, (states,))[None], 0)
+        if self.labels is not None:
+            proper &= self._by_time(self.labels.read(states)[1], ())
+        unary += jnp.where(proper, 0, jnp.nan).astype(unary.dtype)[..., None]
+
+        transition, moves = self.transition, (max(steps - 1, 0), states, states)
+        if transition.ndim > 2:
+            own = math.prod(transition.shape[:-3]) != 1
+            whole = self._lanes(transition, moves) if own else transition.reshape(1, *transition.shape[-3:])
+            whole = jnp.broadcast_to(whole, (len(whole), *moves))
+            transition = jnp.pad(jnp.moveaxis(whole, 1, 0), ((1, 0), (0, 0), (0, 0), (0, 0)))
+        return Chains.padded(unary, transition, live & (time > 0), live)
+
+    def total(self, terms: Array) -> Array:
+        """Add up each chain's terms."""
+        return jnp.sum(terms, axis=0).reshape(self.batch)
+
+    def restore(self, values: Array, fill: int, first: int = 0) -> Array:
+        """Return values of shape (T, lanes, ...) from position `first` on, as the user's batch holds them."""
+        values = jnp.where(jnp.expand_dims(self.live(), range(2, values.ndim)), values, fill)
+        values = jnp.moveaxis(values[first : self.unary.shape[-2]], 0, 1)
+        return values.reshape(self.batch + values.shape[1:])
+
+
+def is_length(lengths: Any, most: int) -> Any:
+    return (lengths >= 0) & (lengths <= most) & (lengths % 1 == 0)
+
+
+def read_lengths(lengths: Any, most: int) -> Any:
+    """Return the lengths as an array, and raise for any that is known to be wrong."""
+    lengths = as_numbers(np.int32(most) if lengths is None else lengths, "lengths")
+    if (known := concrete(lengths)) is None:
+        return lengths
+    if known.dtype == bool:
+        raise ValueError("lengths holds booleans, but must count the positions. Pass mask.sum(axis=-1).")
+    with np.errstate(invalid="ignore"):
+        wrong = ~is_length(known, most)
+    for index in np.argwhere(wrong)[:1]:
+        raise ValueError(
+            f"{entry('lengths', index)} is {number(known[tuple(index)])}, but must be a whole number from 0 "
+            f"to {most}, the padded length."
+        )
+    return known.astype(np.int32)
+
+
+def read_scores(unary: Any, transition: Any, lengths: Any, start: Any, end: Any) -> Scores:
+    """Check the shapes, and settle the precision."""
+    unary, transition = as_numbers(unary, "unary"), as_numbers(transition, "transition")
+    if np.ndim(unary) < 2 or not np.shape(unary)[-1]:
+        raise ValueError(f"unary has shape {np.shape(unary)}, but must be (..., T, K): K scores a position.")
+    *batch, steps, states = np.shape(unary)
+    shape, moves = np.shape(transition), max(steps - 1, 0)
+    if shape[-2:] != (states, states) or shape[-3:-2] not in ((), (1,), (moves,)):
+        raise ValueError(
+            f"transition has shape {shape}, but for unary's {np.shape(unary)} must be ({states}, {states}) "
+            f"or (..., {moves}, {states}, {states}). For one a chain, pass (..., 1, {states}, {states})."
+        )
+    lengths = read_lengths(lengths, steps)
+    ends = {name: as_numbers(v, name) for name, v in (("start", start), ("end", end)) if v is not None}
+    for name, value in ends.items():
+        if np.shape(value)[-1:] != (states,):
+            raise ValueError(
+                f"{name} has shape {np.shape(value)}, but must be ({states},): one score a state."
+            )
+    batches = {"unary": tuple(batch), "transition": shape[:-3], "lengths": np.shape(lengths)}
+    batches |= {name: np.shape(value)[:-1] for name, value in ends.items()}
+    if (whole := _broadcast(*batches.values())) is None:
+        found = ", ".join(f"{name} {axes}" for name, axes in batches.items() if axes)
+        raise ValueError(f"The batch axes do not broadcast: {found}. Give each argument one entry a chain.")
+    unary, transition, ends = cast((unary, transition, ends), float_type(unary, transition, ends))
+    return Scores(unary, transition, lengths, ends.get("start"), ends.get("end"), whole)
+
+
+def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None
+
+
+def with_labels(scores: Scores, labels: Any) -> Scores:
+    """Return the scores with their labels, whose batch axes may add to theirs."""
+    steps, states = scores.unary.shape[-2:]
+    labels = read_labels(labels, scores.batch, steps, states, scores.lengths)
+    return dataclasses.replace(scores, labels=labels, batch=np.broadcast_shapes(scores.batch, labels.batch))
+
+
+def read_labels(values: Any, batch: tuple[int, ...], steps: int, states: int, lengths: Any) -> Labels:
+    """Tell states from a mask, and raise for any label within its length that is known to be wrong."""
+    values = as_numbers(values, "labels")
+    labels = Labels(values, _is_mask(values, batch, steps, states), True)
+    known, lengths = concrete(values), concrete(lengths)
+    if known is None or lengths is None:
+        return labels
+    allowed, proper = dataclasses.replace(labels, values=known).read(states, np)
+    live = np.arange(steps) < lengths[..., None]
+    for index in np.argwhere(live & ~proper)[:1]:
+        own = tuple(np.minimum(index[-proper.ndim :], np.array(proper.shape) - 1))
+        wanted = (
+            "hold only 0 and 1, as a mask"
+            if labels.masked
+            else f"be from 0 to {states - 1}, or −1 for unknown"
+        )
+        raise ValueError(f"{entry('labels', own)} is {number(known[own])}, but must {wanted}.")
+    return dataclasses.replace(labels, partial=bool(np.any(live & (allowed.sum(axis=-1) != 1))))
+
+
+def _is_mask(values: Any, batch: tuple[int, ...], steps: int, states: int) -> bool:
+    shape = np.shape(values)
+    as_states = shape[-1:] == (steps,) and _broadcast(shape[:-1], batch) is not None
+    as_mask = shape[-2:] == (steps, states) and _broadcast(shape[:-2], batch) is not None
+    if as_states != as_mask:
+        return as_mask
+    if as_states and len(shape) == len(batch) + 1:
+        return False
+    if as_mask and (values.dtype == bool or (batch and shape[:-2] == batch)):
+        return True
+    doubt = " Here it could be either, so pass a mask as booleans, and map over paths with vmap." * as_mask
+    raise ValueError(
+        f"labels has shape {shape}, but must be states of shape {(*batch, steps)} "
+        f"or a mask of shape {(*batch, steps, states)}.{doubt}"
+    )

@@ -1,0 +1,113 @@
+"""The sums over paths that the recursion can take.
+
+What is taken out of a message has no derivative. The recursion is linear, so all derivatives stay exact.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def peak(scores: Array, axis: int | tuple[int, ...]) -> Array:
+    """Return a constant to subtract: the largest score, or 0 if that is not finite."""
+    largest = jnp.max(lax.stop_gradient(scores), axis=axis, keepdims=True)
+    return jnp.where(jnp.isfinite(largest), largest, 0)
+
+
+def log_total(scores: Array, axis: int) -> Array:
+    """Return log Σ exp. Where every score is −inf it is −inf, and all its derivatives are 0."""
+    shift = peak(scores, axis)
+    total = jnp.sum(jnp.exp(scores - shift), axis=axis)
+    empty = total == 0
+    return jnp.where(empty, -jnp.inf, jnp.log(jnp.where(empty, 1, total))) + jnp.squeeze(shift, axis)
+
+
+class Log:
+    """The log of the paths' total weight."""
+
+    def one(self, unary: Array) -> Array:
+        return jnp.zeros_like(unary)
+
+    def cross(self, message: Array, transition: Array) -> Array:
+        return log_total(message[:, :, None] + transition, 1)
+
+    def absorb(self, message: Array, unary: Array) -> tuple[Array, Array]:
+        scale = peak(message + unary, 1)
+        return message + unary - scale, scale[:, 0]
+
+
+class Max(Log):
+    """The best path's score."""
+
+    def cross(self, message: Array, transition: Array) -> Array:
+        return jnp.max(message[:, :, None] + transition, axis=1)
+
+
+class Rescaled:
+    """The paths' total weight, from factors of at most 1, so that a step is one matrix product.
+
+    Beside the weights goes a bound on what has underflowed, in units of the smallest normal number.
+    """
+
+    def one(self, unary: Array) -> tuple[Array, Array]:
+        return jnp.ones_like(unary), jnp.zeros_like(unary)
+
+    def cross(self, message: tuple[Array, Array], transition: Array) -> tuple[Array, Array]:
+        def times(weights: Array, factors: Array) -> Array:
+            if len(factors) == 1:
+                return jnp.matmul(weights, factors[0], precision="highest")
+            return jnp.sum(weights[:, :, None] * factors, axis=1)
+
+        return times(message[0], transition), times(message[1], lax.stop_gradient(transition))
+
+    def absorb(self, message: tuple[Array, Array], unary: Array) -> tuple[tuple[Array, Array], Array]:
+        weights, lost = message[0] * unary, message[1] * lax.stop_gradient(unary) + 4 * unary.shape[1]
+        total = jnp.sum(lax.stop_gradient(weights), axis=1, keepdims=True)
+        scale = jnp.maximum(total, jnp.finfo(total.dtype).tiny)
+        return (weights / scale, lost / scale), scale[:, 0]
+
+
+class Entropy:
+    """The log weight, and the entropy of the path so far given its last state. Neither cancels."""
+
+    def one(self, unary: Array) -> tuple[Array, Array]:
+        return jnp.zeros_like(unary), jnp.zeros_like(unary)
+
+    def cross(self, message: tuple[Array, Array], transition: Array) -> tuple[Array, Array]:
+        return self.mix(message[0][:, :, None] + transition, message[1][:, :, None])
+
+    def absorb(self, message: tuple[Array, Array], unary: Array) -> tuple[tuple[Array, Array], Array]:
+        weights, _ = Log().absorb(message[0], unary)
+        gained = peak(jnp.where(weights == 0, message[1], -jnp.inf), 1)
+        return (weights, message[1] - gained), gained[:, 0]
+
+    @staticmethod
+    def mix(scores: Array, entropies: Array) -> tuple[Array, Array]:
+        """Return the log weight and the entropy of a choice, along axis 1, among parts with these."""
+        shift = peak(scores, 1)
+        total, absent = log_total(scores - shift, 1), scores == -jnp.inf
+        log_share = jnp.where(absent, 0, scores - shift - total[:, None])
+        terms = jnp.where(absent, 0, jnp.exp(log_share) * (entropies - log_share))
+        return total + shift[:, 0], jnp.sum(terms, axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Top:
+    """The `k` best scores, and for each the place in the last message, flattened, from which it came."""
+
+    k: int
+
+    def one(self, unary: Array) -> tuple[Array, Array]:
+        scores = jnp.full((*unary.shape, self.k), -jnp.inf, unary.dtype).at[..., 0].set(0)
+        return scores, jnp.zeros(scores.shape, jnp.int32)
+
+    def cross(self, message: tuple[Array, Array], transition: Array) -> tuple[Array, Array]:
+        onward = message[0][:, None] + transition.mT[..., None]
+        scores, places = lax.top_k(onward.reshape(*onward.shape[:2], -1), self.k)
+        return scores, places
+
+    def absorb(self, message: tuple[Array, Array], unary: Array) -> tuple[tuple[Array, Array], Array]:
+        scores = message[0] + unary[..., None]
+        scale = peak(scores, (1, 2))
+        return (scores - scale, message[1]), scale[:, 0, 0]

@@ -1,0 +1,79 @@
+"""Sums over all paths. Each is given as one term a position, and a chain's terms add up to its sum."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.batching import in_any_lane
+from expfam_jax._src.chain.recursion import Chains, forward
+from expfam_jax._src.chain.semirings import Entropy, Log, Rescaled, log_total, peak
+
+
+@jax.jit
+def log_partition(chains: Chains) -> Array:
+    """Return A, from rescaled weights unless their underflow could matter."""
+    terms, sound = _rescaled(chains)
+    # With the checkpoint, a gradient sets no memory aside for the branch that is seldom taken.
+    return lax.cond(in_any_lane(~sound), lambda: jax.checkpoint(in_log_space)(chains), lambda: terms)
+
+
+def in_log_space(chains: Chains) -> Array:
+    """Return A, whatever the size of the scores."""
+    messages, scales = forward(Log(), chains, recompute=True)
+    return scales + jnp.where(chains.last, log_total(messages, 2), 0)
+
+
+def _rescaled(chains: Chains) -> tuple[Array, Array]:
+    own, between = peak(chains.unary, -1), peak(chains.transition, (-2, -1))
+    factors = Chains(jnp.exp(chains.unary - own), jnp.exp(chains.transition - between), chains.linked)
+    (weights, lost), scales = forward(Rescaled(), factors)
+    # The total is 1, but carries the derivatives.
+    total = jnp.sum(weights, axis=-1)
+    total = jnp.where(chains.last & (total > 0.5), total, 1)
+    shifts = own[..., 0] + jnp.where(chains.linked, between.reshape(between.shape[:2]), 0)
+    # The bound is also the size of the backward pass's numbers, which a stricter test keeps from overflow.
+    limit = epsilon(lost) ** 1.5 / float(jnp.finfo(lost.dtype).tiny)
+    return jnp.log(scales) + jnp.log(total) + shifts, jnp.all(jnp.sum(lost, axis=-1) < limit)
+
+
+def marginals(chains: Chains) -> Array:
+    """Return ∇A in the unary scores."""
+    slope = jax.grad(lambda unary: jnp.sum(log_partition(chains.with_unary(unary))))
+    return _normalise(slope(chains.unary), (-1,))
+
+
+def pair_marginals(chains: Chains) -> Array:
+    """Return ∇A in the scores of arriving at each position."""
+    slope = jax.grad(lambda scores: jnp.sum(log_partition(dataclasses.replace(chains, transition=scores))))
+    each = jnp.broadcast_to(chains.transition, chains.unary.shape + chains.unary.shape[-1:])
+    return _normalise(slope(each), (-2, -1))
+
+
+def _normalise(shares: Array, axes: tuple[int, ...]) -> Array:
+    """Undo the rounding that drifts along a long chain. With no path to share among, give NaN."""
+    total = jnp.sum(shares, axis=axes, keepdims=True)
+    return jnp.where(total > 0, shares / jnp.where(total > 0, total, 1), jnp.nan)
+
+
+def entropy(chains: Chains) -> Array:
+    """Return −E[log p], or NaN where there is no path."""
+    messages, gains = forward(Entropy(), chains, recompute=True)
+    total, rest = jax.vmap(Entropy.mix)(*messages)
+    return gains + jnp.where(chains.last, jnp.where(total > -jnp.inf, rest, jnp.nan), 0)
+
+
+def log_prob(chains: Chains, allowed: Array, partial: bool, rivals: Chains | None = None) -> Array:
+    """Return A(clamped to the `allowed` states) − A(`rivals`), which by default are the chains themselves.
+
+    Unless the labels are `partial`, one path is allowed, and its score is the first term.
+    """
+    if partial and rivals is None:
+        # One program serves both, which halves the time to compile.
+        both = jnp.stack([allowed, jnp.ones_like(allowed)])
+        clamped, free = jax.vmap(lambda mask: log_partition(chains.clamped(mask)))(both)
+        return clamped - free
+    clamped = log_partition(chains.clamped(allowed)) if partial else chains.along(jnp.argmax(allowed, -1))
+    return clamped - log_partition(chains if rivals is None else rivals)
