@@ -30,6 +30,9 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python bench/sparse_lasso.py
 	$(BIN)/python bench/gamma_mle.py
 	$(BIN)/python bench/summary_memory.py
+	$(BIN)/python bench/chain.py
+	$(BIN)/python bench/conll.py
+	$(BIN)/python bench/ocr.py
 
 clean:
 	rm -rf $(VENV)

@@ -51,7 +51,9 @@ def test_imports_point_up_the_layers():
                 assert other == own or LEVEL[other] < LEVEL[own], f"{path} imports {name}"
 
 
-@pytest.mark.parametrize("module", [ef, ef.families, ef.glm, ef.kernel, ef.special, ef.support])
+@pytest.mark.parametrize(
+    "module", [ef, ef.chain, ef.crf, ef.families, ef.glm, ef.kernel, ef.special, ef.support]
+)
 def test_public_modules_only_export(module):
     tree = ast.parse(Path(module.__file__).read_text(encoding="utf-8"))
     assert not [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef)]

@@ -1,0 +1,1 @@
+"""Conditional random fields: regressions whose family is a chain."""

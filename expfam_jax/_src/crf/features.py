@@ -1,0 +1,41 @@
+"""Check padded sequences of dense features."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.text import entry
+from expfam_jax._src.chain.inputs import read_lengths
+
+
+def read_features(X: Any, lengths: Any, columns: int | None = None) -> tuple[Any, Any]:
+    """Return X in floating point and a length for each sequence. `columns` is given when predicting."""
+    try:
+        X = as_numbers(X, "X")
+    except ValueError as error:
+        raise ValueError(f"{error} Pad ragged sequences to one length, and pass lengths.") from None
+    shape = np.shape(X)
+    if columns is None and (len(shape) != 3 or 0 in shape):
+        raise ValueError(
+            f"X has shape {shape}, but must be (sequences, T, p), none 0. For one sequence, pass X[None]."
+        )
+    if columns is not None and (len(shape) < 2 or shape[-1] != columns):
+        raise ValueError(
+            f"X has shape {shape}, but must be (sequences, T, {columns}), like the X of the fit."
+        )
+    X, lengths = cast(X, float_type(X)), read_lengths(lengths, shape[-2])
+    if lengths.shape not in ((), shape[:-2]):
+        raise ValueError(
+            f"lengths has shape {lengths.shape}, but must be {shape[:-2]}: one for each sequence."
+        )
+    known, values = concrete(lengths), concrete(X)
+    if known is not None and values is not None:
+        wrong = ~np.isfinite(values) & (np.arange(shape[-2]) < known[..., None])[..., None]
+        for index in np.argwhere(wrong)[:1]:
+            raise ValueError(
+                f"{entry('X', index)} is {values[tuple(index)]}, but must be finite. "
+                "If it is padding, pass lengths."
+            )
+    return X, (jnp if known is None else np).broadcast_to(lengths, shape[:-2])

@@ -1,0 +1,170 @@
+"""Fit a chain CRF to padded sequences of dense features."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.chain.constraints import Constraints
+from expfam_jax._src.chain.inputs import Labels, is_length, read_labels
+from expfam_jax._src.core.support import check_size
+from expfam_jax._src.crf.corpus import Block, Corpus
+from expfam_jax._src.crf.designs import Dense
+from expfam_jax._src.crf.features import read_features
+from expfam_jax._src.crf.likelihood import Effort
+from expfam_jax._src.crf.options import read_options
+from expfam_jax._src.crf.packing import split_lanes
+from expfam_jax._src.crf.result import CRFFit
+from expfam_jax._src.crf.rules import dead_ends, read_forbidden
+from expfam_jax._src.crf.training import report, train
+from expfam_jax._src.kernel.features import FeatureMap, feature_map
+from expfam_jax._src.kernel.memory import check_memory
+
+
+def fit(
+    X: Any,
+    labels: Any,
+    num_states: int,
+    *,
+    lengths: Any = None,
+    l1: Any = 0.0,
+    l2: Any = 2.0,
+    loss: str = "likelihood",
+    forbidden: Any = None,
+    kernel: Any = None,
+    rank: int | None = None,
+    cost: str = "hamming",
+    margin: Any = 1.0,
+    tol: Any = None,
+    max_steps: Any = None,
+    progress: bool = False,
+) -> CRFFit:
+    """Fit a chain whose states score `X @ coef`. For an intercept, give X a column of ones.
+
+    It minimises the loss summed over the sequences, plus l1 ‖w‖₁ + l2/2 ‖w‖² on all the weights.
+
+    >>> X = jnp.array([[[1.0], [0.5], [-1.0]], [[-1.0], [-0.5], [1.0]]])
+    >>> ef.crf.fit(X, [[1, 1, 0], [0, 0, 1]], 2, l2=0.1).predict(X).tolist()
+    [[1, 1, 0], [0, 0, 1]]
+
+    Args:
+        X: (sequences, T, p).
+        labels: (sequences, T) states, with −1 for unknown, or a (sequences, T, K) mask of those possible.
+        lengths: how many positions each sequence has. Nothing depends on the padding.
+        loss: "likelihood", "margin", or "perceptron", which has no penalty. Only the first has derivatives.
+        forbidden: (K, K), True or −inf at the moves that cannot occur, or `ef.chain.bio_constraints(names)`.
+        kernel: makes each state's score a Gaussian process in the features, with covariance kernel / l2.
+        rank: fits the kernel in this many dimensions.
+        cost: under the margin loss, "hamming" or "constant". See `ef.chain.margin_loss`, also for `margin`.
+        tol: the decrement at which to stop, or under the margin loss, the relative duality gap.
+        max_steps: the most steps to take, or for the perceptron, passes.
+    """
+    X, lengths = read_features(X, lengths)
+    (count, steps, columns), states = X.shape, check_size("num_states", num_states, 1)
+    size = 8 * count * steps * states + 45 * (columns + states) * states
+    check_memory(size, X.dtype, f"A fit with {states:,} states", "Pass fewer states or sequences.")
+    options = read_options(
+        X.dtype,
+        l1=l1,
+        l2=l2,
+        loss=loss,
+        cost=cost,
+        margin=margin,
+        tol=tol,
+        max_steps=max_steps,
+        progress=progress,
+    )
+    known = read_labels(labels, (count,), steps, states, lengths)
+    if known.batch != (count,):
+        raise ValueError(
+            f"labels has shape {known.values.shape}, but X has {count} sequences. Give each a row."
+        )
+    rules = read_forbidden(forbidden, states, X.dtype)
+    corpus, stranded, valid = _lay_out(
+        X, known, lengths, rules, options.online, forbidden is not None or known.masked
+    )
+    for sequence, time in [] if (found := concrete(stranded)) is None else np.argwhere(found)[:1]:
+        raise ValueError(
+            f"labels[{sequence}, {time}] leaves no path: it allows no state, or only forbidden moves "
+            "lead to it. Correct it, or make it unknown."
+        )
+    features = None
+    if kernel is not None:
+        if options.l1 is not None:
+            raise ValueError("l1 has no meaning with a kernel, whose features are not X's columns. Use l2.")
+        features, corpus = _in_feature_space(corpus, kernel, rank, lengths)
+    elif rank is not None:
+        raise ValueError("rank is for a kernel. Pass kernel=ef.kernel.RBF(), or leave rank out.")
+
+    trained = train(corpus, options, valid, Effort(exact=True))
+    report(trained, options)
+    (transition, coef), objective, status, steps_taken = trained
+    start, end = jnp.asarray(rules.start), jnp.asarray(rules.end)
+    return CRFFit(
+        coef,
+        transition + rules.transition,
+        start,
+        end,
+        objective,
+        status,
+        steps_taken,
+        features,
+        columns,
+        loss,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("online", "constrained"))
+def _lay_out(
+    X: Array, labels: Labels, lengths: Array, rules: Constraints, online: bool, constrained: bool
+) -> tuple[Corpus, Array, Array]:
+    """Return the corpus, with a lane for each sequence, the labels that leave no path, and its validity."""
+    (count, steps, _), states = X.shape, len(rules.start)
+    blocks, width = split_lanes(count, steps, online)
+
+    # Neighbouring sequences, which are often alike, go to different blocks.
+    def in_blocks(values: Array, fill: Any) -> Array:
+        values = jnp.pad(
+            values, [(0, blocks * width - count)] + [(0, 0)] * (values.ndim - 1), constant_values=fill
+        )
+        return jnp.moveaxis(values.reshape(width, blocks, *values.shape[1:]), 0, 2)
+
+    time = jnp.arange(steps)[None]
+    live, (allowed, proper) = time < lengths[:, None], labels.read(states)
+    usable = jnp.all(jnp.isfinite(X), axis=-1) & proper
+    source = jnp.where(live, jnp.arange(count * steps).reshape(count, steps), count * steps)
+    rows = jnp.where((live & usable)[..., None], X, 0).reshape(count * steps, -1)
+    layout = Block(in_blocks(live, False), in_blocks(live & (time > 0), False))
+    allowed = jnp.where(
+        layout.live[..., None], in_blocks(allowed, False), (jnp.arange(states) == 0)[None, None, None]
+    )
+    design = Dense(rows, in_blocks(source, count * steps).ravel(), states)
+    corpus = Corpus(design, layout, allowed, rules, rules.transition == 0, labels.partial)
+
+    stranded = dead_ends(layout, allowed, rules) if constrained else jnp.zeros_like(layout.live)
+    valid = jnp.all(usable | ~live) & jnp.all(is_length(lengths, steps)) & ~jnp.any(stranded)
+    return corpus, jnp.moveaxis(stranded, 2, 0).reshape(-1, steps), valid
+
+
+def _in_feature_space(
+    corpus: Corpus, kernel: Any, rank: int | None, lengths: Any
+) -> tuple[FeatureMap, Corpus]:
+    """Replace the rows by a kernel's features. Where the lengths are known, the padding gets none."""
+    design, steps, known = corpus.design, corpus.allowed.shape[1], concrete(lengths)
+    assert isinstance(design, Dense)
+    if known is None or not known.any():
+        rows, source, live = design.rows, design.source, (jnp.arange(steps)[None] < lengths[:, None]).ravel()
+    else:
+        kept = (np.arange(steps) < known[:, None]).ravel()
+        rows, source, live = (
+            design.rows[kept],
+            jnp.append(np.cumsum(kept) - 1, kept.sum())[design.source],
+            None,
+        )
+    features, rows = feature_map(kernel, rows, rank, live)
+    return features, dataclasses.replace(corpus, design=Dense(rows, source, design.states))

@@ -1,0 +1,100 @@
+"""A fitted CRF on dense features."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.base.text import Text, number, table
+from expfam_jax._src.chain import functions
+from expfam_jax._src.crf.features import read_features
+from expfam_jax._src.kernel.features import FeatureMap
+from expfam_jax._src.solve.status import Status, is_converged, tally
+
+_SHOWN = 12
+
+
+@pytree
+class CRFFit:
+    """What `ef.crf.fit` returns. Its methods take X of shape (sequences, T, p), or (T, p) for one.
+
+    Attributes:
+        coef: (p, K), so that the states' scores are `X @ coef`. With a kernel, the weights of its features.
+        transition: (K, K), from the row's state to the column's. It is −inf where forbidden.
+        start: (K,), −inf where a sequence may not start, and else 0. `end` is alike.
+        objective: the loss summed over the sequences, plus the penalty.
+    """
+
+    coef: Array
+    transition: Array
+    start: Array
+    end: Array
+    objective: Array
+    status: Array
+    steps: Array
+    _features: FeatureMap | None
+    _columns: int = static()
+    loss: str = static()
+
+    @property
+    def converged(self) -> Array:
+        return is_converged(self.status)
+
+    def unary(self, X: Any, lengths: Any = None) -> Array:
+        """Return the states' scores for the functions of `ef.chain`: (..., T, K), with 0 in the padding."""
+        if self.status.ndim:
+            raise ValueError(
+                "This is a batch of fits. Map over it: jax.vmap(lambda fit: fit.predict(X))(fits)."
+            )
+        X, lengths = read_features(X, lengths, self._columns)
+        return _unary(self, X, lengths)
+
+    def predict(self, X: Any, lengths: Any = None) -> Array:
+        """Return the best path, with −1 past each length."""
+        return functions.viterbi(self.unary(X, lengths), self.transition, lengths, **self._ends)[0]
+
+    def marginals(self, X: Any, lengths: Any = None) -> Array:
+        """Return each state's probability at each position, and 0 past each length."""
+        return functions.marginals(self.unary(X, lengths), self.transition, lengths, **self._ends)
+
+    def log_prob(self, X: Any, labels: Any, lengths: Any = None) -> Array:
+        """Return each sequence's log probability of its labels, which may be partial."""
+        return functions.log_prob(self.unary(X, lengths), self.transition, labels, lengths, **self._ends)
+
+    @property
+    def _ends(self) -> dict[str, Array]:
+        return {"start": self.start, "end": self.end}
+
+    def __repr__(self) -> str:
+        if not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in (self.coef, self.status)) or any(
+            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)
+        ):
+            return f"CRFFit(coef={self.coef!r}, transition={self.transition!r})"
+        states, kind = self.coef.shape[-1], "Chain CRF" if self._features is None else "Kernel chain CRF"
+        title = f"{kind} of {states} states on {self._columns} features, by {self.loss}"
+        if self.status.ndim or self.status.dtype.kind != "i":
+            return f"{title}: {tally(np.asarray(self.status))}" if self.status.dtype.kind == "i" else title
+        shown = np.asarray(self.transition)[:_SHOWN, :_SHOWN]
+        rows = [[str(state), *(number(score, 3) for score in row)] for state, row in enumerate(shown)]
+        moves = table(["from \\ to", *map(str, range(len(shown)))], rows) + "\n..." * (states > _SHOWN)
+        ending = (
+            f"{Status(int(self.status)).name} in {self.steps} steps, objective {number(self.objective, 8)}"
+        )
+        return f"{title}\n{ending}\n{moves}"
+
+    def _repr_html_(self) -> str:
+        return Text(repr(self))._repr_html_()
+
+
+@jax.jit
+@full_precision
+def _unary(fit: CRFFit, X: Array, lengths: Array) -> Array:
+    live = jnp.arange(X.shape[-2]).reshape((1,) * lengths.ndim + (-1,)) < lengths[..., None]
+    rows = jnp.where(live[..., None], X, 0).reshape(-1, X.shape[-1]).astype(fit.coef.dtype)
+    scores = (rows if fit._features is None else fit._features(rows)) @ fit.coef
+    scores = jnp.where(jnp.all(jnp.isfinite(rows), axis=1, keepdims=True), scores, jnp.nan)
+    return jnp.where(live[..., None], scores.reshape(*live.shape, scores.shape[1]), 0)

@@ -1,0 +1,72 @@
+"""Read which moves are forbidden, and find labels that break those rules."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete
+from expfam_jax._src.chain.constraints import Constraints, bio_constraints
+from expfam_jax._src.chain.recursion import forward
+from expfam_jax._src.chain.semirings import Max
+from expfam_jax._src.crf.corpus import Block
+
+
+def read_forbidden(forbidden: Any, states: int, dtype: np.dtype) -> Constraints:
+    """Read a (K, K) mask, scores of 0 and −inf, or `Constraints`."""
+    free = np.zeros(states, dtype)
+    if not isinstance(forbidden, Constraints):
+        forbidden = Constraints(np.zeros((states, states)) if forbidden is None else forbidden, free, free)  # type: ignore[arg-type]
+    moves = as_numbers(forbidden.transition, "forbidden")
+    if np.shape(moves) != (states, states):
+        raise ValueError(
+            f"forbidden has shape {np.shape(moves)}, but must be ({states}, {states}): from, to."
+        )
+    if (known := concrete(moves)) is not None and not np.isin(known, [0, 1, -np.inf]).all():
+        raise ValueError("forbidden must be True or −inf where a move is forbidden, and else False or 0.")
+    scores = (jnp if known is None else np).where(moves != 0, -np.inf, 0)
+    return cast(Constraints(scores, forbidden.start, forbidden.end), dtype)
+
+
+def read_constraints(constraints: Any, classes: list, dtype: np.dtype) -> Constraints:
+    """Read a tagger's constraints, which name its classes."""
+    if isinstance(constraints, str) and constraints.lower() == "bio":
+        constraints = bio_constraints
+    if callable(constraints):
+        constraints = constraints(classes)
+    if constraints is None:
+        return read_forbidden(None, len(classes), dtype)
+    if isinstance(constraints, Constraints):
+        order = _numbers(classes, list(constraints.labels), "The labels hold {!r}, which constraints lacks")
+        moves, start, end = jax.device_get(jax.tree.leaves(constraints))
+        return cast(Constraints(moves[np.ix_(order, order)], start[order], end[order]), dtype)
+    pairs: list = list(constraints) if isinstance(constraints, Iterable) else [None]
+    if isinstance(constraints, str) or not all(isinstance(p, tuple | list) and len(p) == 2 for p in pairs):
+        raise ValueError(
+            f"constraints is {constraints!r}, but must be None, 'bio' or forbidden (from, to) pairs."
+        )
+    mask = np.zeros((len(classes),) * 2, bool)
+    for pair in pairs:
+        mask[tuple(_numbers(pair, classes, "constraints names {!r}, which the labels lack"))] = True
+    return read_forbidden(mask, len(classes), dtype)
+
+
+def _numbers(names: Iterable, among: list, complaint: str) -> list[int]:
+    for name in set(names) - set(among):
+        raise ValueError(f"{complaint.format(name)}. They have {among}.")
+    return [among.index(name) for name in names]
+
+
+@jax.jit
+def dead_ends(blocks: Block, allowed: Array, rules: Constraints) -> Array:
+    """Return the positions that no path reaches through the `allowed` states and within the rules."""
+
+    def one(block: Block, allowed: Array) -> Array:
+        zeros = jnp.zeros(allowed.shape, rules.transition.dtype)
+        chains = block.chains(zeros, jnp.zeros_like(rules.transition), rules).clamped(allowed)
+        return jnp.all(forward(Max(), chains)[0] == -jnp.inf, axis=-1)
+
+    return jax.lax.map(lambda args: one(*args), (blocks, allowed))

@@ -1,0 +1,212 @@
+"""A CRF over tokens with named attributes."""
+
+import dataclasses
+import heapq
+import itertools
+import numbers
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+
+from expfam_jax._src.base.arrays import float_type
+from expfam_jax._src.base.text import Text, check_choice, number, table
+from expfam_jax._src.chain.constraints import Constraints
+from expfam_jax._src.core.support import check_size
+from expfam_jax._src.crf.decoding import Decoder
+from expfam_jax._src.crf.estimator import Estimator
+from expfam_jax._src.crf.likelihood import Effort
+from expfam_jax._src.crf.options import read_options
+from expfam_jax._src.crf.rules import read_constraints
+from expfam_jax._src.crf.sentences import Sentences, read_labels, read_sentences
+from expfam_jax._src.crf.text_corpus import Selection, check_room, lay_out
+from expfam_jax._src.crf.training import report, train
+from expfam_jax._src.solve.status import Status, is_converged
+
+
+class Tagger(Estimator):
+    """Label each token of a sentence, with sklearn-crfsuite's inputs and scikit-learn's conventions.
+
+    A sentence is a list of tokens. A token is a list of strings, or a dict of strings, numbers and booleans.
+    A label is a string, a set of the strings that are possible, or None for unknown.
+
+    >>> sentences = [[["the"], ["dog"], ["runs"]], [["dogs"], ["run"]]]
+    >>> tagger = ef.crf.Tagger(l2=0.1).fit(sentences, [["DET", "NOUN", "VERB"], ["NOUN", "VERB"]])
+    >>> tagger.predict([[["the"], ["cat"], ["sleeps"]]])
+    [['DET', 'NOUN', 'VERB']]
+
+    Args:
+        l1: the penalty is l1 ‖w‖₁ + l2/2 ‖w‖², so `l1` is CRFsuite's c1, and `l2` is twice its c2.
+        loss: "likelihood", "margin", or "perceptron", which has no penalty.
+        pairs: whether the pairs of attribute and label, and of labels, that have a weight are those "seen"
+            in training, or "all".
+        constraints: "bio", a list of forbidden (from, to) labels, or what `ef.chain.bio_constraints` returns.
+        min_freq: the pairs that occur less often get no weight. With pairs="all", the attributes.
+        max_steps: the most steps to take, or for the perceptron, passes.
+        cost: under the margin loss, "hamming" or "constant". See `ef.chain.margin_loss`.
+        tol: the decrement at which to stop, or under the margin loss, the relative duality gap.
+
+    Attributes:
+        classes_: the labels, sorted.
+        objective_: the loss summed over the sentences, plus the penalty.
+        status_: an `ef.Status`. See also `converged_` and `steps_`.
+    """
+
+    classes_: list
+    _attributes: dict[str, int]
+    _weights: sparse.csr_array
+    _scores: Constraints
+    """The rules, with the transitions' weights added."""
+
+    def __init__(
+        self,
+        l1: float = 0.0,
+        l2: float = 2.0,
+        loss: str = "likelihood",
+        pairs: str = "seen",
+        constraints: Any = None,
+        min_freq: float = 0,
+        max_steps: int | None = None,
+        *,
+        cost: str = "hamming",
+        margin: float = 1.0,
+        tol: float | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.l1, self.l2, self.loss, self.pairs, self.constraints = l1, l2, loss, pairs, constraints
+        self.min_freq, self.max_steps, self.cost, self.margin = min_freq, max_steps, cost, margin
+        self.tol, self.progress = tol, progress
+
+    def fit(self, sentences: Any, labels: Any, *, progress: bool | None = None) -> Self:
+        """Train on the sentences and a list of labels for each. `progress` overrides the constructor's."""
+        dtype, params = float_type(), self.get_params() | ({} if progress is None else {"progress": progress})
+        options = read_options(dtype, **params)
+        check_choice("pairs", self.pairs, ("seen", "all"))
+        if not (isinstance(self.min_freq, numbers.Real) and self.min_freq >= 0):
+            raise ValueError(f"min_freq is {self.min_freq!r}, but must be a number from 0.")
+        text = read_sentences(sentences, dtype)
+        classes, named = read_labels(labels, text)
+        check_room(named, 0, dtype)
+        rules = read_constraints(self.constraints, classes, dtype)
+        selection = Selection(self.pairs == "all", self.min_freq)
+        corpus, arrangement = lay_out(text, named, selection, rules, options.online)
+
+        trained = train(corpus, options, True, Effort(False, not options.unpenalised))
+        weights = arrangement.matrix(trained.weights[1])
+        used = np.diff(weights.indptr) > 0
+        self._attributes = dict(zip(itertools.compress(text.names, used), itertools.count(), strict=False))
+        self._weights = weights[used]
+        self._scores = dataclasses.replace(
+            rules, transition=rules.transition + np.asarray(trained.weights[0])
+        )
+        self.classes_, self.objective_ = classes, float(trained.objective)
+        self.status_, self.steps_ = Status(int(trained.status)), int(trained.steps)
+        self.converged_ = bool(is_converged(trained.status))
+        report(trained, options)
+        return self
+
+    def predict(self, sentences: Any) -> list[list]:
+        """Return each sentence's most probable labels. Attributes that training never saw are ignored."""
+        text, states = self._predict(sentences)
+        return list(_by_sentence([self.classes_[state] for state in states.tolist()], text))
+
+    def predict_marginals(self, sentences: Any) -> list[list[dict[Any, float]]]:
+        """Return each token's probability of each label."""
+        text, decoder = self._read(sentences)
+        shares = decoder.marginals()
+        _check_paths(text, np.isnan(shares[:, 0]))
+        return list(
+            _by_sentence([dict(zip(self.classes_, row, strict=True)) for row in shares.tolist()], text)
+        )
+
+    def predict_nbest(self, sentences: Any, n: int = 5) -> list[list[tuple[list, float]]]:
+        """Return up to `n` (labels, probability) for each sentence, the most probable first."""
+        text, decoder = self._read(sentences)
+        states, terms = decoder.top(n)
+        _check_paths(text, states[:, 0] < 0)
+
+        def ranked(paths: np.ndarray, terms: np.ndarray) -> list[tuple[list, float]]:
+            found = zip(paths.T.tolist(), np.sum(terms, axis=0, dtype=float), strict=True)
+            best = [
+                ([self.classes_[k] for k in path], float(np.exp(min(log, 0))))
+                for path, log in found
+                if log > -np.inf
+            ]
+            return best if len(paths) else best[:1]
+
+        return list(map(ranked, _by_sentence(states, text), _by_sentence(terms, text)))
+
+    def score(self, sentences: Any, labels: Any) -> float:
+        """Return the share of the labelled tokens whose prediction the label allows."""
+        text, states = self._predict(sentences)
+        classes, named = read_labels(labels, text)
+        own = np.array([self.classes_.index(name) if name in self.classes_ else -1 for name in classes])
+        counts = np.diff(named.indptr)
+        return float(np.sum(own[named.indices] == np.repeat(states, counts)) / np.count_nonzero(counts))
+
+    @property
+    def state_features_(self) -> dict[tuple[str, Any], float]:
+        """The weight of each (attribute, label), where it is not 0."""
+        self._check_fitted()
+        names, weights = list(self._attributes), self._weights.tocoo()
+        entries = zip(weights.row.tolist(), weights.col.tolist(), weights.data.tolist(), strict=True)
+        return {(names[row], self.classes_[column]): weight for row, column, weight in entries}
+
+    @property
+    def transition_features_(self) -> dict[tuple[Any, Any], float]:
+        """The weight of each (from, to) that is allowed, where it is not 0."""
+        self._check_fitted()
+        pairs = zip(
+            itertools.product(self.classes_, repeat=2), self._scores.transition.ravel().tolist(), strict=True
+        )
+        return {pair: weight for pair, weight in pairs if weight not in (0, -np.inf)}
+
+    def strongest(self, n: int = 10, label: Any = None) -> Text:
+        """Return tables of the `n` transitions and attributes of largest |weight|, into `label` or any."""
+        self._check_fitted()
+        n = check_size("n", n, 1)
+        if label is not None and label not in self.classes_:
+            raise ValueError(f"label is {label!r}, but must be one of {self.classes_}.")
+
+        def view(header: list[str], weights: dict[tuple, float]) -> str:
+            chosen = (item for item in weights.items() if label is None or item[0][1] == label)
+            best = heapq.nlargest(n, chosen, key=lambda item: abs(item[1]))
+            return table([*header, "weight"], [[*map(_printable, pair), number(w, 4)] for pair, w in best])
+
+        moves, own = (
+            view(["from", "to"], self.transition_features_),
+            view(["attribute", "label"], self.state_features_),
+        )
+        return Text(f"{moves}\n\n{own}")
+
+    def _read(self, sentences: Any) -> tuple[Sentences, Decoder]:
+        self._check_fitted()
+        dtype = float_type(self._scores)
+        text = read_sentences(sentences, dtype)
+        rows = np.array([self._attributes.get(name, -1) for name in text.names], np.int64)
+        unary = (text.tokens[:, rows >= 0] @ self._weights[rows[rows >= 0]]).toarray()
+        for token in np.flatnonzero(~np.all(np.abs(unary) < np.finfo(dtype).max ** 0.5, axis=1))[:1]:
+            raise ValueError(f"The values of {text.locate(token)} are too large for {dtype}. Rescale them.")
+        return text, Decoder(unary.astype(dtype), text.lengths, self._scores)
+
+    def _predict(self, sentences: Any) -> tuple[Sentences, np.ndarray]:
+        text, decoder = self._read(sentences)
+        states = decoder.best()
+        _check_paths(text, states < 0)
+        return text, states
+
+
+def _check_paths(text: Sentences, stranded: np.ndarray) -> None:
+    for token in np.flatnonzero(stranded)[:1]:
+        raise ValueError(
+            f"The constraints allow no labels for the sentence of {text.locate(token)}. Relax them."
+        )
+
+
+def _by_sentence(rows: Any, text: Sentences) -> Iterator[Any]:
+    return (rows[start:end] for start, end in itertools.pairwise([0, *np.cumsum(text.lengths).tolist()]))
+
+
+def _printable(name: Any) -> str:
+    return text if (text := str(name)).isprintable() else repr(text)

@@ -1,0 +1,85 @@
+"""Choose which pairs of attribute and label have a weight, and lay labelled sentences out for training."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from expfam_jax._src.chain.constraints import Constraints
+from expfam_jax._src.crf.attributes import Arrangement
+from expfam_jax._src.crf.corpus import Corpus
+from expfam_jax._src.crf.packing import pack, times_of
+from expfam_jax._src.crf.rules import dead_ends
+from expfam_jax._src.crf.sentences import Sentences
+from expfam_jax._src.kernel.memory import check_memory
+
+_MOST_SCORES = 2**29
+# How many vectors training holds of the coefficients' size, and of the scores'.
+_COEFFICIENT_COPIES, _SCORE_COPIES = 45, 8
+
+
+class Selection(NamedTuple):
+    """Which pairs get a weight."""
+
+    every: bool
+    min_freq: float
+
+    def states(self, tokens: sparse.csr_array, named: sparse.csr_array) -> sparse.csr_array:
+        """Return the pairs of attribute and class. A token that names an attribute counts by |value|."""
+        sizes = abs(tokens).astype(np.float64)
+        # The product would drop the pairs whose values are all 0.
+        sizes.data += np.finfo(np.float64).tiny
+        if self.every:
+            kept = sizes.sum(axis=0) >= max(self.min_freq, np.finfo(np.float64).tiny)
+            check_room(named, np.sum(kept) * named.shape[1], tokens.dtype)
+            return sparse.csr_array(sparse.kron(kept[:, None], np.ones((1, named.shape[1]), bool), "csr"))
+        pairs = (sizes.T @ named).tocsr()
+        pairs.data = pairs.data >= self.min_freq
+        pairs.eliminate_zeros()
+        pairs.sort_indices()
+        return pairs
+
+    def transitions(self, named: sparse.csr_array, lengths: np.ndarray) -> np.ndarray:
+        """Return the pairs of classes. Beside a known label, an unknown one could be any."""
+        later = np.flatnonzero(times_of(lengths) > 0)
+        before, after = named[later - 1].astype(np.float64), named[later].astype(np.float64)
+        counts = (before.T @ after).toarray()
+        counts += (before.T @ (np.diff(after.indptr) == 0))[:, None] + (
+            after.T @ (np.diff(before.indptr) == 0)
+        )[None]
+        return self.every | ((counts > 0) & (counts >= self.min_freq))
+
+
+def check_room(named: sparse.csr_array, weights: int, dtype: np.dtype) -> None:
+    """Raise if these labels, with this many weights for the attributes, need too much memory."""
+    scores, coefficients = math.prod(named.shape), weights + named.shape[1] ** 2
+    remedy = "Use pairs='seen', a min_freq or fewer sentences, and check that the labels are the tags."
+    if scores > _MOST_SCORES:
+        raise ValueError(f"Tokens × classes is {scores:,}, and the limit is {_MOST_SCORES:,}. {remedy}")
+    check_memory(_COEFFICIENT_COPIES * coefficients + _SCORE_COPIES * scores, dtype, "This tagger", remedy)
+
+
+def lay_out(
+    sentences: Sentences, named: sparse.csr_array, selection: Selection, rules: Constraints, online: bool
+) -> tuple[Corpus, Arrangement]:
+    """Return the corpus of the sentences that have a label, and where it keeps each weight."""
+    owner = np.repeat(np.arange(len(sentences.lengths)), sentences.lengths)
+    labelled = np.unique(owner[np.diff(named.indptr) > 0])
+    rows, lengths = np.flatnonzero(np.isin(owner, labelled)), sentences.lengths[labelled]
+    tokens, named = sentences.tokens[rows], named[rows]
+    arrangement = Arrangement.of(tokens, selection.states(tokens, named))
+    check_room(named, arrangement.size, tokens.dtype)
+
+    packing, counts = pack(lengths, 16, "online" if online else "batch"), np.diff(named.indptr)
+    blocks, allowed = packing.blocks(), packing.spread(named.toarray() | (counts == 0)[:, None])
+    allowed[..., 0] |= ~blocks.live
+    if any(np.any(rule) for rule in (rules.transition, rules.start, rules.end)):
+        for token in rows[packing.collect(np.asarray(dead_ends(blocks, allowed, rules)))][:1]:
+            raise ValueError(
+                f"{sentences.locate(token, 'labels')} breaks the constraints: it cannot stand there. "
+                "Correct it, or make it None. Under 'bio', a chunk must open with B-."
+            )
+    weighted = selection.transitions(named, lengths) & (rules.transition == 0)
+    design = arrangement.design(tokens, packing)
+    return Corpus(design, blocks, allowed, rules, weighted, bool(np.any(counts != 1))), arrangement  # type: ignore[arg-type]

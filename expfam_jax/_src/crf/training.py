@@ -1,0 +1,84 @@
+"""Train a CRF on a corpus with any of the losses, and say how that ended."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base import progress
+from expfam_jax._src.base.arrays import concrete, full_precision
+from expfam_jax._src.crf import likelihood, margin, perceptron
+from expfam_jax._src.crf.corpus import Corpus, Weights
+from expfam_jax._src.crf.likelihood import Effort
+from expfam_jax._src.crf.options import Options
+from expfam_jax._src.solve.status import Status, is_converged, warn
+
+
+class Trained(NamedTuple):
+    weights: Weights
+    objective: Array
+    status: Array
+    steps: Array
+
+
+@functools.partial(jax.jit, static_argnames="effort")
+@full_precision
+def train(corpus: Corpus, options: Options, valid: Any, effort: Effort) -> Trained:
+    unit = "passes" if options.online else "steps"
+    tick, valid = functools.partial(progress.tick, unit) if options.progress else None, valid & options.valid
+    if options.loss == "likelihood":
+        coef, objective, status, steps = likelihood.train(corpus, options, valid, effort, tick)
+    else:
+        corpus, options = _without_derivatives((corpus, options))
+        if options.online:
+            coef, objective, status, steps = perceptron.train(corpus, options, valid, tick)
+        else:
+            tol = (1e-3 if effort.exact else 1e-2) if options.tol is None else options.tol
+            coef, objective, status, steps = margin.train(corpus, options, valid, tol, tick)
+    if options.progress:
+        progress.finish(unit, steps)
+    coef, objective = (jnp.where(valid, value, jnp.nan) for value in (coef, objective))
+    return Trained(corpus.split(coef), objective, status, steps)
+
+
+@jax.custom_jvp
+def _without_derivatives(inputs: Any) -> Any:
+    return inputs
+
+
+@_without_derivatives.defjvp
+def _refuse_derivatives(*_: Any) -> Any:
+    raise TypeError(
+        "Only a fit with loss='likelihood' has derivatives. "
+        "To train a network under a margin, differentiate ef.chain.margin_loss."
+    )
+
+
+def report(trained: Trained, options: Options) -> None:
+    """Warn if the fit is known to have failed."""
+    if (status := concrete(trained.status)) is None or is_converged(status):
+        return
+    steps = int(trained.steps)
+    if status == Status.NO_MLE:
+        warn(
+            "The likelihood has no maximum: some weights can grow for ever, as when a feature or a "
+            "transition occurs with only some of the labels. Pass l2 > 0."
+        )
+    elif options.loss == "likelihood" and options.unpenalised:
+        warn(f"The fit did not converge in {steps:,} steps, and may have no optimum. Pass l2 > 0.")
+    elif status == Status.MAX_STEPS and options.online:
+        warn(
+            f"The perceptron still made mistakes in pass {steps:,}, so the data may not be separable. "
+            "The averaged weights are ready to use; for more passes, raise max_steps."
+        )
+    elif status == Status.MAX_STEPS:
+        warn(f"The fit did not converge in {steps:,} steps. Raise max_steps or l2, or centre the features.")
+    else:
+        widen = ", or use float64: jax.config.update('jax_enable_x64', True)"
+        widen *= trained.objective.dtype == np.float32
+        warn(
+            f"The fit stalled after {steps:,} steps. Centre and rescale the features, raise l2 or tol{widen}."
+        )

@@ -1,0 +1,274 @@
+"""`ef.crf.fit` against optimisers that see every path."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import close, finite_differences, no_compilation
+from scipy import optimize, special
+
+import expfam_jax as ef
+
+N, T, P, K = 30, 3, 2, 3
+rng = np.random.default_rng(0)
+X, LENGTHS = rng.normal(size=(N, T, P)), np.r_[0, 1, rng.integers(2, T + 1, N - 2)]
+Y = np.argmax(X @ rng.normal(size=(P, K)) + rng.gumbel(size=(N, T, K)), axis=-1)
+HIDDEN = np.where(rng.random(Y.shape) < 0.3, -1, Y)
+LIVE = np.arange(T) < LENGTHS[:, None]
+STAY = np.zeros((K, K), bool)
+
+
+def fit(X=X, labels=Y, **options):
+    return ef.crf.fit(X, labels, K, **{"lengths": LENGTHS} | options)
+
+
+def weights(fit):
+    return np.r_[np.ravel(fit.coef), np.ravel(np.nan_to_num(fit.transition, neginf=0))]
+
+
+def every_path(labels=Y, forbidden=STAY):
+    """Yield each sequence's features along each path, and the path's errors."""
+    for x, y, length in zip(X, labels, LENGTHS, strict=True):
+        paths = np.array(list(itertools.product(range(K), repeat=length)), int)
+        paths = paths[~forbidden[paths[:, :-1], paths[:, 1:]].any(axis=1)]
+        states = np.eye(K)[paths]
+        own = np.einsum("tp,ntk->npk", x[:length], states).reshape(len(paths), -1)
+        moves = np.einsum("nti,ntj->nij", states[:, :-1], states[:, 1:]).reshape(len(paths), -1)
+        yield np.hstack([own, moves]), np.sum((paths != y[:length]) & (y[:length] >= 0), axis=1)
+
+
+def likelihood(w, l2, **options):
+    value, gradient = l2 / 2 * w @ w, l2 * w
+    for features, errors in every_path(**options):
+        for sign, own in (1, features), (-1, features[errors == 0]):
+            value += sign * special.logsumexp(own @ w)
+            gradient = gradient + sign * special.softmax(own @ w) @ own
+    return value, gradient
+
+
+@pytest.mark.core
+def test_the_fit_is_the_optimum():
+    found = fit()
+    value, gradient = likelihood(weights(found), 2.0)
+    assert found.status == ef.Status.CONVERGED
+    close(found.objective, value, 1e-12)
+    close(gradient, 0, atol=1e-8)
+    close(-np.sum(found.log_prob(X, Y, LENGTHS)) + weights(found) @ weights(found), value, 1e-12)
+    assert "CONVERGED" in repr(found)
+
+    unary = X @ found.coef
+    assert np.array_equal(found.predict(X, LENGTHS), ef.chain.viterbi(unary, found.transition, LENGTHS)[0])
+    close(found.marginals(X, LENGTHS), ef.chain.marginals(unary, found.transition, LENGTHS))
+
+
+def test_padding_and_the_form_of_the_data_change_nothing_and_compile_nothing():
+    clean = weights(fit())
+    with no_compilation():
+        dirty = fit(
+            np.where(LIVE[..., None], X, np.nan).tolist(), np.where(LIVE, Y, 99), lengths=list(LENGTHS)
+        )
+        other = fit(l2=1, lengths=LENGTHS[::-1])
+    assert np.array_equal(weights(dirty), clean)
+    assert other.converged
+
+
+def test_running_out_of_steps_and_having_no_optimum_are_told():
+    with pytest.warns(ef.ConvergenceWarning, match="Raise max_steps"):
+        assert fit(max_steps=2).status == ef.Status.MAX_STEPS
+    with pytest.warns(ef.ConvergenceWarning, match="Pass l2 > 0"):
+        assert fit(labels=np.argmax(X @ np.eye(P, K), axis=-1), l2=0).status == ef.Status.NO_MLE
+
+
+def test_no_penalty_is_needed_where_there_is_an_optimum():
+    noise = np.random.default_rng(1).integers(K, size=Y.shape)
+    found = fit(labels=noise, l2=0, lengths=None)
+    assert found.converged
+    marginals = np.asarray(found.marginals(X))
+    close(np.einsum("ntp,ntk->pk", X, marginals - np.eye(K)[noise]), 0, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_partial_labels_and_forbidden_moves():
+    forbidden = np.eye(K, k=2, dtype=bool)
+    labels = np.where((np.roll(HIDDEN, 1, axis=1) == 0) & (HIDDEN == 2), -1, HIDDEN)
+    found = fit(labels=labels, forbidden=forbidden)
+    value, gradient = likelihood(weights(found), 2.0, labels=labels, forbidden=forbidden)
+    close(found.objective, value, 1e-12)
+    close(gradient, 0, atol=1e-8)
+    assert np.array_equal(np.isneginf(found.transition), forbidden)
+    mask = (labels[..., None] == np.arange(K)) | (labels[..., None] < 0)
+    close(weights(fit(labels=mask, forbidden=np.where(forbidden, -np.inf, 0))), weights(found))
+
+
+@pytest.mark.slow
+def test_l1_meets_its_optimality_conditions():
+    found = fit(l1=1.5, l2=0.0)
+    w = weights(found)
+    value, gradient = likelihood(w, 0.0)
+    assert 0 < np.count_nonzero(w) < len(w)
+    close(gradient[w != 0], -1.5 * np.sign(w[w != 0]), 1e-7)
+    assert np.all(np.abs(gradient[w == 0]) <= 1.5)
+    close(found.objective, value + 1.5 * np.abs(w).sum())
+
+
+def best_margin(cost, l1, l2):
+    """Solve the quadratic program over the weights' two signs and each sequence's slack."""
+    size, rows, costs = P * K + K * K, [], []
+    for slack, (features, errors) in zip(np.eye(N), every_path(), strict=True):
+        leads = features[errors == 0] - features
+        rows.append(np.hstack([leads, -leads, np.tile(slack, (len(leads), 1))]))
+        costs.append(errors if cost == "hamming" else errors > 0)
+    price = np.r_[np.full(2 * size, l1), np.ones(N)]
+
+    def objective(z):
+        w = z[:size] - z[size : 2 * size]
+        return price @ z + l2 / 2 * w @ w, price + l2 * np.r_[w, -w, np.zeros(N)]
+
+    rule = optimize.LinearConstraint(np.vstack(rows), np.concatenate(costs).astype(float))
+    start, bounds = np.r_[np.zeros(2 * size), np.full(N, T)], optimize.Bounds(0)
+    return optimize.minimize(objective, start, jac=True, constraints=rule, bounds=bounds, tol=1e-9).fun
+
+
+@pytest.mark.parametrize(
+    ("cost", "l1", "l2"),
+    [
+        ("hamming", 0, 2.0),
+        ("hamming", 0, 0.01),
+        pytest.param("constant", 0, 0.5, marks=pytest.mark.slow),
+        pytest.param("hamming", 0.5, 0, marks=pytest.mark.slow),
+    ],
+)
+def test_max_margin_solves_the_quadratic_program(cost, l1, l2):
+    found = fit(loss="margin", cost=cost, l1=l1, l2=l2)
+    w = weights(found)
+    losses = ef.chain.margin_loss(X @ found.coef, found.transition, Y, LENGTHS, cost)
+    close(found.objective, np.sum(losses) + l1 * np.abs(w).sum() + l2 / 2 * w @ w)
+    close(found.objective, best_margin(cost, l1, l2), 1e-3)
+    close(fit(loss="margin", cost=cost, l1=l1, l2=l2, tol=1e-6).objective, best_margin(cost, l1, l2), 1e-5)
+
+
+@pytest.mark.slow
+def test_max_margin_with_partial_labels_does_as_well_as_the_weights_from_full_ones():
+    found, full = fit(labels=HIDDEN, loss="margin"), fit(loss="margin")
+
+    def objective(fit):
+        losses = ef.chain.margin_loss(X @ fit.coef, fit.transition, HIDDEN, LENGTHS)
+        return np.sum(losses) + weights(fit) @ weights(fit)
+
+    close(found.objective, objective(found))
+    assert found.objective < objective(full)
+
+
+@pytest.mark.parametrize("hidden", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_perceptron_stops_with_no_errors_on_separable_data(hidden):
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        labels = np.asarray(
+            ef.chain.viterbi(X @ rng.normal(size=(P, K)), rng.normal(size=(K, K)), LENGTHS)[0]
+        )
+        labels = np.where(hidden & (HIDDEN < 0), -1, labels)
+        found = fit(labels=labels, loss="perceptron")
+        assert found.converged
+        assert np.array_equal(np.asarray(found.predict(X, LENGTHS))[labels >= 0], labels[labels >= 0])
+        close(found.objective, 0, atol=1e-12)
+    with pytest.warns(ef.ConvergenceWarning, match="may not be separable"):
+        assert fit(labels=HIDDEN if hidden else Y, loss="perceptron", max_steps=5).steps == 5
+
+
+def test_the_perceptron_updates_on_a_tie_and_averages():
+    # At 0 every path ties. Updating only on a loss would stop there, since state 0 wins ties.
+    found = ef.crf.fit([[[1.0]]], [[0]], 2, loss="perceptron")
+    assert found.coef.tolist() == [[1, -1]]
+    # The two sequences undo each other's updates, so the weights are at 0 half of the time.
+    with pytest.warns(ef.ConvergenceWarning):
+        found = ef.crf.fit([[[1.0]], [[1.0]]], [[0], [1]], 2, loss="perceptron", max_steps=1)
+    assert np.abs(found.coef).tolist() == [[0.5, 0.5]]
+
+
+@pytest.mark.slow
+def test_float32_stays_float32():
+    found = fit(X.astype(np.float32))
+    assert found.converged
+    assert (
+        found.coef.dtype == found.objective.dtype == found.marginals(X.astype(np.float32)).dtype == np.float32
+    )
+    close(weights(found), weights(fit()), atol=2e-5)
+    # The penalty is then nothing beside the curvature, which is 0 in the level of the states' scores.
+    assert fit((1e4 * X).astype(np.float32)).converged
+
+
+@pytest.mark.slow
+def test_gradients_through_the_fit():
+    def held_out(point):
+        found = fit(X + point[1] * X**2, l2=point[0])
+        return jnp.sum(found.log_prob(X[::-1], Y, LENGTHS)) + found.objective
+
+    point = np.array([2.0, 0.1])
+    close(jax.grad(held_out)(point), finite_differences(held_out, point)[0], 1e-6)
+    with pytest.raises(TypeError, match=r"differentiate ef\.chain\.margin_loss"):
+        jax.grad(lambda l2: fit(l2=l2, loss="margin").objective)(1.0)
+
+
+@pytest.mark.slow
+def test_one_bad_lane_leaves_the_others_alone():
+    data = np.stack([X, np.where(X > 2, np.nan, X), X, X])
+    lengths = np.stack([LENGTHS, LENGTHS, LENGTHS + 1, LENGTHS])
+    fits = jax.jit(jax.vmap(lambda X, n, l2: fit(X, lengths=n, l2=l2)))(
+        data, lengths, np.array([2.0, 2, 2, -1])
+    )
+    assert fits.status.tolist() == [ef.Status.CONVERGED] + [ef.Status.INVALID_DATA] * 3
+    close(fits.coef[0], fit().coef)
+    assert np.isnan(fits.coef[1:]).all()
+    assert "1 CONVERGED, 3 INVALID_DATA" in repr(fits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["likelihood", "margin"])
+def test_a_linear_kernel_gives_the_linear_fit(loss):
+    linear = fit(loss=loss)
+    kernel = fit(loss=loss, kernel=ef.kernel.Custom(jnp.dot))
+    close(kernel.objective, linear.objective, 1e-8 if loss == "likelihood" else 1e-3)
+    close(kernel.marginals(-X), linear.marginals(-X), atol=1e-6 if loss == "likelihood" else 0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"rank": 20}, {"loss": "margin"}], ids=str)
+def test_a_kernel_learns_what_no_line_can(options):
+    labels = (X[..., 0] * X[..., 1] > 0).astype(int)
+    new = np.random.default_rng(2).normal(size=(200, T, P))
+    found = fit(labels=labels, kernel=ef.kernel.RBF(variance=20.0), **options)
+    assert np.mean(found.predict(new) == (new[..., 0] * new[..., 1] > 0)) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"X": X[0]}, r"must be \(sequences, T, p\)"),
+        ({"X": [[[1.0]], [[1.0], [2.0]]]}, "Pad ragged sequences"),
+        ({"X": np.where(np.arange(N)[:, None, None] == 4, np.inf, X)}, r"X\[4, 0, 0\] is inf"),
+        ({"labels": Y + 1}, r"labels\[\d+, \d\] is 3"),
+        ({"labels": Y[:1]}, "but X has 30 sequences"),
+        ({"labels": np.zeros((N, T, K), bool)}, r"labels\[1, 0\] leaves no path"),
+        ({"labels": 0 * Y, "forbidden": np.eye(K)}, r"labels\[2, 1\] leaves no path"),
+        ({"forbidden": np.eye(2)}, r"must be \(3, 3\)"),
+        ({"forbidden": -5 * np.eye(K)}, "True or −inf"),
+        ({"lengths": LENGTHS[1:]}, "one for each sequence"),
+        ({"lengths": LENGTHS + 1}, "from 0 to 3"),
+        ({"l2": -1}, "l2 is -1"),
+        ({"l1": [1, 2]}, "one number"),
+        ({"loss": "hinge"}, "'margin'"),
+        ({"loss": "perceptron", "l1": 1}, "no penalty"),
+        ({"rank": 3}, "rank is for a kernel"),
+        ({"kernel": ef.kernel.RBF(), "l1": 1}, "Use l2"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(**options)
+
+
+def test_a_fit_too_large_is_refused():
+    with pytest.raises(ValueError, match="fewer states"):
+        ef.crf.fit(X, Y, 10**6)
