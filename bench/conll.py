@@ -46,7 +46,8 @@ def crfsuite(algorithm, **params):
         with tagger.open(f"{folder}/model"):
             f1 = chunk_f1(TEST[1], map(tagger.tag, TEST[0]))
     print(
-        f"CRFsuite {algorithm}: {seconds:.1f} s, {last['num']} steps, objective {last['loss']:.3f}, F1 {f1:.2f}"
+        f"CRFsuite {algorithm}: {seconds:.1f} s, {last['num']} steps, "
+        f"objective {last['loss']:.3f}, F1 {f1:.2f}"
     )
     return seconds
 
