@@ -1,5 +1,7 @@
 """Kernel models: any family, with a Gaussian process in place of a linear predictor."""
 
+from expfam_jax._src.kernel.density import fit_density
+from expfam_jax._src.kernel.density_fit import DensityFit
 from expfam_jax._src.kernel.fitting import fit, fit_natural
 from expfam_jax._src.kernel.kernels import RBF, Constant, Custom, Kernel, Linear, Matern, Periodic, Polynomial
 from expfam_jax._src.kernel.result import KernelFit
@@ -8,6 +10,7 @@ __all__ = [
     "RBF",
     "Constant",
     "Custom",
+    "DensityFit",
     "Kernel",
     "KernelFit",
     "Linear",
@@ -15,5 +18,6 @@ __all__ = [
     "Periodic",
     "Polynomial",
     "fit",
+    "fit_density",
     "fit_natural",
 ]

@@ -81,7 +81,9 @@ def _advice(status: Status, inputs: Inputs, fit: KernelFit) -> str:
     if np.isfinite(concrete(fit.log_evidence)):  # type: ignore[arg-type]
         what = "The imputed labels did not settle, or tuning" if model.impute else "Tuning"
         return tuning_advice(what, status, dtype)
-    return failure_advice(status, dtype, " Raise the dispersion." * model.response(inputs.family).dispersed)
+    more = " Or pass intercept=True." * (not model.intercepts[0])
+    more += " Or raise the dispersion." * model.response(inputs.family).dispersed
+    return failure_advice(status, dtype, more)
 
 
 def _widen(dtype: np.dtype) -> str:
@@ -99,5 +101,5 @@ def failure_advice(status: Status, dtype: np.dtype, more: str = "") -> str:
     return (
         f"The fit ended short of its optimum ({status.name}). Either the kernel's variance is too large for "
         f"{dtype}, a Custom kernel is not positive semidefinite, or no latent function near the start keeps "
-        f"every row in the family's domain. Lower the variance, or pass intercept=True.{more}{_widen(dtype)}"
+        f"every row in the family's domain. Lower the variance.{more}{_widen(dtype)}"
     )

@@ -70,9 +70,8 @@ class Dual:
         return jnp.split(point.reshape(-1, self.likelihood.response.size), [len(self.X), 2 * len(self.X)])
 
     def _prior(self, alpha: Array) -> Array:
-        return (
-            (self.gram @ alpha[:, 0])[:, None] if alpha.shape[1] == 1 else self.gram @ alpha @ self.coupling
-        )
+        product = (self.gram @ alpha[:, 0])[:, None] if alpha.shape[1] == 1 else self.gram @ alpha
+        return product @ self.coupling
 
     def _held(self, beta: Array) -> Array:
         return jnp.where(self.flat.aliased[:, None], beta, 0)

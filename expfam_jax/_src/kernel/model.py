@@ -76,7 +76,7 @@ def is_dual(model: KernelModel, response: Response, kernels: tuple, X: Any, y: A
         return False
     if count_features(kernels[0], X, None) < len(X):
         return False
-    return is_softmax(response) or (response.size == 1 and response.form.layout.size == 1)
+    return is_softmax(response) or (response.size == 1 and response.base.layout.size == 1)
 
 
 def count_features(kernel: Kernel | None, X: Any, rank: int | None) -> int:

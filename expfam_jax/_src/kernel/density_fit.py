@@ -1,0 +1,160 @@
+"""A fitted density."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import as_numbers, cast, full_precision
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.base.text import Text
+from expfam_jax._src.core.support import Support
+from expfam_jax._src.glm.options import read_flag
+from expfam_jax._src.glm.wald import read_level
+from expfam_jax._src.kernel.cholesky import semidefinite_root, whiten
+from expfam_jax._src.kernel.covariance import unexplained
+from expfam_jax._src.kernel.features import BLOCK_ENTRIES, FeatureMap
+from expfam_jax._src.kernel.grid import Base, as_points
+from expfam_jax._src.kernel.integrals import scattered
+from expfam_jax._src.kernel.kernels import Kernel
+from expfam_jax._src.kernel.memory import check_memory
+from expfam_jax._src.kernel.result import describe, is_known
+from expfam_jax._src.solve.status import is_converged, tally
+
+_DRAWS = 512
+
+
+def read_sample(support: Support, x: Any) -> Any:
+    """Return x with a leading axis of observations. A column of numbers serves as a vector."""
+    x, event = as_numbers(x, "x"), support.event_shape
+    if not np.ndim(x) or (np.shape(x)[1:] != event and (event or np.shape(x)[1:] != (1,))):
+        wanted = f"(n, {', '.join(map(str, event))})" if event else "(n,): one number for each observation"
+        raise ValueError(f"x has shape {np.shape(x)}, but on this support must be {wanted}.")
+    return x.reshape(len(x), *event)  # type: ignore[union-attr, arg-type]
+
+
+def deviations(root: Array) -> Array:
+    """Return columns that are spread as a normal distribution is, whose precision has this root."""
+    noise = jnp.asarray(scattered(_DRAWS, len(root)).T, root.dtype)
+    return lax.linalg.triangular_solve(root, noise, left_side=True, lower=True, transpose_a=True)
+
+
+@pytree
+class DensityFit:
+    """The mode of a density's posterior, and Laplace's approximation around it. It is a pytree.
+
+    >>> fit = ef.kernel.fit_density(ef.kernel.RBF(0.1, 1e6), [0, 1, 1, 1], ef.support.Finite([0, 1]))
+    >>> float(fit.log_prob([2])[0])
+    -inf
+    """
+
+    kernel: Kernel
+    log_evidence: Array
+    _base: Base
+    _features: FeatureMap
+    _coefs: Array
+    """A column for the mode, and then one for each of some draws from the posterior."""
+    _log_partitions: Array
+    _root: Array
+    nobs: Array
+    status: Array
+    steps: Array
+
+    @property
+    def converged(self) -> Array:
+        return is_converged(self.status)
+
+    @property
+    def support(self) -> Support:
+        return self._base.support
+
+    def _read(self, x: Any, joint: bool = False) -> Array:
+        if np.ndim(self.status):
+            raise ValueError("This is a batch of fits. Call its methods under jax.vmap.")
+        x = cast(read_sample(self.support, x), self._root.dtype)
+        if joint:
+            check_memory(
+                4 * len(x) ** 2, x.dtype, f"The joint covariance of {len(x):,} rows", "Pass fewer rows."
+            )
+        return x
+
+    def log_prob(self, x: Any) -> Array:
+        """Return the log density at the posterior's mode. It is −inf outside the support."""
+        return _log_density(self, self._read(x), None, "mode")
+
+    def log_predictive(self, x: Any) -> Array:
+        """Return the log of the density averaged over the posterior."""
+        return _log_density(self, self._read(x), None, "mean")
+
+    def predict(self, x: Any) -> Array:
+        """Return the density averaged over the posterior."""
+        return jnp.exp(self.log_predictive(x))
+
+    def interval(self, x: Any, level: float = 0.95) -> Array:
+        """Return a central interval for the density at each x. The last axis has the ends."""
+        return jnp.exp(
+            _log_density(self, self._read(x), cast(read_level(level), self._root.dtype), "interval")
+        )
+
+    def latent(self, x: Any, full_cov: bool = False) -> tuple[Array, Array]:
+        """Return the mean of f, and its variance or with `full_cov` its covariance."""
+        return _latent(self, self._read(x, read_flag(full_cov, "full_cov")), full_cov)
+
+    def sample_latent(self, key: Array, x: Any, shape: int | tuple[int, ...] = ()) -> Array:
+        """Draw whole functions f at x: `shape`, then an entry for each x."""
+        return _sample(self, self._read(x, True), *read_request(key, shape))
+
+    def __repr__(self) -> str:
+        if not is_known(self):
+            return "DensityFit(...)"
+        if self.status.ndim:
+            return f"{self.status.size:,} density fits: {tally(np.asarray(self.status))}"
+        title = f"Kernel density on {self.support!r} from {int(self.nobs):,} points, rank {len(self._root):,}"
+        return describe(title, self, {"kernel": self.kernel})
+
+    def _repr_html_(self) -> str:
+        return Text(repr(self))._repr_html_()
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+@full_precision
+def _log_density(fit: DensityFit, x: Array, level: Any, kind: str) -> Array:
+    own = slice(1) if kind == "mode" else slice(1, None)
+
+    def block(x: Array) -> Array:
+        points, inside = as_points(fit.support, x), fit.support.contains(x)[:, None]
+        outside = jnp.where(jnp.any(jnp.isnan(points), axis=1, keepdims=True), jnp.nan, -jnp.inf)
+        points = jnp.where(inside, points, 0)
+        logs = fit._features(points) @ fit._coefs[:, own] - fit._log_partitions[None, own]
+        logs += fit._base.log_density(points)[:, None]
+        if kind == "interval":
+            return jnp.where(
+                inside, jnp.quantile(logs, jnp.stack([1 - level, 1 + level]) / 2, axis=1).T, outside
+            )
+        mean = jax.nn.logsumexp(logs, axis=1, keepdims=True) - np.log(logs.shape[1]).item()
+        return jnp.where(inside, mean, outside)[:, 0]
+
+    return map_blocks(block, x, BLOCK_ENTRIES // _DRAWS)
+
+
+@functools.partial(jax.jit, static_argnames="full")
+@full_precision
+def _latent(fit: DensityFit, x: Array, full: bool) -> tuple[Array, Array]:
+    points = as_points(fit.support, x)
+    features = fit._features(points)
+    loadings, missed = whiten(fit._root, features.T), unexplained(fit.kernel, points, features.T, full)
+    spread = missed + loadings.T @ loadings if full else jnp.maximum(missed, 0) + jnp.sum(loadings**2, axis=0)
+    return features @ fit._coefs[:, 0], spread
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+@full_precision
+def _sample(fit: DensityFit, x: Array, key: Array, shape: tuple[int, ...]) -> Array:
+    mean, covariance = _latent(fit, x, True)
+    noise = jax.random.normal(key, (*shape, len(x)), x.dtype)
+    return jnp.broadcast_to(mean, noise.shape) + noise @ semidefinite_root(covariance).T

@@ -1,0 +1,118 @@
+"""A support as a density's fit sees it: a base measure, and nodes at which to sum it."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.core.support import Circle, Counts, Finite, Interval, Positive, Reals, Support
+
+_DEGREE = 8
+# Beyond these many scales, a normal and an exponential have under 1e-9 of their mass.
+_NORMAL_REACH, _EXPONENTIAL_REACH = 6.5, 21.0
+
+
+def read_support(support: Any) -> Support:
+    """Return a support that can be summed over."""
+    if not isinstance(support, Support):
+        raise TypeError(
+            f"support is {support!r}, but must be one of ef.support's, such as ef.support.Interval(0, 1)."
+        )
+    if not isinstance(support, Reals | Positive | Interval | Counts | Finite) or support._hyper_names():
+        raise ValueError(
+            f"support is {support!r}, but fit_density takes only Reals, Positive, Circle, Finite, "
+            "and Interval or Counts whose ends are numbers."
+        )
+    if isinstance(support, Interval) and support.low == support.high:
+        raise ValueError(f"support is {support!r}, which is one point and so has no density. Widen it.")
+    return support
+
+
+def _ends(support: Support) -> tuple[float, float]:
+    if isinstance(support, Interval | Counts):
+        low, high = vars(support).values()
+        return low, high
+    if isinstance(support, Circle | Finite):
+        return -math.pi, math.pi
+    return 0.0 if isinstance(support, Positive) else -math.inf, math.inf
+
+
+def count_nodes(support: Support, nodes: int) -> int:
+    """Return how many nodes `Base.rule` gives when asked for this many."""
+    if isinstance(support, Finite):
+        return len(set(support.values))
+    low, high = _ends(support)
+    if isinstance(support, Counts):
+        return nodes if math.isinf(high - low) else math.floor(high) - math.ceil(low) + 1
+    return -(-nodes // _DEGREE) * _DEGREE
+
+
+@pytree
+class Base:
+    """h(x), which is 1 on a bounded support.
+
+    Far from the data f returns to 0, so elsewhere h must decay: it is the exponential or the normal
+    distribution with the data's moments.
+    """
+
+    support: Support = static()
+    centre: Array
+    scale: Array
+    reach: Array
+    """How far from `centre` the nodes must go."""
+
+    @classmethod
+    def of(cls, support: Support, x: Array, share: Array) -> "Base":
+        """`x` has a row for each point, and `share` sums to 1."""
+        (low, high), x = _ends(support), x[:, 0]
+        if math.isinf(low) and math.isinf(high):
+            centre, reach = share @ x, _NORMAL_REACH
+            scale = jnp.sqrt(share @ (x - centre) ** 2)
+        else:
+            centre, reach = jnp.asarray(high if math.isinf(low) else low, x.dtype), _EXPONENTIAL_REACH
+            scale = share @ jnp.abs(x - centre)
+        scale += 0.5 * isinstance(support, Counts)
+        farthest = jnp.max(jnp.where(share > 0, jnp.abs(x - centre), 0))
+        return cls(
+            support, centre, scale, lax.stop_gradient(jnp.maximum(reach * scale, farthest + 3 * scale))
+        )
+
+    def log_density(self, points: Array) -> Array:
+        (low, high), gap = _ends(self.support), points[:, 0] - self.centre
+        if math.isfinite(high - low):
+            return jnp.zeros_like(gap)
+        return (
+            -((gap / self.scale) ** 2) / 2
+            if math.isinf(low) and math.isinf(high)
+            else -jnp.abs(gap) / self.scale
+        )
+
+    def rule(self, nodes: int, stretch: float = 1.0) -> tuple[Array, Array]:
+        """Return points, and the log of h times each one's weight. An open end is `stretch` times as far."""
+        support, dtype, count = self.support, self.scale.dtype, count_nodes(self.support, nodes)
+        if isinstance(support, Finite):
+            return jnp.asarray(sorted(set(support.values)), dtype).reshape(count, -1), jnp.zeros(count, dtype)
+        (low, high), centre = _ends(support), lax.stop_gradient(self.centre)
+        if isinstance(support, Counts):
+            first = jnp.floor(centre) - (count - 1 if math.isfinite(high) else count // 2)
+            points = ((math.ceil(low) if math.isfinite(low) else first) + jnp.arange(count, dtype=dtype))[
+                :, None
+            ]
+            return points, self.log_density(points)
+        start = low if math.isfinite(low) else centre - stretch * self.reach
+        length = (high if math.isfinite(high) else centre + stretch * self.reach) - start
+        places, weights = np.polynomial.legendre.leggauss(_DEGREE)
+        panels = count // _DEGREE
+        places = (np.arange(panels)[:, None] + (places[None] + 1) / 2).reshape(-1, 1) / panels
+        points = start + length * jnp.asarray(places, dtype)
+        weights = length * jnp.asarray(np.tile(weights, panels) / (2 * panels), dtype)
+        return points, jnp.log(weights) + self.log_density(points)
+
+
+def as_points(support: Support, x: Array) -> Array:
+    """Return what a kernel sees of these observations: a row for each, with angles from −π to π."""
+    x = x.reshape(len(x), math.prod(support.event_shape))
+    return x - 2 * math.pi * jnp.round(x / (2 * math.pi)) if isinstance(support, Circle) else x
