@@ -95,6 +95,7 @@ def _approximate(
     loss = _Loss(task.weights @ features(task.points), jnp.sum(task.weights), features(nodes), log_weights)
     ones = jnp.ones_like(loss.statistic)
     prior, sizes = Penalty((Ridge(ones, ones[:1, None], 0),)), jnp.max(jnp.abs(loss.features), axis=0)
+    criterion: Any
     criterion, start = _Formed(loss, prior, ones, loss.total * sizes, len(nodes)), 0 * ones
     if warm is not None:
         start = jnp.where(criterion.slopes(warm)[0] < criterion.slopes(start)[0], warm, start)

@@ -35,7 +35,7 @@ def read_sample(support: Support, x: Any) -> Any:
     if not np.ndim(x) or (np.shape(x)[1:] != event and (event or np.shape(x)[1:] != (1,))):
         wanted = f"(n, {', '.join(map(str, event))})" if event else "(n,): one number for each observation"
         raise ValueError(f"x has shape {np.shape(x)}, but on this support must be {wanted}.")
-    return x.reshape(len(x), *event)  # type: ignore[union-attr, arg-type]
+    return x.reshape(len(x), *event)
 
 
 def deviations(root: Array) -> Array:

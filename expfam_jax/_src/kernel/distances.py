@@ -19,7 +19,7 @@ def read_points(X: Any, name: str) -> Any:
     X = as_numbers(X, name)
     if np.ndim(X) not in (1, 2) or np.shape(X)[1:] == (0,):
         raise ValueError(f"{name} has shape {np.shape(X)}, but must be (n,) or (n, d): a row for each point.")
-    return X.reshape(-1, 1) if np.ndim(X) == 1 else X  # type: ignore[union-attr]
+    return X.reshape(-1, 1) if np.ndim(X) == 1 else X
 
 
 def sum_over_columns(term: Callable[..., Array], X1: Array, X2: Array, *parameters: Array) -> Array:

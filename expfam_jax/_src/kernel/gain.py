@@ -82,7 +82,8 @@ class Gain:
         return jnp.sum(_each(Cholesky.logdet, self.factors)) + (0 if self.tie is None else self.tie.logdet())
 
     def roots(self) -> "GainRoots":
-        return GainRoots(self.scales, self.factors.root, self.shares, self.tie and self.tie.root)
+        tie = None if self.tie is None else self.tie.root
+        return GainRoots(self.scales, self.factors.root, self.shares, tie)
 
 
 @pytree

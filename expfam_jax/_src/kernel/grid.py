@@ -108,8 +108,8 @@ class Base:
         panels = count // _DEGREE
         places = (np.arange(panels)[:, None] + (places[None] + 1) / 2).reshape(-1, 1) / panels
         points = start + length * jnp.asarray(places, dtype)
-        weights = length * jnp.asarray(np.tile(weights, panels) / (2 * panels), dtype)
-        return points, jnp.log(weights) + self.log_density(points)
+        widths = length * jnp.asarray(np.tile(weights, panels) / (2 * panels), dtype)
+        return points, jnp.log(widths) + self.log_density(points)
 
 
 def as_points(support: Support, x: Array) -> Array:

@@ -1,7 +1,7 @@
 """Maximise over missing labels under given class proportions, by the concave-convex procedure.
 
-Labelling and fitting take turns. Hard labels would only confirm the first guess, so they start soft and
-are cooled: then they spread from the labelled points along the dense regions.
+Labelling and fitting take turns. That finds only a local optimum, so the best of several starts is kept:
+soft labels that are slowly cooled, and known labels that were spread between neighbours.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.special import logsumexp
 
-from expfam_jax._src.base.batching import choose
+from expfam_jax._src.base.batching import choose, map_blocks
 from expfam_jax._src.kernel.features import choose_landmarks
 from expfam_jax._src.kernel.kernels import Kernel
 from expfam_jax._src.kernel.laplace import MAX_STEPS, Setup
@@ -25,6 +25,9 @@ _COLDNESS = 1 + np.geomspace(0.02, 8, 60)
 _MOST_HARD_ROUNDS = 50
 _SWEEPS = 30
 _RESTARTS = 4
+_ANCHORS = 1000
+_NEIGHBOURS = 6
+_HOPS = 1000
 
 
 class _State(NamedTuple):
@@ -79,15 +82,41 @@ def impute(
     spread /= jnp.sum(spread, axis=1, keepdims=True)
     none = _State(jnp.int32(0), spread, start, 0 * balance, jnp.array(jnp.inf, X.dtype), jnp.array(False))
 
+    reached = jnp.where(allowed, _propagate(kernel, X, allowed, live, key), -jnp.inf)
+    reached += _hard_prices(reached, 0 * balance, weights, quotas)[None]
+    nearest = jax.nn.one_hot(jnp.argmax(reached, axis=1), classes, dtype=X.dtype)
+    propagated = none._replace(rounds=jnp.int32(len(coldness)), shares=nearest)
+
     def restart(carried: tuple[Array, _State]) -> tuple[Array, _State]:
         count, best = carried
         seeded = _clusters(kernel, X, weights, balance, jax.random.fold_in(key, count))
-        end = lax.while_loop(unfinished, turn, none._replace(shares=jnp.where(unguided, seeded, spread)))
+        first = none._replace(shares=jnp.where(unguided, seeded, spread))
+        end = lax.while_loop(unfinished, turn, choose(~unguided & (count == 0), propagated, first))
         return count + 1, choose((count == 0) | (end.value < best.value), end, best)
 
-    restarts = jnp.where(unguided, _RESTARTS, 1)
+    restarts = jnp.where(unguided, _RESTARTS, 2)
     _, best = lax.while_loop(lambda carried: carried[0] < restarts, restart, (jnp.int32(0), none))
     return jnp.argmax(best.shares, axis=1).astype(jnp.int32), best.settled
+
+
+def _propagate(kernel: Kernel, X: Array, allowed: Array, live: Array, key: Array) -> Array:
+    """Return how much of each known label reaches each row, by a random walk over its nearest anchors."""
+    rows = jnp.arange(len(X)) if len(X) <= _ANCHORS else choose_landmarks(X, live, _ANCHORS, key)
+    anchors, count = X[rows], min(_NEIGHBOURS, len(rows))
+    sizes = jnp.where(live[rows], kernel._diagonal(anchors), jnp.inf)
+    near = map_blocks(lambda X: lax.top_k(2 * kernel._gram(X, anchors) - sizes[None], count)[1], X, _ANCHORS)
+
+    def collect(values: Array) -> Array:
+        sent = jnp.repeat(jnp.where(live[:, None], values, 0), count, axis=0)
+        return jax.ops.segment_sum(sent, near.ravel(), len(rows))
+
+    degrees, options = jnp.maximum(collect(jnp.ones_like(X[:, :1])), 1), jnp.sum(allowed, 1, keepdims=True)
+    known = (allowed & (options == 1)).astype(X.dtype)
+
+    def hop(_: Array, shares: Array) -> Array:
+        return jnp.where(options == 1, known, allowed * jnp.mean((collect(shares) / degrees)[near], axis=1))
+
+    return lax.fori_loop(0, _HOPS, hop, known)
 
 
 def _clusters(kernel: Kernel, X: Array, weights: Array, balance: Array, key: Array) -> Array:

@@ -79,10 +79,15 @@ def is_dual(model: KernelModel, response: Response, kernels: tuple, X: Any, y: A
     return is_softmax(response) or (response.size == 1 and response.base.layout.size == 1)
 
 
+@jax.jit  # So that a second call with the same shapes traces nothing.
+def _own_features(kernel: Kernel, X: Array) -> Array | None:
+    return kernel._features(X)
+
+
 def count_features(kernel: Kernel | None, X: Any, rank: int | None) -> int:
     if kernel is None:
         return 0
-    own = jax.eval_shape(lambda kernel, X: kernel._features(X), kernel, X)
+    own = _own_features.eval_shape(kernel, X)
     return min(rank or len(X), len(X) if own is None else own.shape[1])
 
 

@@ -110,7 +110,7 @@ def _latent(fit: "KernelFit", data: Data, full: bool) -> tuple[Any, None]:
     response, X = fit._model.response(fit.family), data.X[0]
     (mean, covariance), (mix, idle) = _moments(fit, data.X), _to_theta(fit, response)
     if full:
-        covariance = jnp.einsum("ia,namb,jb->nimj", mix, fit._posterior.covariance(*data.X, True), mix)
+        covariance = jnp.einsum("ia,namb,jb->nimj", mix, fit._posterior.covariance(X, data.X[1], True), mix)
     else:
         covariance = jnp.einsum("ia,nab,jb->nij", mix, covariance, mix)
     if idle.size:
@@ -135,7 +135,7 @@ def _sample(fit: "KernelFit", data: Data, key: Array, shape: tuple[int, ...]) ->
         noise = jax.random.normal(key, (int(np.prod(shape)), *more, len(covariance)), X.dtype)
         return noise @ semidefinite_root(covariance).T
 
-    covariance = fit._posterior.covariance(*data.X, True).reshape(mean.size, mean.size)
+    covariance = fit._posterior.covariance(X, data.X[1], True).reshape(mean.size, mean.size)
     draws = (mean[None] + draw(keys[0], covariance).reshape(int(np.prod(shape)), *mean.shape)) @ mix.T
     if idle.size:
         prior = fit._model.as_parts(fit.kernel)[0]._gram(X, X)

@@ -1,0 +1,36 @@
+"""Kernel densities."""
+
+import numpy as np
+import pytest
+from helpers import close
+from scipy import integrate, stats
+
+import expfam_jax as ef
+
+K, rng = ef.kernel, np.random.default_rng(0)
+X = np.append(rng.normal(-2, 0.5, 150), rng.normal(1, 1, 150))
+
+
+def test_mode_on_a_finite_support_is_stationary():
+    values, kernel = np.arange(2.0), K.RBF(1.0, 2.0)
+    fit = K.fit_density(kernel, [0, 1, 1, 1], ef.support.Finite([0, 1]))
+    close(fit.latent(values)[0], kernel(values) @ (np.array([1, 3]) - 4 * np.exp(fit.log_prob(values))))
+    with pytest.raises(ValueError, match=r"x\[2\] is 7"):
+        K.fit_density(kernel, [0, 1, 7, 1], ef.support.Finite([0, 1]))
+
+
+@pytest.mark.slow
+def test_tuned_density_recovers_a_mixture():
+    fit, grid = K.fit_density(K.RBF(), X, ef.support.Reals(), tune=True), np.linspace(-15, 15, 3001)
+    truth = (stats.norm.pdf(grid, -2, 0.5) + stats.norm.pdf(grid, 1, 1)) / 2
+    for density in (np.exp(fit.log_prob(grid)), fit.predict(grid)):
+        close(integrate.trapezoid(density, grid), 1, 1e-6)
+        assert integrate.trapezoid(np.abs(density - truth), grid) < 0.2
+
+
+@pytest.mark.slow
+def test_counts_sum_to_one_or_warn():
+    counts = rng.poisson(4, 50)
+    close(np.exp(K.fit_density(K.RBF(3.0), counts, ef.support.Counts()).log_prob(np.arange(500))).sum(), 1)
+    with pytest.warns(ef.ConvergenceWarning, match="nodes are too few"):
+        K.fit_density(K.RBF(3.0), 1000 * counts, ef.support.Counts())

@@ -1,0 +1,53 @@
+"""Kernels and their features, against scikit-learn's and closed forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import close
+from sklearn.gaussian_process import kernels as reference
+
+import expfam_jax as ef
+from expfam_jax._src.kernel.cholesky import Cholesky
+from expfam_jax._src.kernel.features import feature_map
+
+K = ef.kernel
+X = np.random.default_rng(0).normal(size=(12, 11))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "columns"),
+    [
+        (K.RBF(np.arange(1, 12), 3), 3 * reference.RBF(np.arange(1.0, 12)), 11),
+        (K.Matern(0.5, 2), reference.Matern(2, nu=0.5), 2),
+        (K.Matern(3.5, 2), reference.Matern(2, nu=3.5), 2),
+        (K.Periodic(1.7, 0.8), reference.ExpSineSquared(0.8, 1.7), 1),
+        (K.Polynomial(3, 4), reference.DotProduct(2) ** 3, 2),
+        (K.Linear(2) * K.Matern() + 0.5, 2 * reference.DotProduct(0) * reference.Matern(nu=2.5) + 0.5, 2),
+        (K.Custom(lambda x, z, a: jnp.exp(-a * jnp.sum((x - z) ** 2)), a=0.5), reference.RBF(), 2),
+    ],
+)
+def test_gram_matches_scikit_learn(ours, theirs, columns):
+    close(ours(X[:5, :columns], X[3:, :columns]), theirs(X[:5, :columns], X[3:, :columns]), 1e-7)
+
+
+def test_bad_parameters_are_named():
+    with pytest.raises(ValueError, match="lengthscale is -1"):
+        K.RBF(-1)
+    with pytest.raises(ValueError, match="nu is 2"):
+        K.Matern(2)
+    with pytest.raises(ValueError, match="each of the 11 columns"):
+        K.RBF([1, 2])(X)
+
+
+@pytest.mark.parametrize("rank", [None, 25])
+def test_features_reproduce_the_kernel(rank):
+    x = np.repeat(np.linspace(0, 3, 40), 2)[:, None]
+    _, features = feature_map(K.RBF(), x, rank)
+    close(features @ features.T, K.RBF()(x), 0, 1e-8)
+
+
+@pytest.mark.slow
+def test_inverse_by_panels():
+    matrix = K.Matern()(np.linspace(0, 9, 1601)) + np.eye(1601)
+    close(jax.jit(lambda m: Cholesky.of(m).inverse())(matrix), np.linalg.inv(matrix), 0, 1e-12)

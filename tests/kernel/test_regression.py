@@ -1,0 +1,210 @@
+"""Kernel fits against scikit-learn, the GLM, quadrature and finite differences."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import users
+from helpers import SHARED, close, finite_differences, needs_shared, no_compilation
+from scipy import integrate, stats
+from sklearn.gaussian_process import GaussianProcessClassifier, GaussianProcessRegressor
+from sklearn.gaussian_process import kernels as reference
+
+import expfam_jax as ef
+
+K, NORMAL, POISSON = ef.kernel, ef.families.Normal(), ef.families.Poisson()
+rng = np.random.default_rng(0)
+X, NEW = rng.normal(size=(40, 2)), rng.normal(size=(5, 2))
+X[1] = X[0]
+Y, COUNTS = np.sin(2 * X[:, 0]) + 0.3 * rng.normal(size=40), rng.poisson(np.exp(1 + np.sin(X[:, 0])))
+slow = pytest.mark.slow
+
+
+def regress(X=X, y=Y, lengthscale=0.8, dispersion=0.1, **options):
+    return K.fit(NORMAL, K.RBF(lengthscale, 2.0), X, y, dispersion=dispersion, **options)
+
+
+def test_regression_matches_scikit_learn():
+    fit, theirs = regress(), GaussianProcessRegressor(2 * reference.RBF(0.8), alpha=0.1, optimizer=None)
+    mean, deviation = theirs.fit(X, Y).predict(NEW, return_std=True)
+    close(fit.latent(NEW), (mean, deviation**2), 1e-9)
+    close(fit.log_evidence, theirs.log_marginal_likelihood_value_, 1e-10)
+    close(fit.log_predictive(NEW, Y[:5]), stats.norm.logpdf(Y[:5], mean, np.sqrt(deviation**2 + 0.1)))
+    assert "CONVERGED" in repr(fit)
+    with no_compilation():
+        moved = regress(pd.DataFrame(X + 1e6), Y.tolist())
+    close(moved.latent(NEW + 1e6), (mean, deviation**2), 1e-7)
+
+
+def test_nearly_noiseless_data_are_interpolated():
+    close(regress(y=np.sin(X[:, 0]), dispersion=1e-10).latent(X[:5])[0], np.sin(X[:5, 0]), 0, 1e-6)
+
+
+def test_bad_input_is_named():
+    with pytest.raises(ValueError, match=r"X\[3, 0\] is nan"):
+        regress(np.where(np.arange(40)[:, None] == 3, np.nan, X))
+    with pytest.raises(ValueError, match=r"y\[2\] is inf"):
+        regress(y=np.where(np.arange(40) == 2, np.inf, Y))
+    with pytest.raises(ValueError, match="a row for each of y's 40"):
+        regress(X[1:])
+    with pytest.raises(ValueError, match="Poisson has none"):
+        K.fit(POISSON, K.RBF(), X, COUNTS, dispersion=2.0)
+    with pytest.raises(ValueError, match="rank"):
+        regress(np.zeros(1_000_000), np.zeros(1_000_000))
+
+
+def test_gradient_at_zero_distance():
+    def evidence(lengthscale):
+        points, y = [[0, 0], [1, 0.5], [1, 0.5], [2, -1]], [0.3, 1, 1.2, -0.4]
+        return K.fit(NORMAL, K.Matern(1.5, lengthscale), points, y, dispersion=0.1).log_evidence
+
+    close(jax.jit(jax.value_and_grad(evidence))(1.5), (-3.796511332, -0.1836888010))
+
+
+def test_binary_evidence_matches_scikit_learn():
+    theirs = GaussianProcessClassifier(2 * reference.RBF(0.8), optimizer=None).fit(X, Y > 0)
+    fit = K.fit(users.bernoulli, K.RBF(0.8, 2.0), X, Y > 0)
+    close(fit.log_evidence, theirs.log_marginal_likelihood_value_)
+    close(fit.predict(NEW), theirs.predict_proba(NEW)[:, 1], 0, 1e-3)
+
+
+def test_tuning_matches_scikit_learn():
+    theirs = GaussianProcessRegressor(1.0 * reference.RBF() + reference.WhiteKernel()).fit(X, Y)
+    fit = regress(tune=True)
+    close([fit.kernel.variance, fit.kernel.lengthscale, fit.dispersion], np.exp(theirs.kernel_.theta), 1e-3)
+    # The same optimum is found in any units.
+    scaled = regress(1e3 * X, 1e4 * Y, tune=True)
+    close(scaled.log_evidence + 40 * np.log(1e4), theirs.log_marginal_likelihood_value_, 1e-7)
+
+
+def test_low_rank_ignores_rows_of_weight_zero():
+    points, y = np.append(X[:, 0], [np.nan, 1e300]), np.append(Y, [0, np.nan])
+    fit = regress(points, y, weights=np.arange(42) < 40, rank=30)
+    theirs = GaussianProcessRegressor(2 * reference.RBF(0.8), alpha=0.1, optimizer=None).fit(X[:, :1], Y)
+    close(fit.log_evidence, theirs.log_marginal_likelihood_value_, 1e-7)
+
+
+@slow
+def test_joint_covariance_samples_and_intervals():
+    fit = regress()
+    theirs = GaussianProcessRegressor(2 * reference.RBF(0.8), alpha=0.1, optimizer=None).fit(X, Y)
+    mean, cov = theirs.predict(NEW, return_cov=True)
+    close(fit.latent(NEW, full_cov=True)[1], cov, 0, 1e-10)
+    close(np.cov(fit.sample_latent(jax.random.key(0), NEW, 40_000).T), cov, 0, 0.03 * cov.max())
+    for kind, noise in (("mean", 0), ("observation", 0.1)):
+        close(fit.interval(NEW, 0.9, kind).T, stats.norm.interval(0.9, mean, np.sqrt(np.diag(cov) + noise)))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "y", "link"), [(POISSON, COUNTS, None), (users.bernoulli, Y > 0, "probit")]
+)
+def test_linear_kernel_is_the_ridge_glm(family, y, link):
+    fit = K.fit(family, K.Linear(0.5), X, y, intercept=True, link=link)
+    glm = ef.glm.fit(family, X, y, l2=2.0, link=link)
+    close(fit.latent(NEW)[0], glm.predict(NEW, "link"))
+    close([fit.log_evidence, fit.intercept], [glm.log_evidence, glm.intercept])
+
+
+@slow
+def test_counts_with_exposure_and_covariates():
+    offset, z = np.linspace(-1, 1, 40), X[:, 1] + 50
+    fit = K.fit(POISSON, K.RBF(), X, COUNTS, offset=offset, intercept=True, covariates=z)
+    values, vectors = np.linalg.eigh(K.RBF()(X))
+    design = np.column_stack([z, vectors * np.sqrt(values.clip(0))])
+    glm = ef.glm.fit(POISSON, design, COUNTS, offset=offset, l2=np.arange(41) > 0)
+    close(fit.coef, glm.coef[:2], 1e-6)
+    close(fit.log_evidence, glm.log_evidence)
+
+    (mean,), (variance,) = fit.latent([[4, 4]], covariates=[50])
+    close(fit.predict([[4, 4]], 3.0, covariates=[50]), np.exp(3 + mean + variance / 2))
+    f = np.log(900) + np.linspace(-0.5, 0.5, 2001)
+    wanted = integrate.trapezoid(
+        stats.poisson.pmf(900, np.exp(f)) * stats.norm.pdf(f, 3 + mean, variance**0.5), f
+    )
+    close(fit.log_predictive([[4, 4]], [900], 3.0, covariates=[50]), np.log(wanted))
+    with pytest.raises(ValueError, match="used offset"):
+        fit.predict(X, covariates=z)
+    with pytest.warns(ef.ConvergenceWarning, match="No optimum"):
+        none = K.fit(POISSON, K.RBF(), X, 0 * COUNTS, offset=offset, intercept=True, covariates=z)
+    assert none.status == ef.Status.NO_MLE
+
+
+@slow
+def test_float32():
+    fit, exact = regress(X.astype(np.float32), Y.astype(np.float32), tune=True), regress(tune=True)
+    assert fit.log_evidence.dtype == fit.predict(NEW).dtype == np.float32
+    close(fit.log_evidence, exact.log_evidence, 1e-4)
+    close(fit.latent(NEW), exact.latent(NEW), 0, 1e-2)
+
+
+@slow
+def test_gradients_through_a_batch_with_a_failed_lane():
+    def total(p):
+        def one(y):
+            fit = K.fit(POISSON, K.RBF(p[0], p[1]), X, y, intercept=True, weights=1 + p[2] * X[:, 0] ** 2)
+            return jnp.where(
+                fit.converged, fit.log_evidence + sum(map(jnp.sum, fit.latent(NEW))), 0
+            ), fit.status
+
+        values, status = jax.vmap(one)(jnp.array([COUNTS, -COUNTS]))
+        return jnp.sum(values), status
+
+    point, both = np.array([0.8, 1.5, 0.2]), jax.jit(jax.value_and_grad(total, has_aux=True))
+    (_, status), gradient = both(point)
+    assert status.tolist() == [ef.Status.CONVERGED, ef.Status.INVALID_DATA]
+    close(gradient, finite_differences(lambda p: both(p)[0][0], point)[0], 1e-6)
+
+
+@slow
+def test_gradient_through_tuning():
+    # The tuned noise variance is in proportion to y².
+    value, slope = jax.jit(jax.value_and_grad(lambda scale: regress(y=scale * Y, tune=True).dispersion))(1.0)
+    close(slope, 2 * value, 1e-3)
+
+
+@slow
+def test_a_domain_that_excludes_the_prior_mean():
+    fit = K.fit(users.exponential, K.RBF(1.0, 0.1), X, np.exp(Y), intercept=True)
+    theta = fit.latent(X)[0]
+    close(theta - fit.intercept, K.RBF(1.0, 0.1)(X) @ (np.exp(Y) + 1 / theta), 0, 1e-7)
+
+
+@slow
+def test_natural_parameters_of_a_vector_are_stationary():
+    family, y = ef.families.MultivariateNormal(2), np.column_stack([Y, X[:, 1] + Y])[:20]
+    fit = K.fit_natural(family, (K.RBF(), K.RBF(2.0, 0.5)), X[:20, 0], y)
+    theta = fit.latent(X[:20, 0])[0]
+    parts = zip(
+        fit.kernel, theta, family.fit(y).theta, family.statistic(y), family.moments(theta), strict=True
+    )
+    for kernel, own, centre, seen, expected in parts:
+        close(own - centre[None], np.tensordot(kernel(X[:20, 0]), seen - expected, 1), 0, 1e-6)
+    assert np.isfinite(fit.log_predictive([0.0, 50.0], y[:2])).all()
+
+
+@slow
+@needs_shared
+def test_motorcycle_is_heteroscedastic():
+    frame = pd.read_csv(SHARED / "data" / "mcycle.csv")
+    (x, y), held = ((frame - frame.mean()) / frame.std()).to_numpy().T, np.arange(133) % 4 == 0
+    plain = K.fit(NORMAL, K.RBF(), x[~held], y[~held], tune=True)
+    fit = K.fit_natural(NORMAL, (K.RBF(), K.RBF()), x[~held], y[~held], tune=True)
+    assert fit.log_predictive(x[held], y[held]).sum() > plain.log_predictive(x[held], y[held]).sum() + 2
+    before, after = np.diff(fit.interval([-1.4, 0.5], kind="observation"))
+    assert before < after / 3
+    assert min(kernel.variance for kernel in fit.kernel) > 10
+
+
+@slow
+@needs_shared
+def test_infant_deaths_vary_in_space():
+    frame = pd.read_csv(SHARED / "data" / "nc_sids.csv")
+    places = frame[["x_km", "y_km"]]
+    fit = K.fit(
+        POISSON, K.RBF(), places, frame.sids74, offset=np.log(frame.expected74), intercept=True, tune=True
+    )
+    constant = stats.poisson.logpmf(frame.sids79, frame.expected79).sum()
+    close(constant, -250.1, 0, 0.05)
+    assert fit.log_predictive(places, frame.sids79, np.log(frame.expected79)).sum() > constant + 3
