@@ -84,6 +84,13 @@ class Dual:
         alpha, f, beta = self._split(point)
         return jnp.sum(alpha * (f - self._prior(alpha) / 2)) + jnp.sum(self._held(beta) ** 2) / 2
 
+    def drift(self, point: Array) -> Array:
+        """Return how far rounding has moved the objective: by parting f from Kα, or α from the residuals."""
+        (alpha, f, _), rows = self._split(point), self.likelihood.expand(self.predictor(point))
+        bends = jnp.diagonal(rows.hessian, axis1=1, axis2=2) + 1 / jnp.max(jnp.diag(self.gram))
+        apart = jnp.abs(jnp.sum(alpha * (f - self._prior(alpha))))
+        return (apart + jnp.sum((rows.gradient + alpha) ** 2 / bends)) / 2
+
     def start(self, level: Array) -> Array:
         """Return the point at which f is 0, and any intercept is `level`."""
         beta = jnp.zeros((self.flat.size, len(level)), level.dtype)

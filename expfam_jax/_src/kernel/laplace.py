@@ -22,6 +22,8 @@ from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import Status, is_converged
 
 MAX_STEPS = 200
+# The share of the evidence that may be rounding.
+_MOST_DRIFT = 2e-3
 
 
 class Task(NamedTuple):
@@ -135,5 +137,11 @@ def approximate(model: KernelModel, task: Task, parameters: Parameters, warm: Ar
         loglik = -jnp.sum(likelihood.expand(eta, False).value)
     else:
         loglik = log_likelihood(likelihood, eta, y, dispersion)
-    evidence = jnp.where(converged, loglik - criterion.prior_loss(point) + volume, jnp.nan)
-    return Laplace(solution, posterior, centre, evidence)
+    evidence = loglik - criterion.prior_loss(point) + volume
+    lost = ~(
+        lax.stop_gradient(criterion).drift(lax.stop_gradient(point))
+        <= _MOST_DRIFT * (100 + jnp.abs(evidence))
+    ) | ~jnp.isfinite(evidence)
+    status = jnp.where(converged & lost, Status.STALLED.value, solution.status)
+    evidence = jnp.where(is_converged(status), evidence, jnp.nan)
+    return Laplace(solution._replace(status=status), posterior, centre, evidence)

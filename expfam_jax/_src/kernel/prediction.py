@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from expfam_jax._src.kernel.result import KernelFit
 
 DESIGNS = ("X", "covariates")
-_NEUTRAL = {"offset": "offset=0 for none", "trials": "trials=1", "weights": "weights=1"}
+_NEUTRAL = {"offset": "offset=0 for none", "trials": "trials=1"}
 
 
 def read_new(fit: "KernelFit", given: Data, needs: Collection[str] = ()) -> Data:

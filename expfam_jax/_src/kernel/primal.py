@@ -89,6 +89,9 @@ class Primal(Objective):
     def prior_loss(self, point: Array) -> Array:
         return self.penalty.value(point)
 
+    def drift(self, point: Array) -> Array:
+        return jnp.zeros((), point.dtype)
+
     def start(self, level: Array) -> Array:
         """Return the point at which f is 0, and the first intercept, if there is one, is `level`."""
         first, point = self.blocks[0], jnp.zeros(self.design.size, level.dtype)
