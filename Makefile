@@ -33,6 +33,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python bench/chain.py
 	$(BIN)/python bench/conll.py
 	$(BIN)/python bench/ocr.py
+	$(BIN)/python bench/kernel.py
 
 clean:
 	rm -rf $(VENV)

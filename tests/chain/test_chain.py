@@ -284,7 +284,25 @@ def test_bad_lengths_and_labels_are_nan_under_jit():
     close(values, [-3 * np.log(3), np.nan, np.nan, np.nan])
 
 
+@pytest.mark.parametrize("loss", [chain.log_prob, chain.margin_loss])
+def test_impossible_and_improper_labels_add_nothing_to_a_gradient(loss):
+    def total(transition, labels):
+        return jnp.sum(loss(jnp.zeros((len(labels), 2, 2)), transition, labels))
+
+    moves, slope = jnp.array([[0, -jnp.inf], [0.5, 0]]), jax.grad(total)
+    alone = slope(moves, np.array([[1, 0]]))
+    close(slope(moves, np.array([[1, 0], [0, 1]])), alone)
+    close(jax.jit(slope)(moves, np.array([[1, 0], [0, 1], [-100, 0]])), alone)
+
+
+def test_a_mask_is_no_length_even_under_jit():
+    with pytest.raises(ValueError, match="lengths holds booleans"):
+        jax.jit(chain.log_partition)(np.zeros((1, 3, 2)), np.zeros((2, 2)), np.ones((1, 3), bool))
+
+
 def test_chunk_constraints():
+    middle, inside = (chain.bio_constraints(["B", name, "E", "S"]).transition for name in "MI")
+    assert np.array_equal(middle, inside)
     bio = chain.bio_constraints(["O", "B-A", "I-A", "B-B", "I-B", "ITEM"])
     assert np.isneginf(bio.start).nonzero()[0].tolist() == [2, 4]
     assert np.isfinite(bio.transition).sum(axis=0).tolist() == [6, 6, 2, 6, 2, 6]

@@ -149,6 +149,13 @@ def test_max_margin_solves_the_quadratic_program(cost, l1, l2):
     close(fit(loss="margin", cost=cost, l1=l1, l2=l2, tol=1e-6).objective, best_margin(cost, l1, l2), 1e-5)
 
 
+@pytest.mark.parametrize("margin", [1e-3, 1e4])
+@pytest.mark.parametrize("l2", [1, 1e-4, 0])
+def test_max_margin_keeps_its_tolerance_at_any_scale(margin, l2):
+    found = fit(loss="margin", margin=margin, l2=l2 / margin)
+    close(found.objective / margin, best_margin("hamming", 0, l2), 1e-3)
+
+
 @pytest.mark.slow
 def test_max_margin_with_partial_labels_does_as_well_as_the_weights_from_full_ones():
     found, full = fit(labels=HIDDEN, loss="margin"), fit(loss="margin")

@@ -172,6 +172,8 @@ def test_integer_labels_and_pandas_columns(tagger):
     found = Tagger().fit(pd.Series(SENTENCES, index=numbered.index[::-1] + 100), numbered)
     assert found.classes_ == [0, 1, 2]
     assert found.objective_ == tagger.objective_
+    for form in jax.numpy.asarray, lambda row: pd.Series(row, dtype=float):
+        assert tagger.score(SENTENCES, LABELS) == found.score(SENTENCES, [form(row) for row in numbered])
 
 
 def test_constraints_hold_in_training_and_prediction():
@@ -185,6 +187,8 @@ def test_constraints_hold_in_training_and_prediction():
     assert shuffled.objective_ == tagger.objective_
     pairs = Tagger(constraints=[("O", "I-X")]).fit(SENTENCES, LABELS)
     assert Tagger().fit(SENTENCES, LABELS).objective_ > pairs.objective_ > tagger.objective_
+    with pytest.raises(ValueError, match="needs labels like 'B-NP'"):
+        Tagger(constraints="bio").fit([[["a"], ["b"]]], [["PER-B", "PER-I"]])
     with pytest.raises(ValueError, match=r"labels\[1\]\[1\] breaks the constraints"):
         Tagger(constraints="bio").fit([[["a"]], [["a"], ["b"]]], [["B-X"], ["O", "I-X"]])
 
@@ -264,6 +268,7 @@ def test_progress(capsys):
         ([[{"x": None}]], [["O"]], "Its 'x' is None"),
         ([[{"x": np.ones(3)}]], [["O"]], "a key of its own"),
         ([[["a"]]], [[set()]], r"labels\[0\]\[0\] is set\(\)"),
+        ([[["a"]]], [[("NN", "B-NP")]], r"labels\[0\]\[0\] is \('NN'"),
         ([[["a"]]], [[None]], "Label at least one token"),
         ([], [], "Label at least one token"),
         ([[["a"], ["b"]]], [["O", 1]], "mix strings and integers"),

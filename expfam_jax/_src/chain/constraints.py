@@ -9,7 +9,7 @@ from jax import Array
 
 from expfam_jax._src.base.pytree import pytree, static
 
-_CHUNK_LABEL = re.compile(r"([BIELSU])(?:[-_](.*))?", re.DOTALL)
+CHUNK_LABEL = re.compile(r"([BIMELSU])(?:[-_](.*))?", re.DOTALL)
 
 
 @pytree
@@ -26,7 +26,7 @@ class Constraints:
 def bio_constraints(label_names: Iterable[str]) -> Constraints:
     """Return the rules of BIO labels: I-X comes only after B-X or I-X. Other names are like O.
 
-    If some label is E-X or L-X, as in BIOES and BILOU, every chunk that B-X opens must also end with one.
+    If some label is E-X or L-X, as in BIOES, BMES and BILOU, every chunk that B-X opens must end with one.
 
     >>> rules = ef.chain.bio_constraints(["O", "B-NP", "I-NP"])
     >>> rules.start.tolist(), rules.transition[0].tolist()
@@ -35,9 +35,9 @@ def bio_constraints(label_names: Iterable[str]) -> Constraints:
     names = [] if isinstance(label_names, str) else list(label_names)
     if not names or not all(isinstance(name, str) for name in names):
         raise ValueError(f"The labels are {label_names!r}, but must be strings, as in ['O', 'B-NP', 'I-NP'].")
-    matches = [_CHUNK_LABEL.fullmatch(name) for name in names]
+    matches = [CHUNK_LABEL.fullmatch(name) for name in names]
     roles, kinds = np.array([(match[1], match[2] or "") if match else ("O", "") for match in matches]).T
-    opens, continues = np.isin(roles, ["B", "I"]), np.isin(roles, ["I", "E", "L"])
+    opens, continues = np.isin(roles, ["B", "I", "M"]), np.isin(roles, ["I", "M", "E", "L"])
     unfinished = opens & np.isin(roles, ["E", "L"]).any()
     joins = opens[:, None] & (kinds[:, None] == kinds[None])
     allowed = np.where(continues[None], joins, ~unfinished[:, None]), ~continues, ~unfinished

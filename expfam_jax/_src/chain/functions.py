@@ -59,7 +59,7 @@ def log_prob(
 @jax.jit
 def _log_prob(scores: Scores) -> Array:
     assert scores.labels is not None
-    return scores.total(sums.log_prob(scores.chains(), scores.allowed(), scores.labels.partial))
+    return scores.labelled_total(sums.log_prob(scores.chains(), scores.allowed(), scores.labels.partial))
 
 
 def marginals(
@@ -236,4 +236,4 @@ def _margin_loss(scores: Scores, cost: str, margin: Array) -> Array:
     assert scores.labels is not None
     chains = scores.chains()
     terms = margins.margin_loss(chains, scores.allowed(), scores.labels.partial, cost, margin)
-    return scores.total(terms + _spoiled(chains))
+    return scores.labelled_total(terms + _spoiled(chains))

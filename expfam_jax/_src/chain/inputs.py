@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
 from expfam_jax._src.base.pytree import pytree, static
@@ -74,7 +74,7 @@ class Scores:
         return self._by_time(self.labels.read(states)[0], (states,)) | ~self.live()[..., None]
 
     def chains(self) -> Chains:
-        """Return the chains. A length or a label that is not proper makes its chain's scores NaN."""
+        """Return the chains. A length that is not proper makes its chain's scores NaN."""
         (steps, states), (lengths, proper), live = self.unary.shape[-2:], self._lengths(), self.live()
         unary, time, proper = (
             self._by_time(self.unary, (states,)),
@@ -84,8 +84,6 @@ class Scores:
         for scores, where in (self.start, time == 0), (self.end, time == lengths[None] - 1):
             if scores is not None:
                 unary += jnp.where(where[..., None], self._lanes(scores, (states,))[None], 0)
-        if self.labels is not None:
-            proper &= self._by_time(self.labels.read(states)[1], ())
         unary += jnp.where(proper, 0, jnp.nan).astype(unary.dtype)[..., None]
 
         transition, moves = self.transition, (max(steps - 1, 0), states, states)
@@ -99,6 +97,13 @@ class Scores:
     def total(self, terms: Array) -> Array:
         """Add up each chain's terms."""
         return jnp.sum(terms, axis=0).reshape(self.batch)
+
+    def labelled_total(self, terms: Array) -> Array:
+        """Add up terms of the labels. The sum is NaN if they are improper, and has no slope unless finite."""
+        assert self.labels is not None
+        proper = self._by_time(self.labels.read(self.unary.shape[-1])[1], ()) | ~self.live()
+        total = self.total(jnp.where(proper, terms, jnp.nan))
+        return jnp.where(jnp.isfinite(total), total, lax.stop_gradient(total))
 
     def restore(self, values: Array, fill: int, first: int = 0) -> Array:
         """Return values of shape (T, lanes, ...) from position `first` on, as the user's batch holds them."""
@@ -114,10 +119,10 @@ def is_length(lengths: Any, most: int) -> Any:
 def read_lengths(lengths: Any, most: int) -> Any:
     """Return the lengths as an array, and raise for any that is known to be wrong."""
     lengths = as_numbers(np.int32(most) if lengths is None else lengths, "lengths")
+    if jnp.result_type(lengths).kind == "b":
+        raise ValueError("lengths holds booleans, but must count the positions. Pass mask.sum(axis=-1).")
     if (known := concrete(lengths)) is None:
         return lengths
-    if known.dtype == bool:
-        raise ValueError("lengths holds booleans, but must count the positions. Pass mask.sum(axis=-1).")
     with np.errstate(invalid="ignore"):
         wrong = ~is_length(known, most)
     for index in np.argwhere(wrong)[:1]:

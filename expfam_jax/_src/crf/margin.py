@@ -14,13 +14,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from expfam_jax._src.base.batching import choose
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.chain import margins, paths, sums
 from expfam_jax._src.chain.recursion import Chains
 from expfam_jax._src.crf.corpus import Corpus, flatten
 from expfam_jax._src.crf.criteria import criterion
 from expfam_jax._src.crf.options import Options
+from expfam_jax._src.regression.coupled import Coupled
 from expfam_jax._src.regression.minimize import Limits, search
+from expfam_jax._src.solve.proximal import subgradient
 from expfam_jax._src.solve.status import Status, as_status
 
 _STEPS = 20_000
@@ -53,7 +56,7 @@ class _Round:
         return self.corpus.horizon(step)
 
     def assess(self, coef: Array, margin: Array) -> tuple[Array, Array]:
-        """Return the margin loss, and the duality gap: how far the mean score falls short of the best."""
+        """Return the margin loss, and the paths' part of the duality gap: the best score less the mean."""
 
         def shortfall(hard: Chains, soft: Chains) -> tuple[Array, Array]:
             def partition(unary: Array, transition: Array) -> Array:
@@ -80,9 +83,12 @@ class _State(NamedTuple):
     coef: Array
     history: Array
     total: Array
-    """Σ β over the rounds so far."""
+    """Σ β over the rounds that are finished."""
+    aim: Array
+    """The decrement to which to solve the next round."""
+    best: Array
     objective: Array
-    gap: Array
+    """That of the `best` coefficients so far."""
     steps: Array
     rounds: Array
     status: Array
@@ -94,27 +100,51 @@ def train(
     """Return the coefficients, the objective, the status and the steps. `tol` bounds the relative gap."""
     zeros, unit = flatten(corpus.zeros()), jnp.where(options.margin > 0, options.margin, 1)
     max_steps = _STEPS if options.max_steps is None else options.max_steps
-    base = criterion(_Round(corpus, zeros, unit, unit, options.cost), corpus, options)
+    base = criterion(_Round(corpus, zeros, unit, unit, options.cost), corpus, options, unit)
 
     def turn(state: _State) -> _State:
-        # A larger β gains more in a round, and makes the round harder. Each need only be as exact as the gap.
+        # A larger β gains more in a round, and makes the round harder.
         beta = jnp.clip(state.total / 2, 1 / unit, _SHARPEST / unit)
         loss = _Round(corpus, state.history, (state.total + beta) * options.margin, beta, options.cost)
-        aim = jnp.maximum(tol * state.objective, state.gap / 3) / 4
-        limits = Limits(max_steps - state.steps, aim, first="lbfgs", tick=tick, bounded=True)
-        found = search(dataclasses.replace(base, loss=loss), state.coef, limits)
-        objective, gap = loss.assess(found.point, options.margin)
-        objective += base.penalty.value(found.point)
-        steps, rounds, goal = state.steps + found.steps, state.rounds + 1, tol * objective + 1e-6 * unit
-        status = jnp.where((rounds < _ROUNDS) & jnp.isfinite(gap), _RUNNING, as_status(Status.STALLED))
-        status = jnp.where(steps >= max_steps, as_status(Status.MAX_STEPS), status)
-        arrived = (found.status == Status.CONVERGED.value) & (gap + aim / 2 <= goal)
-        status = jnp.where(arrived, as_status(Status.CONVERGED), status)
-        history = state.history + beta * found.point
-        return _State(found.point, history, state.total + beta, objective, gap, steps, rounds, status)
+        smooth = dataclasses.replace(base, loss=loss)
+        limits = Limits(max_steps - state.steps, state.aim, first="lbfgs", tick=tick, bounded=True)
+        found = search(smooth, state.coef, limits)
+        coef, steps, rounds = found.point, state.steps + found.steps, state.rounds + 1
 
-    rough, count = 0.1 * unit * jnp.sum(corpus.blocks.live & ~corpus.blocks.linked), jnp.int32(0)
+        objective, shortfall = loss.assess(coef, options.margin)
+        objective += base.penalty.value(coef)
+        better = (objective < state.objective) | (state.rounds == 0)
+        best, least = choose(better, (coef, objective), (state.best, state.objective))
+        goal = tol * least + 1e-6 * unit
+        # A round that is left too inexact spoils all later ones, so it goes on.
+        leeway = jnp.maximum(goal, shortfall) / 2
+        excess, aim = _excess(smooth, coef, options.l2, unit, leeway / 2)
+        finished = excess <= leeway
+        history, total = choose(finished, (state.history + beta * coef, state.total + beta), state[1:3])
+
+        stuck = (rounds >= _ROUNDS) | ~jnp.isfinite(objective + shortfall) | (~finished & (found.steps == 0))
+        status = jnp.where(stuck, as_status(Status.STALLED), _RUNNING)
+        status = jnp.where(steps >= max_steps, as_status(Status.MAX_STEPS), status)
+        status = jnp.where(
+            least - objective + shortfall + excess <= goal, as_status(Status.CONVERGED), status
+        )
+        return _State(coef, history, total, aim, best, least, steps, rounds, status)
+
+    rough, count = 0.01 * unit * jnp.sum(corpus.blocks.live & ~corpus.blocks.linked), jnp.int32(0)
     status = jnp.where(valid, _RUNNING, as_status(Status.INVALID_DATA))
-    first = _State(zeros, zeros, 0 * unit, rough, rough, count, count, status)
+    first = _State(zeros, zeros, 0 * unit, rough, zeros, rough, count, count, status)
     end = lax.while_loop(lambda state: state.status == _RUNNING, turn, first)
-    return end.coef, end.objective, end.status, end.steps
+    return end.best, end.objective, end.status, end.steps
+
+
+def _excess(smooth: Coupled, coef: Array, l2: Array, unit: Array, wanted: Array) -> tuple[Array, Array]:
+    """Return the slope's part of the duality gap, and the decrement that would make it `wanted`.
+
+    It is at most slope² / 2·l2. Where l2 is too weak for that to be of use, it is the most that the slope
+    could gain over a move as long as the coefficients themselves, or as changes a score by about a `unit`.
+    """
+    tiny, slope = jnp.finfo(coef.dtype).tiny, subgradient(coef, smooth.slopes(coef)[1], smooth.penalty.l1)
+    decrement, length = jnp.sum(slope**2 / smooth.diagonal) + tiny, jnp.sum(coef**2 * smooth.diagonal) + unit
+    bound, reach = jnp.sum(slope**2) / (2 * l2), jnp.sqrt(decrement * length)
+    share = jnp.fmax(wanted / bound, (wanted / reach) ** 2)
+    return jnp.where(jnp.any(slope != 0), jnp.fmin(bound, reach), 0), decrement * jnp.clip(share, 1e-6, 10)

@@ -70,6 +70,7 @@ def train(
     lag = flatten(end.lag) / jnp.maximum(end.passes.astype(dtype) * count, 1)
     coef, loss = _settle(corpus, flatten(end.weights), lag, end.mistakes == 0)
     status = jnp.where(end.mistakes == 0, as_status(Status.CONVERGED), as_status(Status.MAX_STEPS))
+    status = jnp.where(jnp.isfinite(loss), status, as_status(Status.STALLED))
     return coef, loss, jnp.where(valid, status, as_status(Status.INVALID_DATA)), end.passes
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete
-from expfam_jax._src.chain.constraints import Constraints, bio_constraints
+from expfam_jax._src.chain.constraints import CHUNK_LABEL, Constraints, bio_constraints
 from expfam_jax._src.chain.recursion import forward
 from expfam_jax._src.chain.semirings import Max
 from expfam_jax._src.crf.corpus import Block
@@ -34,6 +34,10 @@ def read_forbidden(forbidden: Any, states: int, dtype: np.dtype) -> Constraints:
 def read_constraints(constraints: Any, classes: list, dtype: np.dtype) -> Constraints:
     """Read a tagger's constraints, which name its classes."""
     if isinstance(constraints, str) and constraints.lower() == "bio":
+        if set(classes) != {"O"} and not any(CHUNK_LABEL.fullmatch(str(name)) for name in classes):
+            raise ValueError(
+                f"constraints='bio' needs labels like 'B-NP' and 'I-NP', but they are {classes}."
+            )
         constraints = bio_constraints
     if callable(constraints):
         constraints = constraints(classes)

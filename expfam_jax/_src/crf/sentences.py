@@ -38,7 +38,7 @@ def _items(value: Any, name: str, wanted: str) -> Iterable:
     ):
         remedy = " Pass frame.to_dict('records')." * hasattr(value, "columns")
         raise ValueError(f"{name} is a {type(value).__name__}, but must be a list of {wanted}.{remedy}")
-    return value
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def read_sentences(sentences: Any, dtype: np.dtype) -> Sentences:
@@ -148,9 +148,11 @@ def read_labels(labels: Any, sentences: Sentences) -> tuple[list, sparse.csr_arr
 
 def _named(label: Any) -> Sequence | Set | None:
     """Return the classes that a label names, or None if it is not a label."""
-    # pandas turns None into NaN or NA.
+    # pandas turns None into NaN or NA, and the integers beside it into floats.
+    if isinstance(label, float) and label.is_integer():
+        return (int(label),)
     if label is None or (isinstance(label, float) and np.isnan(label)) or repr(label) == "<NA>":
         return ()
-    several = list(label) if isinstance(label, _SEVERAL) else [label]
+    several = list(label) if isinstance(label, Set | list) else [label]
     proper = several and all(isinstance(name, str | numbers.Integral | np.bool_) for name in several)
     return set(several) if proper else None
