@@ -67,7 +67,11 @@ def tune(loss: Loss, inputs: Any, starts: Any, mode: Array, rows: int, valid: Ar
 
     def visit(point: Array, last: _Memory) -> tuple[Expansion, _Memory]:
         (value, mode), gradient = jax.value_and_grad(of_logs, 2, has_aux=True)(fixed, signs, point, last.mode)
-        here = _learn(last, point, value, jnp.where(signs == 0, 0, gradient), mode)
+        gradient = jnp.where(signs == 0, 0, gradient)
+        # The first guess at the Hessian grows with the data, and moves no logarithm by more than 1.
+        guess = jnp.diag(jnp.maximum(jnp.abs(gradient), rows**0.5))
+        last = last._replace(estimate=jnp.where(last.value == jnp.inf, guess, last.estimate))
+        here = _learn(last, point, value, gradient, mode)
         # An estimate never settles as a true Hessian does, so the loop is told when there is no more to gain.
         done = (here.decrement <= tol) & (value <= last.value + tol)
         here = here._replace(reported=jnp.where(done, last.reported, here.reported))
