@@ -14,7 +14,7 @@ X = np.random.default_rng(0).normal(size=(20, 2))
 KERNEL = K.RBF(0.8, 2.0)
 
 
-def check_against_dense_laplace(fit, allowed):
+def check_against_dense_laplace(fit, allowed, X=X):
     """Redo the mode's condition, the variance and the evidence with all K latent functions at once."""
     classes, (f, variance) = allowed.shape[1], map(np.asarray, fit.latent(X))
     prior, p, q = (
@@ -50,6 +50,13 @@ def test_partial_labels():
     allowed[4] = False
     with pytest.raises(ValueError, match=r"y\[4\] .* allow at least one"):
         K.fit(THREE, KERNEL, X, allowed)
+
+
+@pytest.mark.slow
+def test_many_classes_in_features_without_a_hessian_for_each_step():
+    points, y = 3 * np.random.default_rng(1).normal(size=(240, 3)), np.arange(240) % 10
+    fit = K.fit(ef.families.Categorical(10), KERNEL, points, y, rank=240)
+    check_against_dense_laplace(fit, y[:, None] == np.arange(10), points)
 
 
 def test_bad_labels_are_explained():

@@ -132,6 +132,17 @@ def test_counts_with_exposure_and_covariates():
 
 
 @slow
+def test_progress(capsys):
+    for fit in (
+        lambda: regress(tune=True, progress=True),
+        lambda: K.fit_density(K.RBF(), Y, ef.support.Reals(), progress=True),
+    ):
+        assert fit().converged
+        jax.effects_barrier()
+        assert " steps" in capsys.readouterr().err
+
+
+@slow
 def test_float32():
     fit, exact = regress(X.astype(np.float32), Y.astype(np.float32), tune=True), regress(tune=True)
     assert fit.log_evidence.dtype == fit.predict(NEW).dtype == np.float32

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,6 +24,11 @@ def tick(unit: str, total: int | None = None, count: int = 1) -> None:
             _BARS[unit].update(count if total is None else min(count, total - _BARS[unit].n))
 
     jax.debug.callback(advance)
+
+
+def ticker(shown: bool, unit: str = "steps") -> Callable[[], None] | None:
+    """Return what a loop is to call on each turn, if a bar is `shown`."""
+    return functools.partial(tick, unit) if shown else None
 
 
 def finish(unit: str, result: jax.Array) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.chain.constraints import Constraints
 from expfam_jax._src.chain.inputs import Labels, is_length, read_labels
 from expfam_jax._src.core.support import check_size
@@ -23,7 +24,6 @@ from expfam_jax._src.crf.result import CRFFit
 from expfam_jax._src.crf.rules import dead_ends, read_forbidden
 from expfam_jax._src.crf.training import report, train
 from expfam_jax._src.kernel.features import FeatureMap, feature_map
-from expfam_jax._src.kernel.memory import check_memory
 
 
 def fit(

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.chain.constraints import Constraints
 from expfam_jax._src.crf.attributes import Arrangement
 from expfam_jax._src.crf.corpus import Corpus
 from expfam_jax._src.crf.packing import pack, times_of
 from expfam_jax._src.crf.rules import dead_ends
 from expfam_jax._src.crf.sentences import Sentences
-from expfam_jax._src.kernel.memory import check_memory
 
 _MOST_SCORES = 2**29
 # How many vectors training holds of the coefficients' size, and of the scores'.

@@ -28,7 +28,7 @@ class Trained(NamedTuple):
 @full_precision
 def train(corpus: Corpus, options: Options, valid: Any, effort: Effort) -> Trained:
     unit = "passes" if options.online else "steps"
-    tick, valid = functools.partial(progress.tick, unit) if options.progress else None, valid & options.valid
+    tick, valid = progress.ticker(options.progress, unit), valid & options.valid
     if options.loss == "likelihood":
         coef, objective, status, steps = likelihood.train(corpus, options, valid, effort, tick)
     else:

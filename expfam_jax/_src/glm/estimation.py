@@ -1,6 +1,5 @@
 """Everything that is computed for one GLM. A batch is this under `vmap`."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -63,7 +62,7 @@ def estimate(
     start = choose_start(model, columns, objective, pooled, data.init)
     if warm is not None and len(columns.blocks) == 1:
         start = jnp.where(jnp.all(jnp.isfinite(warm)), columns.blocks[0].from_user(warm), start)
-    tick = functools.partial(progress.tick, "steps") if plan.progress else None
+    tick = progress.ticker(plan.progress)
     limits = Limits(settings.max_steps, settings.tol, valid, plan.first, tick)
     hyper_se: dict[str, Array] = {}
     smooth = jnp.array(True)

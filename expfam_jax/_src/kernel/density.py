@@ -1,16 +1,18 @@
 """A density whose logarithm is a Gaussian process: log p(x) = f(x) − A(f) + log h(x)."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import cast, check_row_order, concrete, epsilon, float_type, full_precision
 from expfam_jax._src.base.batching import choose
-from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.base.memory import check_memory
+from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.observations import explain_weight, is_weight
 from expfam_jax._src.core.support import Support, check_size
@@ -27,7 +29,6 @@ from expfam_jax._src.kernel.grid import Base, as_points, count_nodes, read_suppo
 from expfam_jax._src.kernel.inputs import read_key
 from expfam_jax._src.kernel.kernels import Kernel, read_kernel
 from expfam_jax._src.kernel.laplace import MAX_STEPS
-from expfam_jax._src.kernel.memory import check_memory
 from expfam_jax._src.regression.coupled import Coupled
 from expfam_jax._src.regression.minimize import Limits, minimize
 from expfam_jax._src.regression.penalty import Penalty, Ridge
@@ -78,13 +79,16 @@ class _Formed(Coupled):
         return Curvature.of(self.loss.hessian(coef))
 
 
-class _Task(NamedTuple):
+@pytree
+class _Task:
     points: Array
     weights: Array
     base: Base
     rule: tuple[Array, Array]
     landmarks: Array
     valid: Array
+    shown: bool = static()
+    """Whether there is a progress bar."""
 
 
 def _approximate(
@@ -95,11 +99,11 @@ def _approximate(
     loss = _Loss(task.weights @ features(task.points), jnp.sum(task.weights), features(nodes), log_weights)
     ones = jnp.ones_like(loss.statistic)
     prior, sizes = Penalty((Ridge(ones, ones[:1, None], 0),)), jnp.max(jnp.abs(loss.features), axis=0)
-    criterion: Any
     criterion, start = _Formed(loss, prior, ones, loss.total * sizes, len(nodes)), 0 * ones
     if warm is not None:
         start = jnp.where(criterion.slopes(warm)[0] < criterion.slopes(start)[0], warm, start)
-    solution, criterion = minimize(criterion, start, Limits(MAX_STEPS, valid=task.valid))
+    limits = Limits(MAX_STEPS, valid=task.valid, tick=progress.ticker(task.shown))
+    solution, criterion = minimize(criterion, start, limits)
     converged, loss = is_converged(solution.status), criterion.loss
     point, kernel = shield(converged, (solution.point, kernel))
     hessian, missed = Cholesky.of(loss.hessian(point)), unexplained(kernel, nodes, loss.features.T, False)
@@ -123,10 +127,18 @@ def _tune(task: _Task, kernel: Kernel) -> tuning.Tuned:
     return tuning.tune(_tuning_loss, task, starts, mode, len(task.points), task.valid)
 
 
-@functools.partial(jax.jit, static_argnames=("support", "rank", "nodes", "tune"))
+@functools.partial(jax.jit, static_argnames=("support", "rank", "nodes", "tune", "shown"))
 @full_precision
 def _estimate(
-    given: Kernel, x: Array, weights: Array, key: Array, support: Support, rank: int, nodes: int, tune: bool
+    given: Kernel,
+    x: Array,
+    weights: Array,
+    key: Array,
+    support: Support,
+    rank: int,
+    nodes: int,
+    tune: bool,
+    shown: bool,
 ) -> tuple[DensityFit, Array]:
     """Return the fit, and whether its nodes resolve it."""
     inputs, usable = (given, x, weights), support.contains(x)
@@ -143,12 +155,14 @@ def _estimate(
     # Landmarks go where the data are, and where the density must be pressed down.
     places = lax.stop_gradient(jnp.vstack([points, rule[0]]))
     chosen = choose_landmarks(places, jnp.append(live, jnp.ones(len(rule[0]), bool)), rank, key)
-    task = _Task(points, weights, base, rule, places[chosen], valid & spread)
+    task = _Task(points, weights, base, rule, places[chosen], valid & spread, shown)
 
     outer, steps = as_status(Status.CONVERGED), jnp.int32(0)
     if tune and jax.tree.leaves(kernel):
         kernel, outer, steps = _tune(task, kernel)
     solution, features, root, evidence = _approximate(task, kernel, None)
+    if shown:
+        progress.finish("steps", solution.steps)
     coefs = solution.point[:, None] + jnp.pad(deviations(root), ((0, 0), (1, 0)))
 
     def log_partitions(rule: tuple[Array, Array]) -> Array:
@@ -179,6 +193,7 @@ def fit_density(
     nodes: int = 1024,
     tune: bool = False,
     key: Any = None,
+    progress: bool = False,
 ) -> DensityFit:
     """Estimate a density as p(x) = h(x) exp(f(x) − A(f)), where f is a Gaussian process with covariance `k`.
 
@@ -196,6 +211,7 @@ def fit_density(
         nodes: how many points A is summed over. If they are too few for the kernel, the status is STALLED.
         tune: whether to maximise the evidence over the kernel's parameters.
         key: a random key, for the features' landmarks. There is a default.
+        progress: whether to count Newton's steps on a bar.
     """
     check_row_order(x=x, weights=weights)
     support, nodes = read_support(support), check_size("nodes", nodes, 1)
@@ -210,7 +226,8 @@ def fit_density(
     numbers = 4 * rank * (len(x) + 3 * count + 2 * rank) + 2000 * count
     check_memory(numbers, dtype, work, "Pass a smaller rank, fewer nodes or a smaller support.")
     k, x, weights = cast((k, x, weights), dtype)
-    result, resolved = _estimate(k, x, weights, read_key(key), support, rank, nodes, read_flag(tune, "tune"))
+    flags = read_flag(tune, "tune"), read_flag(progress, "progress")
+    result, resolved = _estimate(k, x, weights, read_key(key), support, rank, nodes, *flags)
     if (status := concrete(result.status)) is not None and not is_converged(status):
         _report(result, k, concrete(x), concrete(weights), bool(resolved), nodes)
     return result

@@ -11,6 +11,7 @@ from jax import Array, lax
 from expfam_jax._src.base.arrays import as_numbers, cast, full_precision
 from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import Text
 from expfam_jax._src.core.support import Support
@@ -22,7 +23,6 @@ from expfam_jax._src.kernel.features import BLOCK_ENTRIES, FeatureMap
 from expfam_jax._src.kernel.grid import Base, as_points
 from expfam_jax._src.kernel.integrals import scattered
 from expfam_jax._src.kernel.kernels import Kernel
-from expfam_jax._src.kernel.memory import check_memory
 from expfam_jax._src.kernel.result import describe, is_known
 from expfam_jax._src.solve.status import is_converged, tally
 

@@ -1,5 +1,6 @@
 """Everything that is computed for one kernel fit: screening, missing labels, tuning and the result."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import epsilon, full_precision
 from expfam_jax._src.base.batching import choose
 from expfam_jax._src.core.family import Family
@@ -46,7 +48,8 @@ def estimate(
     outer, labels = as_status(Status.CONVERGED), None
     if model.impute:
         setup, kernel = set_up(model, task, parameters), parameters.kernels[0]
-        labels, settled = impute(setup, kernel, task.data.X[0], allowed, balance, key)  # type: ignore[arg-type]
+        X, tick = task.data.X[0], progress.ticker(model.progress)
+        labels, settled = impute(setup, kernel, X, allowed, balance, key, tick)  # type: ignore[arg-type]
         y = jnp.where(jnp.sum(allowed, axis=1) > 1, labels, task.data.y)
         # A bad label allows every class, and must stay bad.
         task = task._replace(data=task.data._replace(y=y), valid=setup.status != Status.INVALID_DATA.value)
@@ -57,6 +60,8 @@ def estimate(
         outer = jnp.maximum(outer, status)
 
     solution, posterior, centre, evidence = approximate(model, task, parameters)
+    if model.progress:
+        progress.finish("steps", solution.steps)
     status = jnp.where(is_converged(solution.status), outer, solution.status)
     valid = status != Status.INVALID_DATA.value
     evidence, centre = (jnp.where(valid, value, jnp.nan) for value in (evidence, centre))
@@ -78,7 +83,7 @@ def estimate(
         steps=steps + solution.steps,
         _posterior=posterior,
         _centre=centre,
-        _model=model,
+        _model=dataclasses.replace(model, progress=False),
         _columns=tuple(part.shape[1] for part in data.X),
     )
 

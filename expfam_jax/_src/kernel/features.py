@@ -5,15 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from expfam_jax._src.base.arrays import cast, epsilon, full_precision
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.kernel.kernels import Kernel, read_kernel
-from expfam_jax._src.kernel.memory import check_fit
 
 BLOCK_ENTRIES = 2**20
 """How many entries of a Gram matrix to work on at a time."""
@@ -58,6 +59,15 @@ class FeatureMap:
 def read_rank(rank: Any, rows: int) -> int | None:
     """Return the number of landmarks, or None for an exact fit."""
     return None if rank is None else min(check_size("rank", rank, 1), rows)
+
+
+def check_fit(numbers: float, dtype: np.dtype, rows: int, rank: int | None) -> None:
+    """Raise if a fit to these rows, exact unless it has a `rank`, needs too much memory."""
+    if rank is None:
+        remedy = "Pass rank=500 or so, for an approximation whose memory grows as rows × rank."
+        check_memory(numbers, dtype, f"An exact fit to {rows:,} rows", remedy)
+    else:
+        check_memory(numbers, dtype, f"A fit to {rows:,} rows at rank {rank:,}", "Pass a smaller rank.")
 
 
 def choose_landmarks(X: Array, live: Array, count: int, key: Array) -> Array:

@@ -34,6 +34,7 @@ def fit(
     unlabelled: str = "marginalise",
     balance: Any = None,
     key: Any = None,
+    progress: bool = False,
 ) -> KernelFit:
     """Fit a GLM whose predictor is a Gaussian process with mean 0 and covariance `k`.
 
@@ -59,6 +60,7 @@ def fit(
         unlabelled: whether to 'marginalise' over a row's possible labels, or to 'impute' the best of them.
         balance: for 'impute', each class's share of the rows whose label is not known.
         key: a random key, for the landmarks of a `rank` and the starts of a clustering. There is a default.
+        progress: whether to count Newton's steps on a bar, over all the fits that tuning and imputing make.
 
     Raises:
         ValueError: for a wrong shape or a fit too large for memory, and outside `jit` for invalid data.
@@ -66,7 +68,9 @@ def fit(
     """
     options = {"link": link, "intercept": intercept, "dispersion": dispersion, "rank": rank, "tune": tune}
     options |= {"estimate": estimate, "unlabelled": unlabelled, "balance": balance, "key": key}
-    return _fit(family, (k,), Data((X, covariates), y, weights, None, offset, trials), **options)
+    return _fit(
+        family, (k,), Data((X, covariates), y, weights, None, offset, trials), progress=progress, **options
+    )
 
 
 def fit_natural(
@@ -84,6 +88,7 @@ def fit_natural(
     tune: bool = False,
     estimate: str | Sequence[str] = (),
     key: Any = None,
+    progress: bool = False,
 ) -> KernelFit:
     """Give every natural parameter a Gaussian process of its own, centred on the fit that ignores X.
 
@@ -109,7 +114,7 @@ def fit_natural(
         )
     options = {"intercept": intercept, "rank": rank, "tune": tune, "estimate": estimate, "key": key}
     data = Data((X, covariates), y, weights, None, offset, trials)
-    return _fit(family, tuple(k), data, natural=True, link="natural", **options)
+    return _fit(family, tuple(k), data, natural=True, link="natural", progress=progress, **options)
 
 
 def _fit(family: Family, kernels: tuple, data: Data, **options: Any) -> KernelFit:

@@ -5,7 +5,7 @@ soft labels that are slowly cooled, and known labels that were spread between ne
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ class _State(NamedTuple):
 
 
 def impute(
-    setup: Setup, kernel: Kernel, X: Array, allowed: Array, balance: Array, key: Array
+    setup: Setup, kernel: Kernel, X: Array, allowed: Array, balance: Array, key: Array, tick: Any
 ) -> tuple[Array, Array]:
     """Return a label for each row, and whether they settled."""
     (criterion, likelihood, start, _, status), kernel, X, balance = lax.stop_gradient(
@@ -54,7 +54,7 @@ def impute(
     def turn(state: _State) -> _State:
         rows = criterion.likelihood.rows._replace(statistic=state.shares[:, 1:])
         own = criterion.with_likelihood(dataclasses.replace(criterion.likelihood, rows=rows))
-        point = search(own, state.point, Limits(MAX_STEPS, valid=valid, refit=True)).point
+        point = search(own, state.point, Limits(MAX_STEPS, valid=valid, tick=tick, refit=True)).point
         logits = jnp.pad(likelihood.through_link(own.predictor(point)), ((0, 0), (1, 0)))
         scores, soft = jnp.where(allowed, logits, -jnp.inf), state.rounds < len(coldness)
         cold = coldness[jnp.minimum(state.rounds, len(coldness) - 1)]

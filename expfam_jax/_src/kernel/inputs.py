@@ -15,9 +15,8 @@ from expfam_jax._src.glm.inputs import read_row_arguments
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.options import read_flag, read_positive
 from expfam_jax._src.kernel.distances import read_points
-from expfam_jax._src.kernel.features import read_rank
+from expfam_jax._src.kernel.features import check_fit, read_rank
 from expfam_jax._src.kernel.kernels import read_kernel
-from expfam_jax._src.kernel.memory import check_fit
 from expfam_jax._src.kernel.model import (
     KernelModel,
     Parameters,
@@ -57,6 +56,7 @@ def read(
     unlabelled: str = "marginalise",
     balance: Any = None,
     key: Any = None,
+    progress: Any = False,
 ) -> Inputs:
     """Check the arguments of `fit`, or of `fit_natural` if `natural`. `data.X` is (X, covariates)."""
     form = form_of(family)
@@ -98,6 +98,7 @@ def read(
         estimate=estimate,
         natural=natural,
         impute=unlabelled == "impute",
+        progress=read_flag(progress, "progress"),
         **options,  # type: ignore[arg-type]
     )
     family, kernels = cast((family, kernels), dtype)
@@ -195,4 +196,6 @@ def _numbers_held(model: KernelModel, response: Response, kernels: tuple, data: 
         len(part.metric) * (count_features(part.kernel, X, model.rank) + data.X[1].shape[1] + 1)
         for part in parts
     )
-    return copies * (len(X) * size * (3 + response.size) + 6 * size**2)
+    # Only the Hessian between two parts takes a copy of the features for each pair of predictors.
+    by_row = 4 * size / response.size + 4 * response.size**2 + (len(parts) > 1) * size * response.size
+    return copies * (len(X) * by_row + 6 * size**2)

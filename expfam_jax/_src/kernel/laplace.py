@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from expfam_jax._src.base import progress
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm.goodness import log_likelihood
 from expfam_jax._src.glm.model import Data
@@ -112,10 +113,8 @@ def _with_rows(likelihood: Likelihood, **rows: Array) -> Likelihood:
 def approximate(model: KernelModel, task: Task, parameters: Parameters, warm: Array | None = None) -> Laplace:
     """Fit at these parameters. With `warm`, an earlier optimum, only the evidence's gradient is wanted."""
     criterion, likelihood, start, centre, status = set_up(model, task, parameters)
-    limits, constant = (
-        Limits(MAX_STEPS, valid=is_converged(status)),
-        likelihood.response.has_constant_information,
-    )
+    limits = Limits(MAX_STEPS, valid=is_converged(status), tick=progress.ticker(model.progress))
+    constant = likelihood.response.has_constant_information
     if warm is not None and not constant and not likelihood.response.geometry.folded:
         fixed = lax.stop_gradient(criterion).for_search()
         resumed = fixed.resume(warm)

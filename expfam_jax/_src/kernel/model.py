@@ -25,6 +25,7 @@ class KernelModel(Model):
     tuned: tuple[str, ...] = ()
     """Which of 'kernel' and 'dispersion' are chosen by the evidence, as those in `estimate` are."""
     impute: bool = False
+    progress: bool = False
 
 
 class Parameters(NamedTuple):

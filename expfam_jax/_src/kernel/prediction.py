@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from expfam_jax._src.base.arrays import cast, check_row_order, concrete, float_type, full_precision
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
 from expfam_jax._src.glm.inputs import column_names, read_row_arguments
@@ -21,7 +22,6 @@ from expfam_jax._src.kernel.cholesky import semidefinite_root
 from expfam_jax._src.kernel.covariance import across
 from expfam_jax._src.kernel.distances import read_points
 from expfam_jax._src.kernel.features import BLOCK_ENTRIES
-from expfam_jax._src.kernel.memory import check_memory
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.solve.status import warn

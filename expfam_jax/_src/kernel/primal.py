@@ -21,6 +21,8 @@ from expfam_jax._src.solve.implicit import shield
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import is_converged
 
+_MOST_FACTORISED = 512
+
 
 @pytree
 class Block:
@@ -77,7 +79,11 @@ class Primal(Objective):
                 missed.append(_missed(blocks, likelihood.response.size, X, columns, False))
         design: Any = functools.reduce(Joined, designs)  # type: ignore[arg-type]
         found = functools.reduce(jnp.add, missed) if missed else None
-        return cls(design, likelihood, Penalty(tuple(ridges)), blocks=tuple(blocks), missed=found)
+        # A Hessian costs the square of the number of predictors, and a product with it only that number.
+        wide = (
+            design.width > 2 and design.size > _MOST_FACTORISED and not likelihood.response.geometry.bounded
+        )
+        return cls(design, likelihood, Penalty(tuple(ridges)), wide, blocks=tuple(blocks), missed=found)
 
     @property
     def convex(self) -> bool:
@@ -123,7 +129,8 @@ class Primal(Objective):
         if self.missed is not None:
             # Titsias's correction, without which tuning would favour kernels that the rank cannot hold.
             volume -= jnp.sum(jnp.maximum(jnp.sum(bends * self.missed, axis=(1, 2)), 0)) / 2
-        return PrimalPosterior(self.blocks, point, hessian.root), volume
+        loadings = whiten(hessian.root, jnp.eye(len(point), dtype=point.dtype))
+        return PrimalPosterior(self.blocks, point, loadings), volume
 
 
 def _missed(blocks: Any, size: int, X: Array, columns: Array, full: bool) -> Array:
@@ -140,8 +147,8 @@ class PrimalPosterior:
 
     blocks: tuple[Block, ...]
     point: Array
-    root: Array
-    """That of the coefficients' precision."""
+    loadings: Array
+    """The coefficients' covariance is loadingsᵀ·loadings."""
 
     @property
     def entries(self) -> int:
@@ -156,11 +163,9 @@ class PrimalPosterior:
 
     def covariance(self, X: Array, covariates: Array, full: bool) -> Array:
         size, rows, missed = sum(block.width for block in self.blocks), [], []
-        entries = np.eye(size, dtype=X.dtype)
         for k, block in enumerate(self.blocks):
-            columns, own, entries = block(X, covariates), entries[: block.width], entries[block.width :]
-            design = jnp.einsum("np,ab->panb", columns, own)
-            rows.append(design.reshape(block.stop - block.start, len(X), size))
+            columns, own = block(X, covariates), self.loadings[:, block.start : block.stop]
+            rows.append(jnp.einsum("rpa,np->rna", own.reshape(len(own), block.columns, block.width), columns))
             if block.features is not None:
                 missed.append(_missed(self.blocks[: k + 1], size, X, columns, full))
-        return sum(missed, from_loadings(whiten(self.root, jnp.concatenate(rows)), full))
+        return sum(missed, from_loadings(jnp.concatenate(rows, axis=2), full))

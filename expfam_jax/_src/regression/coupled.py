@@ -1,7 +1,7 @@
 """A penalised loss that ties the rows' predictors together, as a chain's or a density's A does."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +53,7 @@ class Coupled:
 
         return Curvature(times, self.diagonal)
 
-    def for_search(self) -> "Coupled":
+    def for_search(self) -> Self:
         return self
 
     def problem(self, start: Array) -> Problem:
@@ -72,5 +72,5 @@ class Coupled:
     def steer(self, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]) -> Solution:
         return run(problem, start)
 
-    def settle(self, solution: Solution) -> "Coupled":
+    def settle(self, solution: Solution) -> Self:
         return shield(is_converged(solution.status), self)

@@ -5,10 +5,13 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.regression.sparse import Sparse
+
+_MOST_TERMS = 2**22
+"""Beyond this many rows × columns × predictors², a Hessian is formed for a pair of predictors at a time."""
 
 
 class Design(Protocol):
@@ -58,12 +61,23 @@ class Dense:
     def gram(self, curvature: Array) -> Array:
         if self.width == 1:
             return (self.matrix * curvature[:, 0]).T @ self.matrix
-        return jnp.einsum("ni,nab,nj->iajb", self.matrix, curvature, self.matrix).reshape(
-            self.size, self.size
-        )
+        if self.matrix.size * self.width**2 <= _MOST_TERMS:
+            blocks = jnp.einsum("ni,nab,nj->iajb", self.matrix, curvature, self.matrix)
+        else:
+            upper, place = _triangle(self.width)
+            one = jax.checkpoint(lambda own: Dense(self.matrix, 1).gram(own[:, None, None]))
+            blocks = lax.map(one, curvature[:, *upper].T)[place].transpose(2, 0, 3, 1)
+        return blocks.reshape(self.size, self.size)
 
     def diagonal(self, curvature: Array) -> Array:
         return ((self.matrix**2).T @ jnp.diagonal(curvature, axis1=1, axis2=2)).ravel()
+
+
+def _triangle(size: int) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """Return the indices of a symmetric matrix's upper triangle, and each entry's place among them."""
+    upper, place = np.triu_indices(size), np.zeros((size, size), np.int32)
+    place[upper] = place[upper[::-1]] = np.arange(len(upper[0]))
+    return upper, place
 
 
 @pytree
@@ -79,9 +93,7 @@ class Shared(Dense):
         return cls(design.matrix, design.width, design.matrix[:, first] * design.matrix[:, second])
 
     def gram(self, curvature: Array) -> Array:
-        columns = self.matrix.shape[1]
-        upper, place = np.triu_indices(columns), np.zeros((columns, columns), np.int32)
-        place[upper] = place[upper[::-1]] = np.arange(len(upper[0]))
+        _, place = _triangle(self.matrix.shape[1])
         if self.width == 1:
             return (curvature[:, 0, 0] @ self.pairs)[place]
         blocks = jnp.einsum("nab,nm->mab", curvature, self.pairs)[place]

@@ -1,4 +1,4 @@
-"""Refuse a fit that cannot fit in memory, before anything is allocated."""
+"""Refuse work that cannot fit in memory, before anything is allocated."""
 
 import contextlib
 import functools
@@ -36,12 +36,3 @@ def check_memory(numbers: float, dtype: np.dtype, work: str, remedy: str) -> Non
             f"{work} needs about {needed / 1e9:,.0f} GB, but may use only {allowed / 1e9:,.0f} GB, "
             f"{_SHARE:.0%} of this device's memory. {remedy}"
         )
-
-
-def check_fit(numbers: float, dtype: np.dtype, rows: int, rank: int | None) -> None:
-    """Raise if a fit to these rows, exact unless it has a `rank`, needs too much memory."""
-    if rank is None:
-        remedy = "Pass rank=500 or so, for an approximation whose memory grows as rows × rank."
-        check_memory(numbers, dtype, f"An exact fit to {rows:,} rows", remedy)
-    else:
-        check_memory(numbers, dtype, f"A fit to {rows:,} rows at rank {rank:,}", "Pass a smaller rank.")
