@@ -25,6 +25,7 @@ def regress(X=X, y=Y, lengthscale=0.8, dispersion=0.1, **options):
     return K.fit(NORMAL, K.RBF(lengthscale, 2.0), X, y, dispersion=dispersion, **options)
 
 
+@pytest.mark.core
 def test_regression_matches_scikit_learn():
     fit, theirs = regress(), GaussianProcessRegressor(2 * reference.RBF(0.8), alpha=0.1, optimizer=None)
     mean, deviation = theirs.fit(X, Y).predict(NEW, return_std=True)

@@ -33,7 +33,7 @@ class Selection(NamedTuple):
         if self.every:
             kept = sizes.sum(axis=0) >= max(self.min_freq, np.finfo(np.float64).tiny)
             check_room(named, np.sum(kept) * named.shape[1], tokens.dtype)
-            return sparse.csr_array(sparse.kron(kept[:, None], np.ones((1, named.shape[1]), bool), "csr"))
+            return sparse.kron(sparse.coo_array(kept[:, None]), np.ones((1, named.shape[1]), bool), "csr")
         pairs = (sizes.T @ named).tocsr()
         pairs.data = pairs.data >= self.min_freq
         pairs.eliminate_zeros()
