@@ -41,6 +41,7 @@ def test_joint_softmax_with_unlabelled_rows(classes):
     probabilities = fit.predict(X)
     close(probabilities.sum(1), 1)
     close(np.exp(fit.log_predictive(X, 0 * y + 1)), probabilities[:, 1])
+    close(np.exp(fit.log_predictive(X, np.tile(np.arange(classes) > 0, (20, 1)))), 1 - probabilities[:, 0])
 
 
 @pytest.mark.slow
@@ -84,8 +85,10 @@ def test_transduction_beats_supervision_on_two_moons(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sizes", [(30, 30, 30), (15, 45, 30)])
-def test_clustering_recovers_blobs(sizes):
+@pytest.mark.parametrize("lengthscale", [0.3, 1.0])
+@pytest.mark.parametrize("sizes", [(30, 30, 30), (15, 50, 25)])
+def test_clustering_recovers_blobs(sizes, lengthscale):
     points, truth = make_blobs(list(sizes), centers=[[0, 0], [6, 0], [0, 6]], cluster_std=0.7, random_state=0)
-    fit = K.fit(THREE, K.RBF(), points, np.full(90, -1), unlabelled="impute", balance=np.array(sizes) / 90)
+    kernel, balance = K.RBF(lengthscale), np.array(sizes) / 90
+    fit = K.fit(THREE, kernel, points, np.full(90, -1), unlabelled="impute", balance=balance)
     assert adjusted_rand_score(truth, fit.labels) == 1

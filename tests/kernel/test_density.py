@@ -34,3 +34,12 @@ def test_counts_sum_to_one_or_warn():
     close(np.exp(K.fit_density(K.RBF(3.0), counts, ef.support.Counts()).log_prob(np.arange(500))).sum(), 1)
     with pytest.warns(ef.ConvergenceWarning, match="nodes are too few"):
         K.fit_density(K.RBF(3.0), 1000 * counts, ef.support.Counts())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mean", [3, 300, 50_000])
+def test_counts_of_any_size(mean):
+    counts = np.random.default_rng(0).poisson(mean, 300)
+    fit = K.fit_density(K.RBF(2 * mean**0.5, 4.0), counts, ef.support.Counts())
+    close(np.exp(fit.log_prob(np.arange(60_000))).sum(), 1, 1e-5)
+    close(fit.log_prob(counts).mean(), stats.poisson.logpmf(counts, mean).mean(), 0, 0.03)

@@ -152,6 +152,26 @@ def test_float32():
 
 
 @slow
+def test_float32_keeps_timestamps_and_a_high_level():
+    exact, stamps = regress(intercept=True, dispersion=1e-3), 1.7e9 + 60 * X
+    with jax.enable_x64(False):
+        fit = regress(stamps, Y + 200, 48.0, 1e-3, intercept=True)
+        found = np.asarray(fit.latent(1.7e9 + 60 * NEW)[0])
+        with pytest.warns(RuntimeWarning, match="rounds column 0 of X"):
+            K.fit(NORMAL, K.Custom(lambda x, z: jnp.exp(-jnp.sum(jnp.abs(x - z)))), stamps, Y)
+    assert fit.log_evidence.dtype == np.float32
+    close(fit.log_evidence, exact.log_evidence, 1e-3)
+    close(found - 200, exact.latent(NEW)[0], 0, 5e-3)
+
+
+@slow
+def test_an_estimated_shape_at_its_limit():
+    family, even = ef.families.NegativeBinomial(), np.arange(40) % 2 + 3
+    assert K.fit(family, K.RBF(), X, even).status == ef.Status.BOUNDARY
+    assert K.fit(family, K.RBF(), X, 20 * (np.arange(40) % 3) ** 2).status == ef.Status.CONVERGED
+
+
+@slow
 def test_gradients_through_a_batch_with_a_failed_lane():
     def total(p):
         def one(y):
@@ -181,6 +201,13 @@ def test_a_domain_that_excludes_the_prior_mean():
     fit = K.fit(users.exponential, K.RBF(1.0, 0.1), X, np.exp(Y), intercept=True)
     theta = fit.latent(X)[0]
     close(theta - fit.intercept, K.RBF(1.0, 0.1)(X) @ (np.exp(Y) + 1 / theta), 0, 1e-7)
+
+
+@slow
+def test_a_latent_mean_at_the_edge_of_the_domain():
+    fit = K.fit(users.exponential, K.RBF(), X[:10], np.exp(Y[:10]))
+    with pytest.warns(RuntimeWarning, match="leaves the domain"):
+        assert np.isnan(fit.predict([[1e3, 1e3]]))
 
 
 @slow

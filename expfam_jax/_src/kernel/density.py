@@ -29,6 +29,7 @@ from expfam_jax._src.kernel.grid import Base, as_points, count_nodes, read_suppo
 from expfam_jax._src.kernel.inputs import read_key
 from expfam_jax._src.kernel.kernels import Kernel, read_kernel
 from expfam_jax._src.kernel.laplace import MAX_STEPS
+from expfam_jax._src.kernel.origin import choose_origin
 from expfam_jax._src.regression.coupled import Coupled
 from expfam_jax._src.regression.minimize import Limits, minimize
 from expfam_jax._src.regression.penalty import Penalty, Ridge
@@ -197,7 +198,7 @@ def fit_density(
 ) -> DensityFit:
     """Estimate a density as p(x) = h(x) exp(f(x) − A(f)), where f is a Gaussian process with covariance `k`.
 
-    On a bounded support h is 1. On a half-line it is exponential, and on the reals normal, with x's moments.
+    On a bounded support h is 1. Otherwise it has x's centre and scale: normal, or on a half-line sech.
 
     >>> fit = ef.kernel.fit_density(ef.kernel.RBF(0.1, 1e6), [0, 1, 1, 1], ef.support.Finite([0, 1]))
     >>> print(jnp.exp(fit.log_prob([0, 1])).round(4))
@@ -225,6 +226,7 @@ def fit_density(
     work = f"A density of {len(x):,} points on {count:,} nodes at rank {rank:,}"
     numbers = 4 * rank * (len(x) + 3 * count + 2 * rank) + 2000 * count
     check_memory(numbers, dtype, work, "Pass a smaller rank, fewer nodes or a smaller support.")
+    choose_origin(x.reshape(len(x), -1), weights, dtype, False, "x")
     k, x, weights = cast((k, x, weights), dtype)
     flags = read_flag(tune, "tune"), read_flag(progress, "progress")
     result, resolved = _estimate(k, x, weights, read_key(key), support, rank, nodes, *flags)

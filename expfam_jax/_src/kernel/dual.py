@@ -131,11 +131,11 @@ class Dual:
         @jax.jit  # Traced once, however many solutions are asked for.
         def inverse(target: Array) -> Array:
             gap, pull, beta = self._split(target)
-            change = -gain.times((self._prior(pull) + gap)[:, :, None])[:, :, 0]
+            alpha = gain.damp(pull, gap, self._prior)
             if self.flat.size:
-                beta = schur.solve((beta + self.columns.T @ change).ravel()).reshape(beta.shape)
-                change -= reduced @ beta.ravel()
-            return _join(pull + change, gap + self._prior(pull + change), beta)
+                beta = schur.solve((beta + self.columns.T @ (alpha - pull)).ravel()).reshape(beta.shape)
+                alpha -= reduced @ beta.ravel()
+            return _join(alpha, gap + self._prior(alpha), beta)
 
         own, variance = jnp.diagonal(bends, axis1=1, axis2=2), jnp.mean(jnp.diag(self.gram)) + epsilon(eta)
         diagonal = _join(jnp.full_like(own, variance), own + 1 / variance, self.columns.T**2 @ own)

@@ -12,6 +12,7 @@ from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import epsilon, full_precision
 from expfam_jax._src.base.batching import choose
 from expfam_jax._src.core.family import Family
+from expfam_jax._src.glm.goodness import log_likelihood
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.screening import effective_weights
 from expfam_jax._src.glm.start import pooled_fit, pooled_predictor
@@ -29,12 +30,19 @@ from expfam_jax._src.solve.status import Status, as_status, is_converged
 # Besides the user's parameters, tuning starts from these multiples of the data's lengths and variances.
 _STARTS = ((1.0, 1.0), (0.3, 1.0), (0.1, 1.0), (0.5, 30.0))
 _NOISE_SHARE = 0.1
+_NEGLIGIBLE = 0.01
 
 
 @functools.partial(jax.jit, static_argnames="model")
 @full_precision
 def estimate(
-    model: KernelModel, family: Family, data: Data, given: Parameters, balance: Array | None, key: Array
+    model: KernelModel,
+    family: Family,
+    data: Data,
+    given: Parameters,
+    balance: Array | None,
+    key: Array,
+    origin: Array,
 ) -> KernelFit:
     """Fit one model."""
     checks = [kernel._is_valid() for kernel in given.kernels if kernel is not None]
@@ -59,12 +67,15 @@ def estimate(
         parameters, status, steps = _tune(model, task, parameters)
         outer = jnp.maximum(outer, status)
 
-    solution, posterior, centre, evidence = approximate(model, task, parameters)
+    solution, posterior, centre, evidence, eta = approximate(model, task, parameters)
+    if model.estimate:
+        outer = jnp.maximum(outer, _limit_status(*lax.stop_gradient((task, parameters, eta)), model))
     if model.progress:
         progress.finish("steps", solution.steps)
     status = jnp.where(is_converged(solution.status), outer, solution.status)
     valid = status != Status.INVALID_DATA.value
-    evidence, centre = (jnp.where(valid, value, jnp.nan) for value in (evidence, centre))
+    centred = valid & ~(model.natural & (status == Status.NO_MLE.value))
+    evidence, centre = jnp.where(valid, evidence, jnp.nan), jnp.where(centred, centre, jnp.nan)
     numbers = choose(sound, parameters, given), posterior, centre, evidence
     parameters, posterior, centre, evidence = mark_failure(
         is_converged(status), numbers, (family, data, given)
@@ -83,6 +94,7 @@ def estimate(
         steps=steps + solution.steps,
         _posterior=posterior,
         _centre=centre,
+        _origin=origin,
         _model=dataclasses.replace(model, progress=False),
         _columns=tuple(part.shape[1] for part in data.X),
     )
@@ -106,6 +118,20 @@ def _prepare(
     landmarks = None if model.rank is None else choose_landmarks(X, live, model.rank, key)
     data = data._replace(X=(X,))
     return Task(family, data, flats, usable, valid, landmarks, allowed if masked else None), allowed
+
+
+def _limit_status(task: Task, parameters: Parameters, eta: Array, model: KernelModel) -> Array:
+    """Return BOUNDARY if an estimated hyperparameter could go far on and change next to nothing."""
+
+    def loglik(name: str, factor: Array) -> Array:
+        hyper = parameters.hyper | {name: factor * parameters.hyper[name]}
+        likelihood = set_up(model, task, parameters._replace(hyper=hyper)).likelihood
+        return log_likelihood(likelihood, eta, task.data.y, parameters.dispersion)
+
+    factors = jnp.array([1, 1e-2, 1e2], eta.dtype)
+    values = jnp.stack([lax.map(functools.partial(loglik, name), factors) for name in model.estimate])
+    flat = jnp.any(jnp.abs(values[:, 1:] - values[:, :1]) < _NEGLIGIBLE)
+    return jnp.where(flat, as_status(Status.BOUNDARY), as_status(Status.CONVERGED))
 
 
 def _chosen(model: KernelModel, parameters: Parameters) -> Parameters:

@@ -4,6 +4,7 @@ For one predictor, R = S B⁻¹ S with S = √W and B = I + SKS. The curvature o
 rank one, so there R needs one such B for each class, and one matrix more that ties them together.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -76,6 +77,13 @@ class Gain:
         common = self.tie.solve(jnp.sum(shares * apart, axis=0))
         together = _each(Cholesky.solve, self.factors, shares * common[None])
         return jnp.moveaxis(scales * (apart - together), 0, 1)[:, 1:]
+
+    def damp(self, pull: Array, gap: Array, prior: Callable[[Array], Array]) -> Array:
+        """Return (I + WK)⁻¹·pull − R·gap, for arrays of shape (n, k). `prior` multiplies by K."""
+        if self.tie is not None:
+            return pull - self.times((prior(pull) + gap)[:, :, None])[:, :, 0]
+        # The form above would cancel where the curvature is large, which a softmax's seldom is.
+        return self.times((pull / self.scales.T**2 - gap)[:, :, None])[:, :, 0]
 
     def logdet(self) -> Array:
         """Return log det(I + KW)."""

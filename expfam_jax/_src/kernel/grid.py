@@ -11,8 +11,8 @@ from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.support import Circle, Counts, Finite, Interval, Positive, Reals, Support
 
 _DEGREE = 8
-# Beyond these many scales, a normal and an exponential have under 1e-9 of their mass.
-_NORMAL_REACH, _EXPONENTIAL_REACH = 6.5, 21.0
+# Beyond these many scales, a normal and a hyperbolic secant have about 1e-9 of their mass.
+_NORMAL_REACH, _SECH_REACH = 6.5, 21.0
 
 
 def read_support(support: Any) -> Support:
@@ -54,8 +54,8 @@ def count_nodes(support: Support, nodes: int) -> int:
 class Base:
     """h(x), which is 1 on a bounded support.
 
-    Far from the data f returns to 0, so elsewhere h must decay: it is the exponential or the normal
-    distribution with the data's moments.
+    Far from the data f returns to 0, so elsewhere h must decay: it is normal, or on a half-line
+    sech, whose tails are exponential. Its centre and scale are the data's.
     """
 
     support: Support = static()
@@ -68,27 +68,18 @@ class Base:
     def of(cls, support: Support, x: Array, share: Array) -> "Base":
         """`x` has a row for each point, and `share` sums to 1."""
         (low, high), x = _ends(support), x[:, 0]
-        if math.isinf(low) and math.isinf(high):
-            centre, reach = share @ x, _NORMAL_REACH
-            scale = jnp.sqrt(share @ (x - centre) ** 2)
-        else:
-            centre, reach = jnp.asarray(high if math.isinf(low) else low, x.dtype), _EXPONENTIAL_REACH
-            scale = share @ jnp.abs(x - centre)
-        scale += 0.5 * isinstance(support, Counts)
+        centre, scales = share @ x, _NORMAL_REACH if math.isinf(low) and math.isinf(high) else _SECH_REACH
+        scale = jnp.sqrt(share @ (x - centre) ** 2 + 0.25 * isinstance(support, Counts))
         farthest = jnp.max(jnp.where(share > 0, jnp.abs(x - centre), 0))
-        return cls(
-            support, centre, scale, lax.stop_gradient(jnp.maximum(reach * scale, farthest + 3 * scale))
-        )
+        reach = lax.stop_gradient(jnp.maximum(scales * scale, farthest + 3 * scale))
+        return cls(support, centre, scale, reach)
 
     def log_density(self, points: Array) -> Array:
-        (low, high), gap = _ends(self.support), points[:, 0] - self.centre
+        low, high = _ends(self.support)
         if math.isfinite(high - low):
-            return jnp.zeros_like(gap)
-        return (
-            -((gap / self.scale) ** 2) / 2
-            if math.isinf(low) and math.isinf(high)
-            else -jnp.abs(gap) / self.scale
-        )
+            return jnp.zeros_like(points[:, 0])
+        gap = (points[:, 0] - self.centre) / self.scale
+        return -(gap**2) / 2 if math.isinf(low) and math.isinf(high) else -jnp.logaddexp(gap, -gap)
 
     def rule(self, nodes: int, stretch: float = 1.0) -> tuple[Array, Array]:
         """Return points, and the log of h times each one's weight. An open end is `stretch` times as far."""
@@ -96,14 +87,15 @@ class Base:
         if isinstance(support, Finite):
             return jnp.asarray(sorted(set(support.values)), dtype).reshape(count, -1), jnp.zeros(count, dtype)
         (low, high), centre = _ends(support), lax.stop_gradient(self.centre)
+        reach = stretch * self.reach + (0 if math.isinf(high - low) else math.inf)
+        start, end = jnp.maximum(low, centre - reach), jnp.minimum(high, centre + reach)
+        length = end - start
         if isinstance(support, Counts):
-            first = jnp.floor(centre) - (count - 1 if math.isfinite(high) else count // 2)
-            points = ((math.ceil(low) if math.isfinite(low) else first) + jnp.arange(count, dtype=dtype))[
-                :, None
-            ]
-            return points, self.log_density(points)
-        start = low if math.isfinite(low) else centre - stretch * self.reach
-        length = (high if math.isfinite(high) else centre + stretch * self.reach) - start
+            # If there are too many counts, each node stands in the middle of several.
+            stride = jnp.ceil((jnp.floor(end) - jnp.ceil(start) + 1) / count) if math.isinf(high - low) else 1
+            steps = stride * (jnp.arange(count, dtype=dtype)[:, None] + 0.5) - 0.5
+            points = jnp.floor(end) - steps if math.isfinite(high) else jnp.ceil(start) + steps
+            return points, jnp.log(stride) + self.log_density(points)
         places, weights = np.polynomial.legendre.leggauss(_DEGREE)
         panels = count // _DEGREE
         places = (np.arange(panels)[:, None] + (places[None] + 1) / 2).reshape(-1, 1) / panels

@@ -1,7 +1,7 @@
 """Maximise over missing labels under given class proportions, by the concave-convex procedure.
 
 Labelling and fitting take turns. That finds only a local optimum, so the best of several starts is kept:
-soft labels that are slowly cooled, and known labels that were spread between neighbours.
+soft labels that are slowly cooled, and hard ones that were spread from the known labels or from seeds.
 """
 
 import dataclasses
@@ -25,6 +25,7 @@ _COLDNESS = 1 + np.geomspace(0.02, 8, 60)
 _MOST_HARD_ROUNDS = 50
 _SWEEPS = 30
 _RESTARTS = 4
+_SEEDINGS = 6
 _ANCHORS = 1000
 _NEIGHBOURS = 6
 _HOPS = 1000
@@ -85,13 +86,14 @@ def impute(
     reached = jnp.where(allowed, _propagate(kernel, X, allowed, live, key), -jnp.inf)
     reached += _hard_prices(reached, 0 * balance, weights, quotas)[None]
     nearest = jax.nn.one_hot(jnp.argmax(reached, axis=1), classes, dtype=X.dtype)
-    propagated = none._replace(rounds=jnp.int32(len(coldness)), shares=nearest)
 
     def restart(carried: tuple[Array, _State]) -> tuple[Array, _State]:
         count, best = carried
         seeded = _clusters(kernel, X, weights, balance, jax.random.fold_in(key, count))
-        first = none._replace(shares=jnp.where(unguided, seeded, spread))
-        end = lax.while_loop(unfinished, turn, choose(~unguided & (count == 0), propagated, first))
+        # The first start skips the soft rounds, which can wash out a good labelling.
+        shares = jnp.where(unguided, seeded, jnp.where(count == 0, nearest, spread))
+        first = none._replace(rounds=jnp.int32(len(coldness)) * (count == 0), shares=shares)
+        end = lax.while_loop(unfinished, turn, first)
         return count + 1, choose((count == 0) | (end.value < best.value), end, best)
 
     restarts = jnp.where(unguided, _RESTARTS, 2)
@@ -121,9 +123,15 @@ def _propagate(kernel: Kernel, X: Array, allowed: Array, live: Array, key: Array
 
 def _clusters(kernel: Kernel, X: Array, weights: Array, balance: Array, key: Array) -> Array:
     """Label each row by the nearest of some scattered rows. Larger groups get the larger classes."""
-    seeds = X[choose_landmarks(X, weights > 0, len(balance), key)]
+
+    def scatter(key: Array) -> tuple[Array, Array]:
+        seeds = X[choose_landmarks(X, weights > 0, len(balance), key)]
+        return seeds, jax.vmap(lambda seed: jnp.sum((X - seed[None]) ** 2, axis=1), out_axes=1)(seeds)
+
+    seeds, gaps = lax.map(scatter, jax.random.split(key, _SEEDINGS))
+    tightest = jnp.argmin(jnp.min(gaps, axis=2) @ weights)
+    seeds, gaps = seeds[tightest], gaps[tightest]
     # Far from every seed the kernel vanishes, and plain distance decides.
-    gaps = jax.vmap(lambda seed: jnp.sum((X - seed[None]) ** 2, axis=1), out_axes=1)(seeds)
     likeness = 2 * kernel._gram(X, seeds) - kernel._diagonal(seeds)[None]
     tied = likeness >= jnp.max(likeness, axis=1, keepdims=True)
     groups = jax.nn.one_hot(jnp.argmin(jnp.where(tied, gaps, jnp.inf), axis=1), len(balance), dtype=X.dtype)

@@ -16,7 +16,7 @@ from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.options import read_flag, read_positive
 from expfam_jax._src.kernel.distances import read_points
 from expfam_jax._src.kernel.features import check_fit, read_rank
-from expfam_jax._src.kernel.kernels import read_kernel
+from expfam_jax._src.kernel.kernels import is_stationary, read_kernel
 from expfam_jax._src.kernel.model import (
     KernelModel,
     Parameters,
@@ -26,6 +26,7 @@ from expfam_jax._src.kernel.model import (
     is_softmax,
     parts_of,
 )
+from expfam_jax._src.kernel.origin import choose_origin, from_origin
 from expfam_jax._src.regression.links import read_link
 from expfam_jax._src.regression.response import Response
 
@@ -39,6 +40,8 @@ class Inputs(NamedTuple):
     parameters: Parameters
     balance: Any
     key: Any
+    origin: Any
+    """What was subtracted from X."""
 
 
 def read(
@@ -105,9 +108,10 @@ def read(
     hyper = {name: family._form.hyper[name] for name in estimate}
     parameters = Parameters(kernels, _read_dispersion(response, dispersion, dtype), hyper)
     balance = cast(_read_balance(model, response, balance), dtype)
-    data = cast(Data((X, covariates), y, **rows), dtype)
+    origin = choose_origin(X, rows["weights"], dtype, all(map(is_stationary, filter(None, kernels))))
+    data = cast(Data((from_origin(X, origin), covariates), y, **rows), dtype)
     check_fit(_numbers_held(model, response, kernels, data), dtype, len(y), model.rank)
-    return Inputs(model, family, data, parameters, balance, read_key(key))
+    return Inputs(model, family, data, parameters, balance, read_key(key), origin)
 
 
 def read_key(key: Any) -> Any:

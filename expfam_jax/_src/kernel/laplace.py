@@ -57,6 +57,7 @@ class Laplace(NamedTuple):
     posterior: DualPosterior | PrimalPosterior
     centre: Array
     log_evidence: Array
+    predictor: Array
 
 
 def likelihood_of(model: KernelModel, task: Task, hyper: dict[str, Array]) -> tuple[Likelihood, Array]:
@@ -143,4 +144,4 @@ def approximate(model: KernelModel, task: Task, parameters: Parameters, warm: Ar
     ) | ~jnp.isfinite(evidence)
     status = jnp.where(converged & lost, Status.STALLED.value, solution.status)
     evidence = jnp.where(is_converged(status), evidence, jnp.nan)
-    return Laplace(solution._replace(status=status), posterior, centre, evidence)
+    return Laplace(solution._replace(status=status), posterior, centre, evidence, eta)

@@ -9,7 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import cast, check_row_order, concrete, float_type, full_precision
+from expfam_jax._src.base.arrays import (
+    as_numbers,
+    cast,
+    check_row_order,
+    concrete,
+    float_type,
+    full_precision,
+)
 from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.core.observations import read_observations
@@ -22,6 +29,7 @@ from expfam_jax._src.kernel.cholesky import semidefinite_root
 from expfam_jax._src.kernel.covariance import across
 from expfam_jax._src.kernel.distances import read_points
 from expfam_jax._src.kernel.features import BLOCK_ENTRIES
+from expfam_jax._src.kernel.origin import from_origin
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.solve.status import warn
@@ -51,9 +59,8 @@ def read_new(fit: "KernelFit", given: Data, needs: Collection[str] = ()) -> Data
         DESIGNS, given.X, designs, fit._columns, fit._names, strict=True
     ):
         if design.shape != (len(X), count):
-            raise ValueError(
-                f"{name} has shape {np.shape(value)}, but must be ({len(X)}, {count}): the fit's columns."
-            )
+            wanted = f"({'n' if name == 'X' else len(X)}, {count})"
+            raise ValueError(f"{name} has shape {np.shape(value)}, but must be {wanted}: the fit's columns.")
         if None not in (names := column_names(value), known) and names != known:
             raise ValueError(
                 f"{name} has the columns {names}, but the fit had {known}. Select those, in that order."
@@ -62,7 +69,9 @@ def read_new(fit: "KernelFit", given: Data, needs: Collection[str] = ()) -> Data
     if y is not None and len(y := read_observations(response.form, y, "y")) != len(X):
         raise ValueError(f"y has shape {y.shape}, but must have one entry for each of X's {len(X)} rows.")
     rows = read_row_arguments(fit.family, response, given, len(X), None)
-    data = Data(designs, y, **{name: value for name, (value, _) in rows.items()})
+    data = Data(
+        (from_origin(X, fit._origin), designs[1]), y, **{name: value for name, (value, _) in rows.items()}
+    )
     return cast(data, float_type(fit.dispersion))
 
 
@@ -211,3 +220,15 @@ def integrate(
             RuntimeWarning,
         )
     return values
+
+
+def log_share(probabilities: Array, mask: Any) -> Array:
+    """Return the log of each row's total probability over the labels that the mask allows."""
+    mask = as_numbers(mask, "y")
+    known = concrete(mask)
+    if mask.shape != probabilities.shape or (known is not None and not np.isin(known, (0, 1)).all()):
+        raise ValueError(
+            f"y has shape {mask.shape}, but must be ({len(probabilities)},), "
+            f"or a mask of 0 and 1 with shape {probabilities.shape}."
+        )
+    return jnp.log(jnp.sum(probabilities * cast(mask, probabilities.dtype), axis=1))

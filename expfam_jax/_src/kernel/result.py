@@ -17,7 +17,7 @@ from expfam_jax._src.glm.options import read_flag
 from expfam_jax._src.glm.wald import read_level
 from expfam_jax._src.kernel import integrals, prediction
 from expfam_jax._src.kernel.dual import DualPosterior
-from expfam_jax._src.kernel.model import KernelModel
+from expfam_jax._src.kernel.model import KernelModel, has_labels
 from expfam_jax._src.kernel.primal import PrimalPosterior
 from expfam_jax._src.solve.status import Status, is_converged, tally
 
@@ -47,6 +47,7 @@ class KernelFit:
     steps: Array
     _posterior: DualPosterior | PrimalPosterior
     _centre: Array
+    _origin: Array
     _model: KernelModel = static()
     _columns: tuple[int, ...] = static()
     _names: tuple = static(default=(None, None))
@@ -101,7 +102,12 @@ class KernelFit:
         trials: Any = None,
         weights: Any = None,
     ) -> Array:
-        """Return log p(y) for each row, integrated over the latent function. Weights divide a dispersion."""
+        """Return log p(y) for each row, integrated over the latent function. Weights divide a dispersion.
+
+        For K classes, y may be an (n, K) mask of labels, whose probabilities are added.
+        """
+        if has_labels(self._model.response(self.family)) and np.ndim(y) == 2:
+            return prediction.log_share(self.predict(X, offset, covariates=covariates), y)
         given = Data((X, covariates), y, weights, None, offset, trials)
         return prediction.integrate(integrals.log_predictive, self, given, ["offset", "trials"])
 
