@@ -41,6 +41,8 @@ class Coupled:
     rows: int = static()
     """A bound on the rank of the loss's Hessian."""
     convex: bool = static(default=True)
+    least: float | None = static(default=None)
+    """A lower bound on the loss."""
 
     def slopes(self, coef: Array) -> tuple[Array, Array]:
         (value, gradient), pull = self.loss.slopes(coef), self.penalty.times(coef)
@@ -67,7 +69,9 @@ class Coupled:
         return Problem(expand, noise, resistance, hills=hills, rows=self.rows, l1=self.penalty.l1)
 
     def first_order(self, _: Array) -> Slopes:
-        return Slopes(self.slopes, lambda coef, _: self.slopes(coef)[1], 1, self.diagonal, self.penalty.l1)
+        return Slopes(
+            self.slopes, lambda coef, _: self.slopes(coef)[1], 1, self.diagonal, self.penalty.l1, self.least
+        )
 
     def steer(self, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]) -> Solution:
         return run(problem, start)

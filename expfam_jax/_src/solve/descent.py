@@ -33,6 +33,8 @@ class Slopes(NamedTuple):
     diagonal: Array
     """The Hessian's diagonal at the start."""
     l1: Array | None
+    least: float | None = None
+    """A lower bound on the value, which limits L-BFGS's first step."""
 
 
 class _Place(NamedTuple):
@@ -156,7 +158,11 @@ def _lbfgs(slopes: Slopes, start: Array) -> _Method:
         rows = (pairs.written + 1 + jnp.arange(_PAIRS)) % (_PAIRS + 1)
         vector, found = lax.scan(back, -here.slope, rows, reverse=True)
         shares, inverses, scales = found
-        direction, _ = lax.scan(forth, vector * scales[-1] / slopes.diagonal, (rows, shares, inverses))
+        scale = scales[-1]
+        if slopes.least is not None:
+            most = jnp.abs(here.value - slopes.least) / jnp.sum(here.slope**2 / slopes.diagonal)
+            scale = jnp.where((pairs.written == 0) & (most > 0), jnp.fmin(most, 1), scale)
+        direction, _ = lax.scan(forth, vector * scale / slopes.diagonal, (rows, shares, inverses))
         return stop_at_zero(here.point + fraction * direction, here.point, here.slope, l1), pairs
 
     def learn(pairs: _Pairs, old: _Place, new: _Place, accepted: Array) -> _Pairs:
