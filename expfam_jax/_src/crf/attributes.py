@@ -20,6 +20,7 @@ _WIDTHS = np.array([8, 16, 32])
 # Adding a group's sum to its owner costs about as much as gathering this many rows.
 _GROUP_COST = 6
 _LEAST = 2**10
+_FEW = 32
 _NO_OWNER = 2**30
 
 
@@ -62,6 +63,20 @@ class Groups:
         """Return `target` plus the transpose's product with `source`, in the entries that are `kept`."""
         terms = self._values_for(source) * source.at[self.owner].get(mode="fill", fill_value=0)[None]
         return target.at[self.index].add(terms if kept is None else jnp.where(kept[self.index], terms, 0))
+
+    def add_few(self, target: Array, source: Array, kept: Array) -> Array:
+        """Return `add_transposed`, at a cost that grows only with the rows of `source` that are not 0."""
+        active = jnp.any(source != 0, axis=1).at[self.owner].get(mode="fill", fill_value=False)
+        (chosen,) = jnp.nonzero(active, size=len(active) + _FEW, fill_value=len(active))
+
+        def add(turn: Array, target: Array) -> Array:
+            few = lax.dynamic_slice_in_dim(chosen, turn * _FEW, _FEW)
+            index, values, owner = (
+                a.at[..., few].get(mode="fill", fill_value=0) for a in (self.index, self.values, self.owner)
+            )
+            return Groups(index, values, owner, _FEW).add_transposed(target, source, kept)
+
+        return lax.fori_loop(0, -(-jnp.sum(active) // _FEW), add, target)
 
     def transposed_totals(self, power: int, columns: int) -> Array:
         """Return Σ|entry|^power for each column."""
@@ -110,7 +125,7 @@ class Attributes:
         return table, self.rare.add_transposed(self.zeros()[1], slopes.ravel())
 
     def add(self, weights: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
-        table = self.common.add_transposed(weights[0], slopes, self.weighted)
+        table = self.common.add_few(weights[0], slopes, self.weighted)
         return table, self.rare.add_transposed(weights[1], slopes.ravel())
 
     def totals(self, power: int) -> tuple[Array, Array]:
