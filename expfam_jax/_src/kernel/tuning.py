@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from expfam_jax._src.base.arrays import epsilon, full_precision
-from expfam_jax._src.base.batching import choose
+from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.core.form import expand
 from expfam_jax._src.solve.implicit import implicit, shield
 from expfam_jax._src.solve.newton import Expansion, newton_with_memory
@@ -66,10 +66,15 @@ def tune(loss: Loss, inputs: Any, starts: Any, mode: Array, rows: int, valid: Ar
         return loss(inputs, unravel(signs * jnp.exp(point)), mode)
 
     def visit(point: Array, last: _Memory) -> tuple[Expansion, _Memory]:
-        (value, mode), gradient = jax.value_and_grad(of_logs, 2, has_aux=True)(fixed, signs, point, last.mode)
+        (value, mode), gradient = only_if(
+            jnp.any(point != last.point) | (last.value == jnp.inf),
+            lambda: jax.value_and_grad(of_logs, 2, has_aux=True)(fixed, signs, point, last.mode),
+            ((last.value, last.mode), last.gradient),
+        )
         gradient = jnp.where(signs == 0, 0, gradient)
-        # The first guess at the Hessian grows with the data, and moves no logarithm by more than 1.
-        guess = jnp.diag(jnp.maximum(jnp.abs(gradient), rows**0.5))
+        # The first guess at the Hessian grows with the data, and moves the steepest logarithm by at most 1.
+        steepness = jnp.sqrt(jnp.abs(gradient)) * jnp.sqrt(jnp.max(jnp.abs(gradient)))
+        guess = jnp.diag(jnp.maximum(steepness, rows**0.5))
         last = last._replace(estimate=jnp.where(last.value == jnp.inf, guess, last.estimate))
         here = _learn(last, point, value, gradient, mode)
         # An estimate never settles as a true Hessian does, so the loop is told when there is no more to gain.
@@ -83,7 +88,7 @@ def tune(loss: Loss, inputs: Any, starts: Any, mode: Array, rows: int, valid: Ar
 
     def run(state: tuple[_Memory, Array, Array], plan: tuple[Array, Array, Array]) -> tuple[tuple, None]:
         (best, status, steps), (point, limit, resume) = state, plan
-        memory = blank._replace(point=jnp.where(resume, best.point, point), mode=best.mode)
+        memory = choose(resume, best, blank._replace(point=point, mode=best.mode))
         solution, end = newton_with_memory(
             problem, memory.point, memory, max_steps=limit, tol=tol, valid=valid
         )
