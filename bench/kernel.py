@@ -29,6 +29,7 @@ def compare(name, ours, theirs):
     start = time.perf_counter()
     evidence = theirs().log_marginal_likelihood_value_
     seconds = time.perf_counter() - start
+    assert abs(fit.log_evidence - evidence) < 1e-3
     print(
         f"{name:24} ours {first:6.1f} s, then {later:6.1f} s; scikit-learn {seconds:6.1f} s; "
         f"log evidence {fit.log_evidence:.4f} and {evidence:.4f}",
