@@ -20,6 +20,5 @@ def criterion(loss: Loss, corpus: Corpus, options: Options, unit: Array | float 
     diagonal = 0.1 / unit * squares * (jnp.sqrt(squares) / jnp.where(sizes > 0, sizes, 1)) + options.l2
     magnitude = sizes / corpus.allowed.shape[-1]
     rank = min(corpus.allowed.size, 2**30)
-    return Coupled(
-        loss, penalty, jnp.where(diagonal > 0, diagonal, 1), magnitude, rank, not corpus.partial, 0.0
-    )
+    diagonal = jnp.where(diagonal > 0, diagonal, 1)
+    return Coupled(loss, penalty, diagonal, magnitude, rank, convex=not corpus.partial, least=0.0)

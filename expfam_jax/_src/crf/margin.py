@@ -120,7 +120,8 @@ def train(
         leeway = jnp.maximum(goal, shortfall) / 2
         excess, aim = _excess(smooth, coef, options.l2, unit, leeway / 2)
         finished = excess <= leeway
-        history, total = choose(finished, (state.history + beta * coef, state.total + beta), state[1:3])
+        history = jnp.where(finished, state.history + beta * coef, state.history)
+        total = jnp.where(finished, state.total + beta, state.total)
 
         stuck = (rounds >= _ROUNDS) | ~jnp.isfinite(objective + shortfall) | (~finished & (found.steps == 0))
         status = jnp.where(stuck, as_status(Status.STALLED), _RUNNING)

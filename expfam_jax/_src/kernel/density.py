@@ -29,7 +29,7 @@ from expfam_jax._src.kernel.grid import Base, as_points, count_nodes, read_suppo
 from expfam_jax._src.kernel.inputs import read_key
 from expfam_jax._src.kernel.kernels import Kernel, read_kernel
 from expfam_jax._src.kernel.laplace import MAX_STEPS
-from expfam_jax._src.kernel.origin import choose_origin
+from expfam_jax._src.kernel.origin import warn_of_rounding
 from expfam_jax._src.regression.coupled import Coupled
 from expfam_jax._src.regression.minimize import Limits, minimize
 from expfam_jax._src.regression.penalty import Penalty, Ridge
@@ -226,7 +226,7 @@ def fit_density(
     work = f"A density of {len(x):,} points on {count:,} nodes at rank {rank:,}"
     numbers = 4 * rank * (len(x) + 3 * count + 2 * rank) + 2000 * count
     check_memory(numbers, dtype, work, "Pass a smaller rank, fewer nodes or a smaller support.")
-    choose_origin(x.reshape(len(x), -1), weights, dtype, False, "x")
+    warn_of_rounding(x.reshape(len(x), -1), "x", weights, dtype)
     k, x, weights = cast((k, x, weights), dtype)
     flags = read_flag(tune, "tune"), read_flag(progress, "progress")
     result, resolved = _estimate(k, x, weights, read_key(key), support, rank, nodes, *flags)

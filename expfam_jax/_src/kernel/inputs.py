@@ -26,7 +26,7 @@ from expfam_jax._src.kernel.model import (
     is_softmax,
     parts_of,
 )
-from expfam_jax._src.kernel.origin import choose_origin, from_origin
+from expfam_jax._src.kernel.origin import choose_origin, from_origin, warn_of_rounding
 from expfam_jax._src.regression.links import read_link
 from expfam_jax._src.regression.response import Response
 
@@ -108,8 +108,11 @@ def read(
     hyper = {name: family._form.hyper[name] for name in estimate}
     parameters = Parameters(kernels, _read_dispersion(response, dispersion, dtype), hyper)
     balance = cast(_read_balance(model, response, balance), dtype)
-    origin = choose_origin(X, rows["weights"], dtype, all(map(is_stationary, filter(None, kernels))))
-    data = cast(Data((from_origin(X, origin), covariates), y, **rows), dtype)
+    movable = all(map(is_stationary, filter(None, kernels)))
+    origin = choose_origin(X, rows["weights"], dtype) if movable else np.zeros(X.shape[1], dtype)
+    X = from_origin(X, origin)
+    warn_of_rounding(X, "X", rows["weights"], dtype)
+    data = cast(Data((X, covariates), y, **rows), dtype)
     check_fit(_numbers_held(model, response, kernels, data), dtype, len(y), model.rank)
     return Inputs(model, family, data, parameters, balance, read_key(key), origin)
 

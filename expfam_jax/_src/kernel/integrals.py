@@ -65,13 +65,9 @@ class Row(NamedTuple):
         if response.link is None and not response.geometry.bounded:
             return ~jnp.any(jnp.isnan(eta))
         curvature = expand_loss(response, eta, 0 * eta + 0.5, observed=False).hessian
-        theta = response.through_link(eta)
+        cumulant = response.cumulant(response.through_link(eta))
         # A is infinite at the edge of a bounded domain. Under a link that is only overflow.
-        inside = (
-            response.cumulant(theta) < jnp.inf
-            if response.link is None
-            else ~jnp.isnan(response.cumulant(theta))
-        )
+        inside = cumulant < jnp.inf if response.link is None else ~jnp.isnan(cumulant)
         # Where A stays finite outside its domain, it is at least not convex there.
         return inside & ~jnp.any(factorise(curvature)[1] < 0) if response.geometry.folded else inside
 

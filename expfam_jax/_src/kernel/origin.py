@@ -11,27 +11,34 @@ _MOST_ROUNDING = 1e-3
 """As a share of a column's range."""
 
 
-def choose_origin(X: Any, weights: Any, dtype: np.dtype, movable: bool, name: str = "X") -> np.ndarray:
-    """Return what to subtract from X, which is 0 unless it is `movable`. Warn if rounding still matters."""
-    origin = np.zeros(X.shape[1], dtype)
+def _rows_at_risk(X: Any, weights: Any, dtype: np.dtype) -> np.ndarray:
+    """Return the rows that count, in double precision, or none if a cast to `dtype` cannot harm X."""
     if not isinstance(X, np.ndarray) or np.can_cast(X.dtype, dtype):
-        return origin
+        return np.zeros((0, X.shape[1]))
     live = np.all(np.isfinite(cast(X, dtype)), axis=1)
     if weights is not None and (known := concrete(weights)) is not None:
         live &= known > 0
-    if not live.any():
-        return origin
-    X = X[live].astype(float)
-    if movable:
-        origin = np.clip(0, X.min(axis=0), X.max(axis=0)).astype(dtype)
-    errors, ranges = np.abs(X - origin - (X - origin).astype(dtype)).max(axis=0), np.ptp(X, axis=0)
+    return X[live].astype(float)
+
+
+def choose_origin(X: Any, weights: Any, dtype: np.dtype) -> np.ndarray:
+    """Return what to subtract from X: the point of each column's range that is nearest 0."""
+    if not len(X := _rows_at_risk(X, weights, dtype)):
+        return np.zeros(X.shape[1], dtype)
+    return np.clip(0, X.min(axis=0), X.max(axis=0)).astype(dtype)
+
+
+def warn_of_rounding(X: Any, name: str, weights: Any, dtype: np.dtype) -> None:
+    """Warn if a cast to `dtype` would blur a column of X."""
+    if not len(X := _rows_at_risk(X, weights, dtype)):
+        return
+    errors, ranges = np.abs(X - X.astype(dtype)).max(axis=0), np.ptp(X, axis=0)
     for column in np.flatnonzero((errors > _MOST_ROUNDING * ranges) & (ranges > 0))[:1]:
         warn(
             f"{dtype} rounds column {column} of {name} by up to {errors[column]:.2g}, and its range is only "
             f"{ranges[column]:.2g}. Centre it, or use float64: jax.config.update('jax_enable_x64', True).",
             RuntimeWarning,
         )
-    return origin
 
 
 def from_origin(X: Any, origin: Any) -> Any:

@@ -89,7 +89,7 @@ class Shared(Dense):
 
     @classmethod
     def of(cls, design: Dense) -> "Shared":
-        first, second = np.triu_indices(design.matrix.shape[1])
+        (first, second), _ = _triangle(design.matrix.shape[1])
         return cls(design.matrix, design.width, design.matrix[:, first] * design.matrix[:, second])
 
     def gram(self, curvature: Array) -> Array:
