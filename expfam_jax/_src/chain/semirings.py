@@ -8,19 +8,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
-
-def peak(scores: Array, axis: int | tuple[int, ...]) -> Array:
-    """Return a constant to subtract: the largest score, or 0 if that is not finite."""
-    largest = jnp.max(lax.stop_gradient(scores), axis=axis, keepdims=True)
-    return jnp.where(jnp.isfinite(largest), largest, 0)
-
-
-def log_total(scores: Array, axis: int) -> Array:
-    """Return log Σ exp. Where every score is −inf it is −inf, and all its derivatives are 0."""
-    shift = peak(scores, axis)
-    total = jnp.sum(jnp.exp(scores - shift), axis=axis)
-    empty = total == 0
-    return jnp.where(empty, -jnp.inf, jnp.log(jnp.where(empty, 1, total))) + jnp.squeeze(shift, axis)
+from expfam_jax._src.special.totals import log_total, peak
 
 
 class Log:

@@ -9,7 +9,8 @@ from jax import Array, lax
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import in_any_lane
 from expfam_jax._src.chain.recursion import Chains, forward
-from expfam_jax._src.chain.semirings import Entropy, Log, Rescaled, log_total, peak
+from expfam_jax._src.chain.semirings import Entropy, Log, Rescaled
+from expfam_jax._src.special.totals import log_total, peak, shares
 
 
 @jax.jit
@@ -40,22 +41,16 @@ def _rescaled(chains: Chains) -> tuple[Array, Array]:
 
 
 def marginals(chains: Chains) -> Array:
-    """Return ∇A in the unary scores."""
+    """Return ∇A in the unary scores, less the rounding that drifts along a long chain."""
     slope = jax.grad(lambda unary: jnp.sum(log_partition(chains.with_unary(unary))))
-    return _normalise(slope(chains.unary), (-1,))
+    return shares(slope(chains.unary), -1)
 
 
 def pair_marginals(chains: Chains) -> Array:
     """Return ∇A in the scores of arriving at each position."""
     slope = jax.grad(lambda scores: jnp.sum(log_partition(dataclasses.replace(chains, transition=scores))))
     each = jnp.broadcast_to(chains.transition, chains.unary.shape + chains.unary.shape[-1:])
-    return _normalise(slope(each), (-2, -1))
-
-
-def _normalise(shares: Array, axes: tuple[int, ...]) -> Array:
-    """Undo the rounding that drifts along a long chain. With no path to share among, give NaN."""
-    total = jnp.sum(shares, axis=axes, keepdims=True)
-    return jnp.where(total > 0, shares / jnp.where(total > 0, total, 1), jnp.nan)
+    return shares(slope(each), (-2, -1))
 
 
 def entropy(chains: Chains) -> Array:

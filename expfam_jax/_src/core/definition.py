@@ -22,6 +22,9 @@ Natural = Any
 Function = Callable[..., Any]
 _Result = TypeVar("_Result")
 
+# The derivative of each slice is as long as the whole, so many parts are cut in one operation.
+_MOST_SLICES = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Hooks:
@@ -37,6 +40,8 @@ class Hooks:
     entropy: Function | None = None
     cdf: Function | None = None
     quantile: Function | None = None
+    indicators: Function | None = None
+    dimension: Function | None = None
     conjugate: Any = None
     default_link: Hashable = "natural"
 
@@ -130,7 +135,10 @@ class Layout:
     def unravel(self, flat: Any) -> Natural:
         """Restore the structure of the last axis of `flat`."""
         ends = np.cumsum(self.sizes)
-        parts = [flat[..., end - size : end] for end, size in zip(ends, self.sizes, strict=True)]
+        if isinstance(flat, jax.Array) and len(ends) > _MOST_SLICES:
+            parts = jnp.split(flat, ends[:-1], axis=-1)
+        else:
+            parts = [flat[..., end - size : end] for end, size in zip(ends, self.sizes, strict=True)]
         shaped = [
             part.reshape(flat.shape[:-1] + shape) for part, shape in zip(parts, self.shapes, strict=True)
         ]

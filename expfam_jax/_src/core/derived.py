@@ -15,6 +15,7 @@ from expfam_jax._src.core.definition import Natural
 from expfam_jax._src.core.divergence import divergence
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
+from expfam_jax._src.core.indicators import is_matrix_free
 from expfam_jax._src.core.matching import Target, match
 from expfam_jax._src.core.observations import kept_log_density, obeys_constraints
 from expfam_jax._src.solve.implicit import mark_failure
@@ -101,9 +102,9 @@ def natural(form: Form, mean: Array) -> tuple[Natural, Array]:
     """Return the θ with these moments, and a status. A closed form may give an infinite θ on the edge."""
     valid = jnp.all(jnp.isfinite(mean))
     closed = form.definition.hooks.natural is not None
-    if not closed and geometry(form.definition).null.size:
+    if not (closed or is_matrix_free(form)) and geometry(form.definition).null.size:
         valid &= obeys_constraints(*jax.lax.stop_gradient((form, mean)))
-    theta, status, _ = match(Target(form, mean), valid)
+    theta, status, *_ = match(Target(form, mean), valid)
     found = is_converged(status) | (closed & valid & ~jnp.any(jnp.isnan(theta)) & form.in_domain(theta))
     theta = mark_failure(is_converged(status), jnp.where(found, theta, jnp.nan), (form, mean))
     return form.layout.unravel(theta), found

@@ -61,6 +61,8 @@ class Family:
             - `to_params(theta)` → a dict of the usual parameters, and `from_params(**params)` → θ;
             - `sample(key, theta)` → one draw, `log_prob(theta, x)`, `natural(moments)`, `entropy(theta)`,
               `cdf(theta, x)` and `quantile(theta, q)`, which replace the derived versions;
+            - `indicators(x)` → where the 1s are in a flattened T(x) that is otherwise 0, and `dimension()` →
+              the number of free parameters, with which a long θ needs neither T(x) nor the Fisher matrix;
             - `conjugate`, a conjugate prior in closed form;
             - `translate(theta, by)` → the θ of x + by, which lets fits centre the data;
             - `dispersed(eta, dispersion)` → θ, for a family whose GLMs have a dispersion;

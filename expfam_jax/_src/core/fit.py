@@ -16,7 +16,8 @@ from expfam_jax._src.core import hyperparameters
 from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.definition import Natural
 from expfam_jax._src.core.form import Form, expand
-from expfam_jax._src.core.geometry import geometry
+from expfam_jax._src.core.geometry import dimension, geometry
+from expfam_jax._src.core.indicators import is_matrix_free
 from expfam_jax._src.core.matching import Target, match
 from expfam_jax._src.core.prior import NormalPrior, flatten_prior, read_prior
 from expfam_jax._src.core.summary import (
@@ -97,7 +98,7 @@ class Fit(Estimate):
 
     def _parameter_count(self) -> int:
         form = self._target.form
-        return geometry(form.definition).rank + hyperparameters.count(form, self.hyper_se)
+        return dimension(form) + hyperparameters.count(form, self.hyper_se)
 
     def _is_penalised(self) -> bool:
         return self._target.prior is not None
@@ -187,8 +188,8 @@ def _explain(result: Fit, status: Status, dtype: np.dtype) -> str:
         advice = (
             "The fit ran out of steps. Rescale the data, or give the family an init= nearer to the answer."
         )
-    shape = geometry(result._target.form.definition)
-    if shape.bounded and shape.rank > 1:
+    form = result._target.form
+    if not is_matrix_free(form) and (shape := geometry(form.definition)).bounded and shape.rank > 1:
         advice += (
             " The likelihood may also be highest at an edge of the domain, as when the data are more spread "
             "out than the family can be: then fit the simpler family that lies on that edge."
@@ -216,7 +217,7 @@ def _fit(
     if names and not isinstance(x, Summary):
         found = hyperparameters.estimate_jointly(names, target, x, weights, valid, constant=low == high)
     else:
-        found = hyperparameters.Estimates({}, *match(target, valid, constant=low == high))
+        found = hyperparameters.Estimates({}, *match(target, valid, constant=low == high)[:3])
 
     converged, centred = is_converged(found.status), found.theta
     form, mean, count = shield(converged, (Form(form.hyper | found.hyper, form.definition), mean, count))

@@ -43,6 +43,11 @@ class Form:
         """Return T(x)."""
         return self.layout.ravel(self.call(self.definition.T, x)).astype(x.dtype)
 
+    def indicators(self, x: Array) -> Array:
+        """Return the places of the 1s in T(x), for a family with that hook."""
+        hook: Any = self.definition.hooks.indicators
+        return jnp.ravel(self.call(hook, x)).astype(jnp.int32)
+
     def log_base(self, x: Array) -> Array:
         """Return log h(x)."""
         h, log_h = self.definition.h, self.definition.log_h

@@ -115,6 +115,12 @@ def geometry(definition: Definition) -> Geometry:
     )
 
 
+def dimension(form: Form) -> int:
+    """Return the number of free parameters."""
+    hook = form.definition.hooks.dimension
+    return geometry(form.definition).rank if hook is None else hook()
+
+
 def _independent_rows(matrix: np.ndarray, order: np.ndarray) -> list[int]:
     """Return the first rows, in this order, that span the row space of a matrix of full column rank."""
     rest, chosen = np.linalg.qr(matrix)[0], []

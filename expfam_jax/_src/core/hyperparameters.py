@@ -113,7 +113,7 @@ class _Sample:
             and target.prior is None
             and shape.rank == len(tally.mean)
         ):
-            point, status, _ = match(target, tally.valid)
+            point, status, *_ = match(target, tally.valid)
         else:
             spare = (0, target.size() - shape.rank)
             usable = jnp.isfinite(form.cumulant(target.theta(nearby))) & jnp.all(jnp.isfinite(nearby))

@@ -12,6 +12,7 @@ from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.form import Form, expand
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.horizon import resistance
+from expfam_jax._src.core.indicators import is_matrix_free, match_indicators
 from expfam_jax._src.solve.detours import newton_with_detours
 from expfam_jax._src.solve.implicit import implicit, shield
 from expfam_jax._src.solve.newton import Expansion, newton
@@ -34,6 +35,8 @@ class Match(NamedTuple):
     theta: Array
     status: Array
     steps: Array
+    decrement: Array
+    """The last λ², for one observation. It fades on the way to an edge at which the likelihood is bounded."""
 
 
 class Target(NamedTuple):
@@ -103,12 +106,14 @@ def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
     hook = target.form.definition.hooks.natural
     if hook is not None and target.prior is None:
         return _closed_form(hook, target, valid, constant)
+    if is_matrix_free(target.form):
+        return Match(*match_indicators(target, valid))
 
     search = _search if target.form.block is None else vmapped_in_blocks(_search, target.form.block)
-    point, status, steps = search(lax.stop_gradient(target), valid, constant)
+    point, status, steps, decrement = search(lax.stop_gradient(target), valid, constant)
     converged = is_converged(status)
     live = shield(converged, target)
-    return Match(live.theta(implicit(live.expand, point, converged)), status, steps)
+    return Match(live.theta(implicit(live.expand, point, converged)), status, steps, decrement)
 
 
 def _pooled(
@@ -131,8 +136,8 @@ def _pooled(
     return Target(target.form, mean), valid, None if constant is None else constant & agrees
 
 
-def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array, Array, Array]:
-    """Run Newton's method, and return the point, the status and the number of steps."""
+def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array, ...]:
+    """Run Newton's method, and return the point, the status, the number of steps and the decrement."""
     shape, dtype = geometry(target.form.definition), target.mean.dtype
     cumulant, mean = shape.cumulant(target.form), shape.restrict(target.mean)
     origin = shape.start(target.form, dtype)
@@ -156,14 +161,14 @@ def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array
         )
     problem = Problem(target.expand, noise, resist, fence=fence)
     solve = newton_with_detours if shape.bounded and 1 < shape.rank <= _MOST_DETOURS else newton
-    point, status, steps, last, _ = solve(
+    point, status, steps, last, decrement = solve(
         problem, jnp.pad(origin, spare), max_steps=_MAX_STEPS, tol=epsilon(mean) ** 0.75, valid=valid
     )
 
     short_of_digits = valid & (status != Status.NO_MLE.value) & ~_is_resolved(problem, point - last)
     status = jnp.where(short_of_digits, as_status(Status.STALLED), status)
     status = jnp.where(valid & on_edge & ~is_converged(status), as_status(Status.NO_MLE), status)
-    return point, status, steps
+    return point, status, steps, decrement
 
 
 def _is_resolved(problem: Problem, point: Array) -> Array:
@@ -202,4 +207,5 @@ def _closed_form(hook: Callable[..., Array], target: Target, valid: Array, const
     status = jnp.where(on_edge, as_status(Status.NO_MLE), as_status(Status.STALLED))
     status = jnp.where(exists, as_status(Status.CONVERGED), status)
     status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
-    return Match(solve(*shield(exists & valid, (target.form, target.mean))), status, jnp.zeros((), jnp.int32))
+    theta = solve(*shield(exists & valid, (target.form, target.mean)))
+    return Match(theta, status, jnp.zeros((), jnp.int32), jnp.zeros((), theta.dtype))

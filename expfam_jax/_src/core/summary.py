@@ -37,12 +37,16 @@ from expfam_jax._src.core.tally import (
     centre_of,
     column_bounds,
     column_means,
+    count_indicators,
     merge,
     weights_of,
 )
 from expfam_jax._src.solve.implicit import shield
 from expfam_jax._src.special.products import inner
 from expfam_jax._src.special.sums import add_exactly
+
+# Beyond this many entries, a T(x) of indicators is counted and never formed, in blocks of this many rows.
+_MOST_FORMED, _COUNTED_ROWS = 16, 2048
 
 
 @pytree
@@ -137,12 +141,18 @@ def read_sample(form: Form, x: Any, weights: Any, dtype: np.dtype | None = None)
 
 def block_rows(form: Form) -> int:
     """Return how many observations to take at a time."""
+    if _is_sparse(form):
+        return _COUNTED_ROWS
     return form.block or max(1, BLOCK_ENTRIES // form.layout.size)
+
+
+def _is_sparse(form: Form) -> bool:
+    return form.definition.hooks.indicators is not None and form.layout.size > _MOST_FORMED
 
 
 def is_usable(form: Form, x: Array) -> Array:
     """Return whether one observation can be fitted."""
-    return is_possible(form, x) & has_mass(form, x)
+    return (form.in_support(x) if _is_sparse(form) else is_possible(form, x)) & has_mass(form, x)
 
 
 @jax.jit
@@ -151,10 +161,12 @@ def summarize(form: Form, x: Array, weights: Array | None) -> Summary:
     """Gather the sufficient statistics of `x`."""
     centre = None if form.definition.hooks.translate is None else centre_of(*lax.stop_gradient((x, weights)))
 
-    def terms(row: Array) -> tuple[Array, Array, Array, Array]:
+    def terms(row: Array) -> tuple[Array, Array, Array, Any]:
         usable, centred = is_usable(form, row), row if centre is None else row - centre
-        statistic = Form.statistic(*shield(usable, (form, centred)))
-        return usable, statistic, where_possible(usable, Form.log_base, form, centred), form.statistic(row)
+        log_base = where_possible(usable, Form.log_base, form, centred)
+        if _is_sparse(form):
+            return usable, form.indicators(row), log_base, None
+        return usable, Form.statistic(*shield(usable, (form, centred))), log_base, form.statistic(row)
 
     def tally(block: tuple[Array, Array | None], fresh: Array | None) -> Exact:
         rows, given = block[0], weights_of(*block)
@@ -163,9 +175,13 @@ def summarize(form: Form, x: Array, weights: Array | None) -> Summary:
         # With no weights an unusable row spoils the whole, so no time is spent on leaving it out.
         kept = weights is None or usable & is_weight(given)
         weight = jnp.where(kept & (True if fresh is None else fresh), given, 0)
-        low, high = column_bounds(lax.stop_gradient(raw), None if weights is None else weight > 0)
+        if _is_sparse(form):
+            mean, low, high = count_indicators(statistics, weight, form.layout.size)
+        else:
+            mean = column_means(statistics, weight, kept)
+            low, high = column_bounds(lax.stop_gradient(raw), None if weights is None else weight > 0)
         log_base = jnp.sum(weight * jnp.where(jnp.isinf(log_bases) & (weight == 0), 0, log_bases))
-        sums = jnp.sum(weight), column_means(statistics, weight, kept), log_base
+        sums = jnp.sum(weight), mean, log_base
         return Tally(*sums, low, high, valid), jax.tree.map(jnp.zeros_like, sums)
 
     total, rounding = reduce_blocks(tally, (x, weights), block_rows(form), merge)

@@ -77,6 +77,18 @@ def column_means(values: Array, weights: Array, usable: Array | bool = True) -> 
     return _by_column(mean, values)
 
 
+def count_indicators(places: Array, weights: Array, size: int) -> tuple[Array, Array, Array]:
+    """Return the `mean`, `low` and `high` of rows that are 1 at these places and 0 elsewhere."""
+
+    def total(values: Array) -> Array:
+        return jnp.zeros(size, weights.dtype).at[places].add(values[:, None], mode="drop")
+
+    live = (weights > 0).astype(weights.dtype)
+    seen, rows = total(live), jnp.sum(live)
+    low, high = jnp.where(rows > 0, seen == rows, jnp.inf), jnp.where(rows > 0, seen > 0, -jnp.inf)
+    return _share(total(weights), jnp.sum(weights)), low.astype(weights.dtype), high.astype(weights.dtype)
+
+
 def _by_column(reduce: Callable[[Array], Array], table: Array) -> Array:
     """Reduce each column, and stack the results."""
     if table.shape[1] > FEW_STATISTICS:

@@ -137,6 +137,14 @@ class _OneHot:
         return x == jnp.arange(self.k)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Contrasts:
+    k: int
+
+    def __call__(self) -> int:
+        return self.k - 1
+
+
 def _logits(probs: Array) -> Array:
     return jnp.where(jnp.abs(jnp.sum(probs) - 1) <= 1e-4, jnp.log(probs), jnp.nan)
 
@@ -150,6 +158,7 @@ _CATEGORICAL: dict[str, Any] = {
     "log_prob": lambda theta, x: log_softmax(theta)[x.astype(int)],
     "entropy": lambda theta: inner(softmax(theta), -log_softmax(theta)),
     "sample": lambda key, theta: jax.random.categorical(key, log_softmax(theta), mode="high"),
+    "indicators": lambda x: x,
     "conjugate": priors.CATEGORICAL,
 }
 
@@ -162,4 +171,4 @@ def Categorical(k: int) -> Family:
     [0.25, 0.25, 0.5]
     """
     k = check_size("k", k, 2)
-    return Family(T=_OneHot(k), support=Counts(0, k - 1), **_CATEGORICAL)
+    return Family(T=_OneHot(k), support=Counts(0, k - 1), dimension=_Contrasts(k), **_CATEGORICAL)

@@ -17,6 +17,7 @@ from expfam_jax._src.core.checking.evidence import Nodes, from_draws
 from expfam_jax._src.core.checking.report import Finding
 from expfam_jax._src.core.checking.surface import Point, Surface
 from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.geometry import geometry
 
 _LEVELS = np.linspace(0.02, 0.98, 25)
 _SHIFT = 0.75
@@ -51,6 +52,9 @@ def _evaluate(form: Form, theta: Array, mean: Array, x: Array | None) -> dict[st
 
     if hooks.log_prob:
         found["log_prob"] = jax.vmap(form.log_density, (None, 0))(theta, x) - formula(theta, x)
+    if hooks.indicators:
+        ones = jax.vmap(lambda one: jnp.zeros_like(theta).at[form.indicators(one)].add(1))(x)
+        found["indicators"] = ones - jax.vmap(form.statistic)(x)
     if hooks.translate:
         by = jnp.full(x.shape[1:], _SHIFT)
         found["translate"] = formula(form.translate(theta, by), x + by[None]) - formula(theta, x)
@@ -71,6 +75,8 @@ def _verdicts(surface: Surface, case: Case, is_start: bool) -> Iterator[tuple[st
     form, (point, nodes, draws) = surface.form, case
     few = None if draws is None else draws[: len(_LEVELS)]
     found = jax.tree.map(np.asarray, _evaluate(form, point.theta, point.mean, few))
+    if (dimension := form.definition.hooks.dimension) is not None:
+        yield "dimension", dimension() == geometry(form.definition).rank
     if draws is not None and form.definition.hooks.sample:
         pairs = [(point, from_draws(form, draws))]
         matches = all(agreement.moments(surface, pairs, order, "").verdict == "pass" for order in (1, 2))
@@ -81,7 +87,7 @@ def _verdicts(surface: Surface, case: Case, is_start: bool) -> Iterator[tuple[st
         del found["from_params"]
     for name in found.keys() & {"from_params", "natural"}:
         yield name, point.distance(found[name]) < TOLERANCE
-    for name in found.keys() & {"log_prob", "translate"}:
+    for name in found.keys() & {"log_prob", "translate", "indicators"}:
         yield name, np.max(np.abs(found[name])) < TOLERANCE
     if "entropy" in found and nodes is not None:
         base, chance = nodes.mean(nodes.log_base)

@@ -30,7 +30,7 @@ def find_mode(belief: Belief) -> tuple[Array, Array]:
         target, valid = Target(belief.form, tau / jnp.where(n0 > 0, n0, 1)), belief.is_valid() & (n0 > 0)
     else:
         target, valid = Target(belief.form, jnp.zeros_like(tau), 0, belief, belief.centre), belief.is_valid()
-    theta, status, _ = match(target, valid)
+    theta, status, *_ = match(target, valid)
     return theta, is_converged(status)
 
 

@@ -1,0 +1,76 @@
+"""Moment matching for a long vector of indicators, with no dense Fisher matrix.
+
+Every θ is then valid, so no study of A is needed, and conjugate gradients take Newton's steps.
+"""
+
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.core.conjugacy.belief import Belief
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.solve.curvature import Curvature
+from expfam_jax._src.solve.implicit import implicit_root, shield
+from expfam_jax._src.solve.newton import newton
+from expfam_jax._src.solve.status import Status, as_status, is_converged
+from expfam_jax._src.solve.steps import Problem
+
+if TYPE_CHECKING:
+    from expfam_jax._src.core.matching import Target
+
+_MOST_DENSE = 256
+_MAX_STEPS = 200
+
+
+def is_matrix_free(form: Form) -> bool:
+    """Return whether a family is matched here."""
+    return form.definition.hooks.indicators is not None and form.layout.size > _MOST_DENSE
+
+
+@jax.jit  # Traced once, for all its uses.
+def _slopes(target: "Target", theta: Array) -> tuple[Array, Array, Array]:
+    """Return the objective over its weight, its gradient, and the part of that which is ∇A."""
+    whole = target.weight()
+    share = 1 if target.prior is None else target.nobs / whole
+    value, mean = jax.value_and_grad(target.form.cumulant)(theta)
+    penalty, pull = jax.value_and_grad(lambda t: jnp.asarray(target.penalty(t) / whole, t.dtype))(theta)
+    loss = value - jnp.sum(theta * target.mean)
+    return share * loss + penalty, share * (mean - target.mean) + pull, share * mean
+
+
+def _expand(target: "Target", theta: Array) -> tuple[Array, Array, Curvature]:
+    """Expand the objective. A trace of the diagonal makes its singular Hessian definite."""
+    (value, gradient, diagonal), along = jax.linearize(lambda theta: _slopes(target, theta), theta)
+    ridge = epsilon(theta) ** 0.6 * diagonal
+    if isinstance(prior := target.prior, Belief):
+        diagonal += jnp.abs(prior.totals.tau) / target.weight()
+    elif prior is not None:
+        diagonal += (
+            1 / (prior.variance if prior.variance.ndim == 1 else jnp.diag(prior.variance)) / target.weight()
+        )
+    return value, gradient, Curvature(lambda move: along(move)[1] + ridge * move, diagonal)
+
+
+def match_indicators(target: "Target", valid: Array) -> tuple[Array, Array, Array, Array]:
+    """Return θ, the status, the steps and the last decrement."""
+    fixed, origin = lax.stop_gradient(target), jnp.zeros_like(target.mean)
+    eps = epsilon(origin)
+    problem = Problem(lambda theta: _expand(fixed, theta), eps * fixed.magnitude(), rows=len(origin))
+    point, status, steps, _, decrement = newton(
+        problem, origin, max_steps=_MAX_STEPS, tol=eps**0.75, valid=valid
+    )
+    if target.prior is None:
+        unseen = jnp.any((fixed.mean == 0) & (_slopes(fixed, origin)[2] > 0))
+        status = jnp.where(valid & unseen, as_status(Status.NO_MLE), status)
+
+    converged = is_converged(status)
+    live, divide = shield(converged, target), _expand(fixed, point)[2].solver(None)
+    return (
+        implicit_root(lambda theta: _slopes(live, theta)[1], divide, point, converged),
+        status,
+        steps,
+        decrement,
+    )

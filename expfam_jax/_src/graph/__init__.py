@@ -1,0 +1,1 @@
+"""Markov fields: exact inference by junction tree, and loopy belief propagation."""

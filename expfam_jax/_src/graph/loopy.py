@@ -1,0 +1,325 @@
+"""Loopy belief propagation, and Bethe's approximation to A.
+
+The cliques whose tables have one shape are handled together, cliques last, so the program does not grow with
+the graph. A message goes from a clique to one of its variables, in logs, and its largest entry is 0.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy.sparse.csgraph import connected_components
+
+from expfam_jax._src.base.arrays import concrete, epsilon
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.base.text import check_choice, number
+from expfam_jax._src.graph.elimination import clamp
+from expfam_jax._src.graph.field import MarkovField, by_variable, graph_of
+from expfam_jax._src.graph.inputs import read_query, report_impossible
+from expfam_jax._src.graph.structure import Graph
+from expfam_jax._src.solve.fixed_point import implicit_fixed_point
+from expfam_jax._src.solve.implicit import mark_failure
+from expfam_jax._src.solve.limits import read_limits, read_number
+from expfam_jax._src.solve.status import Status, as_status, is_converged, tally, warn
+from expfam_jax._src.special.totals import fold_log_total, fold_max, log_total, peak, shares
+
+Messages = list[list[Array]]
+"""For each shape and each of its axes, (states, cliques)."""
+
+_SWEEPS = 1000
+_BLOCK_ENTRIES = 2**18
+
+
+@pytree
+class Beliefs:
+    """What `ef.graph.loopy` returns.
+
+    Attributes:
+        padded: the marginals as one array, (variables, most states), with 0 for a state that does not exist.
+        log_partition: Bethe's approximation to A. Under max-product it is the score of `mode`.
+        mode: each variable's most believed state. Under max-product, ties are broken consistently.
+        residual: how much an undamped sweep would still change the log messages.
+        steps: the number of sweeps.
+    """
+
+    padded: Array
+    log_partition: Array
+    mode: Array
+    residual: Array
+    status: Array
+    steps: Array
+    _graph: Graph = static()
+
+    @functools.cached_property
+    def marginals(self) -> tuple[Any, ...]:
+        """A vector for each variable. Outside `jit` they are NumPy views of `padded`, which cost nothing."""
+        return by_variable(self._graph, self.padded)
+
+    @property
+    def converged(self) -> Array:
+        return is_converged(self.status)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.status, jax.Array | np.ndarray) or (status := concrete(self.status)) is None:
+            return "Beliefs(...)"
+        title = f"Beliefs about {self._graph.count:,} variables"
+        if status.ndim:
+            return f"{title}: {tally(status)}"
+        total = number(concrete(self.log_partition), 10)
+        return f"{title}: {Status(int(status)).name} in {self.steps:,} sweeps, log_partition {total}"
+
+
+class _Wiring(NamedTuple):
+    """For each shape, the places of its entries in θ and its cliques' variables."""
+
+    entries: list[Array]
+    scopes: list[Array]
+    padding: Array
+
+
+class _Settings(NamedTuple):
+    damping: Array
+    tol: Array
+    max_steps: Array
+
+
+@pytree
+class _Network:
+    """The tables of two or more variables. All others are in `unary`, (states, variables), or `constant`."""
+
+    tables: list[Array]
+    scopes: list[Array]
+    unary: Array
+    constant: Array
+    reduce: Callable[..., Array] = static()
+
+    def beliefs(self, messages: Messages) -> tuple[Array, Array]:
+        """Return the sum of the finite terms of each log belief, and the number that are −inf."""
+        finite, zeros = jnp.where(self.unary > -jnp.inf, self.unary, 0), (self.unary == -jnp.inf).astype(int)
+        for scopes, group in zip(self.scopes, messages, strict=True):
+            for variables, message in zip(scopes, group, strict=True):
+                place = slice(len(message)), variables
+                finite = finite.at[place].add(jnp.where(message == -jnp.inf, 0, message))
+                zeros = zeros.at[place].add(message == -jnp.inf)
+        return finite, zeros
+
+    def log_beliefs(self, messages: Messages) -> Array:
+        finite, zeros = self.beliefs(messages)
+        return jnp.where(zeros > 0, -jnp.inf, finite)
+
+    def cavities(self, messages: Messages) -> Messages:
+        """Return what each variable tells each of its cliques, shaped to broadcast against the table."""
+        finite, zeros = self.beliefs(messages)
+
+        def cavity(variables: Array, message: Array, axis: int, rank: int) -> Array:
+            place, own = (slice(len(message)), variables), message == -jnp.inf
+            rest = jnp.where(zeros[place] > own, -jnp.inf, finite[place] - jnp.where(own, 0, message))
+            return jnp.expand_dims(rest, [other for other in range(rank) if other != axis])
+
+        return [
+            [cavity(scopes[axis], message, axis, len(group)) for axis, message in enumerate(group)]
+            for scopes, group in zip(self.scopes, messages, strict=True)
+        ]
+
+    def sweep(self, messages: Messages, damping: Array) -> Messages:
+        """Update every message at once. A zero is a deduction, so it is never damped."""
+
+        def send(table: Array, incoming: list[Array], axis: int, old: Array) -> Array:
+            others = tuple(other for other in range(len(incoming)) if other != axis)
+            new = self.reduce(sum((incoming[other] for other in others), table), others)
+            new = jnp.where(new == -jnp.inf, new, _blend(old, new, damping))
+            largest = fold_max(new)[None]
+            return new - jnp.where(largest > -jnp.inf, largest, 0)
+
+        return [
+            [send(table, incoming, axis, old) for axis, old in enumerate(group)]
+            for table, incoming, group in zip(self.tables, self.cavities(messages), messages, strict=True)
+        ]
+
+    def bethe(self, messages: Messages) -> Array:
+        """Return Σ log Z(clique) + Σ (1 − degree) log Z(variable), as terms of moderate size."""
+        own, total = log_total(self.log_beliefs(messages), 0), self.constant
+        for table, scopes, incoming in zip(self.tables, self.scopes, self.cavities(messages), strict=True):
+            joint = log_total(sum(incoming, table), tuple(range(len(incoming))))
+            total += jnp.sum(joint - jnp.sum(jnp.where(own > -jnp.inf, own, 0)[scopes], axis=0))
+        return total + jnp.sum(own)
+
+    def score(self, x: Array) -> Array:
+        own = jnp.sum(jnp.take_along_axis(self.unary, x[None], axis=0)) + self.constant
+        pairs = zip(self.tables, self.scopes, strict=True)
+        return sum((jnp.sum(table[*x[scopes], jnp.arange(table.shape[-1])]) for table, scopes in pairs), own)
+
+
+def _blend(old: Array, new: Array, damping: Array) -> Array:
+    return damping * jnp.where(old > -jnp.inf, old, 0) + (1 - damping) * jnp.where(new == -jnp.inf, 0, new)
+
+
+def loopy(
+    field: MarkovField,
+    theta: Any,
+    evidence: Any = None,
+    damping: Any = 0.5,
+    *,
+    kind: str = "sum",
+    tol: Any = None,
+    max_steps: Any = None,
+) -> Beliefs:
+    """Approximate a field's marginals and A by passing messages. On a tree the results are exact.
+
+    >>> field = ef.graph.MarkovField([2, 2, 2], [(0, 1), (1, 2), (2, 0)])
+    >>> agree = jnp.log(jnp.array([[3.0, 1.0], [1.0, 3.0]]))
+    >>> ef.graph.loopy(field, [agree] * 3, evidence=[1, -1, -1]).marginals[2].round(6).tolist()
+    [0.214286, 0.785714]
+
+    Args:
+        theta: a log table for each clique. For a large graph, one array is quicker: the tables stacked if
+            they have one shape, or else their entries end to end.
+        evidence: a state for each variable, or −1. It may have leading axes.
+        damping: the share of the old log message that each sweep keeps, from 0 to below 1.
+        kind: "sum", or "max" for max-product, whose `marginals` are normalised max-marginals.
+        tol: the `residual` at which to stop: by default 1e-11, or 1e-5 in float32.
+        max_steps: the most sweeps: by default 1,000, and on a tree enough to cross it.
+    """
+    check_choice("kind", kind, ("sum", "max"))
+    graph = graph_of(field)
+    query, (wiring, sweeps) = read_query(graph, theta, evidence), _wire(graph)
+    dtype = query.theta.dtype
+    damping = read_number(damping, "damping", dtype, below=1)
+    settings = _Settings(
+        damping, *read_limits(tol, max_steps, dtype, 1e-5 if dtype == np.float32 else 1e-11, sweeps)
+    )
+    result = _over_lanes(graph, kind, query.batch, wiring, query.theta, query.evidence, settings)
+
+    if (status := concrete(result.status)) is not None:
+        invalid = status == Status.INVALID_DATA
+        report_impossible(np.where(invalid, -np.inf, 0), query.evidence, "NaN")
+        if (unsettled := ~is_converged(status) & ~invalid).any():
+            which = f"{unsettled.sum():,} of {status.size:,} queries" if status.ndim else "Belief propagation"
+            warn(
+                f"{which} did not converge in {settings.max_steps:,} sweeps: the messages still change by "
+                f"{np.max(concrete(result.residual), where=unsettled, initial=0):.2g}. Raise damping or "
+                "max_steps, or use the field's exact methods."
+            )
+    return result
+
+
+@functools.lru_cache(maxsize=16)
+def _wire(graph: Graph) -> tuple[_Wiring, int]:
+    """Return the wiring, and the default number of sweeps."""
+    links = graph.incidence()
+    forest = links.nnz + connected_components(links, directed=False, return_labels=False) == links.shape[0]
+    padding = np.arange(graph.most_states)[:, None] >= np.array(graph.cardinalities)
+    wiring = _Wiring([group.entries() for group in graph.groups], [g.scopes for g in graph.groups], padding)  # type: ignore[arg-type, misc]
+    return wiring, _SWEEPS + 10 * graph.count * forest
+
+
+@functools.partial(jax.jit, static_argnames=("graph", "kind", "batch"))
+def _over_lanes(
+    graph: Graph,
+    kind: str,
+    batch: tuple[int, ...],
+    wiring: _Wiring,
+    theta: Array,
+    evidence: Array,
+    settings: _Settings,
+) -> Beliefs:
+    def one(lane: tuple[Array, Array | None]) -> Beliefs:
+        own = theta[0] if lane[1] is None else lane[1]
+        network = _connect(wiring, own, lane[0], fold_log_total if kind == "sum" else fold_max)
+        valid = jnp.all(own < jnp.inf) & (settings.damping >= 0) & (settings.damping < 1)
+        return _propagate(graph, network, settings, valid)
+
+    if not batch:
+        return one((evidence[0], None))
+    lanes = evidence, None if len(theta) == 1 else theta
+    results = map_blocks(jax.vmap(one), lanes, max(_BLOCK_ENTRIES // graph.size, 1))
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
+
+
+def _connect(wiring: _Wiring, theta: Array, evidence: Array, reduce: Callable[..., Array]) -> _Network:
+    unary = clamp(evidence[:, None], len(wiring.padding), theta.dtype)[..., 0].T
+    unary, constant = jnp.where(wiring.padding, -jnp.inf, unary), jnp.zeros((), theta.dtype)
+    tables, joined = [], []
+    for entries, scopes in zip(wiring.entries, wiring.scopes, strict=True):
+        if len(scopes) > 1:
+            tables.append(theta[entries])
+            joined.append(scopes)
+        elif len(scopes):
+            unary = unary.at[: len(entries), scopes[0]].add(theta[entries])
+        else:
+            constant = jnp.sum(theta[entries])
+    # At unit size, a table that is all large costs the messages no digits.
+    shifts = [peak(table, tuple(range(table.ndim - 1))) for table in (unary, *tables)]
+    unary, *tables = map(jnp.subtract, (unary, *tables), shifts)
+    return _Network(tables, joined, unary, sum(map(jnp.sum, shifts), constant), reduce)
+
+
+def _propagate(graph: Graph, network: _Network, settings: _Settings, valid: Array) -> Beliefs:
+    fixed, settings = lax.stop_gradient((network, settings))
+    silent = [[jnp.zeros((states, t.shape[-1]), t.dtype) for states in t.shape[:-1]] for t in fixed.tables]
+    messages, residual, steps = _iterate(fixed, silent, settings, valid)
+    converged = residual <= settings.tol
+    free = jax.tree.map(lambda message: jnp.isfinite(message) & converged, messages)
+    if network.tables:
+        messages = implicit_fixed_point(lambda now: network.sweep(now, settings.damping), messages, free)
+
+    logs = network.log_beliefs(messages)
+    beliefs, mode, total = (
+        shares(jnp.exp(logs - peak(logs, 0)), 0),
+        jnp.argmax(logs, axis=0),
+        network.bethe(messages),
+    )
+    valid &= total > -jnp.inf
+    if network.reduce is fold_max:
+        mode = _decode(fixed, lax.stop_gradient(messages), settings, valid & converged)
+        total = network.score(mode)
+    status = jnp.where(converged, as_status(Status.CONVERGED), as_status(Status.MAX_STEPS))
+    status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
+    total = jnp.where(valid | (total == -jnp.inf), total, jnp.nan)
+    beliefs, total = mark_failure(
+        is_converged(status), (jnp.where(valid, beliefs.T, jnp.nan), total), network
+    )
+    return Beliefs(
+        beliefs, total, jnp.where(valid, mode, -1).astype(jnp.int32), residual, status, steps, graph
+    )
+
+
+def _iterate(network: _Network, messages: Messages, settings: _Settings, go: Array) -> tuple[Any, ...]:
+    """Sweep until the messages settle. Return them, the residual and the number of sweeps."""
+
+    def change(old: Array, new: Array) -> Array:
+        move = jnp.where(new == old, 0, new - old) / (1 - jnp.where(new > -jnp.inf, new, 0))
+        return jnp.max(jnp.abs(move))
+
+    def turn(state: tuple[Messages, Array, Array]) -> tuple[Messages, Array, Array]:
+        old, residual, steps = state
+        new = network.sweep(old, settings.damping)
+        changes = jax.tree.leaves(jax.tree.map(change, old, new))
+        return (
+            new,
+            functools.reduce(jnp.maximum, changes, jnp.zeros_like(residual)) / (1 - settings.damping),
+            steps + 1,
+        )
+
+    def running(state: tuple[Messages, Array, Array]) -> Array:
+        return go & (state[1] > settings.tol) & (state[2] < settings.max_steps)
+
+    return lax.while_loop(running, turn, (messages, jnp.full_like(settings.tol, jnp.inf), jnp.int32(0)))
+
+
+def _decode(network: _Network, messages: Messages, settings: _Settings, settled: Array) -> Array:
+    """Return the best states. Tied ones need not fit together, so small random scores then choose among them."""
+    logs = network.log_beliefs(messages)
+    nudge = jnp.maximum(epsilon(logs) ** 0.4, 1000 * settings.tol)
+    tied = logs >= jnp.max(logs, axis=0, keepdims=True) - nudge
+    noise = jnp.where(tied, nudge * jax.random.uniform(jax.random.key(0), logs.shape, logs.dtype), 0)
+    nudged = _Network(network.tables, network.scopes, network.unary + noise, network.constant, fold_max)
+    needed = settled & jnp.any(jnp.sum(tied, axis=0) > 1)
+    other = jnp.argmax(nudged.log_beliefs(_iterate(nudged, messages, settings, needed)[0]), axis=0)
+    plain = jnp.argmax(logs, axis=0)
+    return jnp.where(network.score(other) > network.score(plain), other, plain)

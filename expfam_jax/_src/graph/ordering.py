@@ -1,0 +1,95 @@
+"""Choose the order in which to sum the variables out: the one that joins the fewest neighbours goes first."""
+
+import functools
+import heapq
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse.csgraph import breadth_first_order
+
+from expfam_jax._src.graph.structure import Graph, Scope
+
+# The search gives up at a table of this many entries, or in a part of a large graph, of the second.
+_HOPELESS, _HOPELESS_PART = 2**80, 2**45
+_PART = 3000
+_TRIES, _WORTH_TRIES = 16, 2**14
+
+
+class Ordering(NamedTuple):
+    """The tables that summing out builds. Each has its variable first, then those that it is joined to."""
+
+    clusters: list[Scope]
+    entries: int
+    complete: bool
+    """If not, the search was given up at the last cluster."""
+
+    @property
+    def width(self) -> int:
+        return max(map(len, self.clusters)) - 1
+
+
+@functools.lru_cache(maxsize=64)
+def min_fill(graph: Graph) -> Ordering:
+    """Return the smallest of a few min-fill orderings, which differ in how they break ties."""
+    if graph.count > 2 * _PART:
+        links = graph.incidence()
+        reached = breadth_first_order(links, np.argmax(links.sum(axis=1)), False, return_predecessors=False)
+        part = _eliminate(graph, reached[reached < graph.count][:_PART].tolist(), _HOPELESS_PART)
+        if not part.complete:
+            return part
+    best, rng = _eliminate(graph, list(range(graph.count)), _HOPELESS), np.random.default_rng(0)
+    for _ in range(
+        min(_TRIES, 2 * _PART // graph.count) if _WORTH_TRIES < best.entries < _HOPELESS_PART else 0
+    ):
+        other = _eliminate(graph, rng.permutation(graph.count).tolist(), best.entries)
+        best = other if other.complete and other.entries < best.entries else best
+    return best
+
+
+def _eliminate(graph: Graph, variables: list[int], limit: int) -> Ordering:
+    """Order these variables. Ties go to the smaller table, and then to the earlier in the list."""
+    rank = {variable: place for place, variable in enumerate(variables)}
+    neighbours: dict[int, set[int]] = {variable: set() for variable in variables}
+    # Each variable's count of joined pairs among its neighbours, and the log of its table's size.
+    joined = dict.fromkeys(variables, 0)
+    own = [round(1000 * math.log(states)) for states in graph.cardinalities]
+    bulk = own.copy()
+
+    def join(scope: list[int] | set[int]) -> set[int]:
+        touched = set(scope)
+        for a, b in itertools.combinations(scope, 2):
+            if b not in neighbours[a]:
+                common = neighbours[a] & neighbours[b]
+                for third in common:
+                    joined[third] += 1
+                touched |= common
+                for one, other in (a, b), (b, a):
+                    neighbours[one].add(other)
+                    joined[one] += len(common)
+                    bulk[one] += own[other]
+        return touched
+
+    def priority(variable: int) -> tuple[int, int, int]:
+        return math.comb(len(neighbours[variable]), 2) - joined[variable], bulk[variable], rank[variable]
+
+    for clique in graph.cliques:
+        join([variable for variable in clique if variable in rank and own[variable]])
+    queue, clusters, entries = sorted(map(priority, variables)), [], 0
+    while queue:
+        variable = variables[(key := heapq.heappop(queue))[2]]
+        if variable not in neighbours or key != priority(variable):
+            continue
+        clusters.append((variable, *neighbours[variable]))
+        if (entries := entries + math.prod(graph.shape(clusters[-1]))) > limit:
+            return Ordering(clusters, entries, False)
+        touched, rest = join(neighbours[variable]) - {variable}, neighbours.pop(variable)
+        for other in rest:
+            neighbours[other].remove(variable)
+            joined[other] -= len(rest) - 1
+            bulk[other] -= own[variable]
+        for other in touched:
+            heapq.heappush(queue, priority(other))
+    time = {cluster[0]: turn for turn, cluster in enumerate(clusters)}
+    return Ordering([tuple(sorted(cluster, key=time.__getitem__)) for cluster in clusters], entries, True)

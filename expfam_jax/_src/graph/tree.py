@@ -1,0 +1,229 @@
+"""Plan a junction tree as index arrays. It has a cluster for each variable, which is summed out there.
+
+Subtrees of small clusters are padded to one shape and taken in a loop, so that compilation does not grow
+with them. Only the large clusters, and those between them and a root, have code of their own.
+"""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from expfam_jax._src.base.memory import check_memory
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.graph.ordering import min_fill
+from expfam_jax._src.graph.structure import Graph, Scope, strides
+
+# Compiling a cluster's own code costs about as much as working on this many entries.
+_CODE = 2000
+# A gradient holds about this many numbers for each entry of the clusters.
+_COPIES = 4
+
+
+class Loop(NamedTuple):
+    """The small clusters, children first. Each is padded to (states, states of its separator)."""
+
+    variables: Any
+    padding: Any
+    """(steps, states, separator's states): the entries that do not exist."""
+    sources: Any
+    """Pairs of an entry of θ, and an entry of the clusters to which it is added."""
+    slots: Any
+    """Where on a stack each step finds the sum of its children's messages, and where it adds its own."""
+    fresh: Any
+    """Whether the step has no children, and whether it is its parent's first."""
+    spread: Any
+    """For each entry of the parent, the entry of the message that it takes."""
+    separators: Any
+    strides: Any
+
+
+class Cluster(NamedTuple):
+    """A large cluster. Its operands' shapes have a 1 for each of its variables that they lack."""
+
+    scope: Scope
+    shape: tuple[int, ...]
+    tables: tuple[tuple[int, ...], ...]
+    """The next operands from the pool of θ's tables."""
+    looped: tuple[tuple[int, ...], ...]
+    """The next from the pool of the loop's messages."""
+    children: tuple[tuple[int, tuple[int, ...]], ...]
+
+
+@pytree
+class Tree:
+    """A junction tree. A pool adds up the operands of a large cluster that have the same variables."""
+
+    loop: Loop | None
+    table_pool: Any
+    message_pool: Any
+    constants: Any
+    """The entries of θ whose tables have no variable."""
+    padding: Any
+    """(variables, states): the states that do not exist."""
+    large: tuple[Cluster, ...] = static()
+    depth: int = static()
+    entries: int = static()
+
+
+def junction_tree(graph: Graph, dtype: Any, lanes: int = 1, remedy: str = "") -> Tree:
+    """Return the graph's tree, unless working on it in this many lanes at once needs too much memory."""
+    ordering = min_fill(graph)
+    about = "" if ordering.complete else "at least "
+    work = f"A junction tree of width {about}{ordering.width}, with {about}{ordering.entries:.3g} entries,"
+    remedy = remedy or "Use ef.graph.loopy, which is approximate but needs no tree."
+    check_memory(_COPIES * float(ordering.entries) * lanes, dtype, work, remedy)
+    return _plan(graph)
+
+
+@functools.lru_cache(maxsize=64)
+def _plan(graph: Graph) -> Tree:
+    scopes = {cluster[0]: cluster for cluster in min_fill(graph).clusters}
+    time = {variable: turn for turn, variable in enumerate(scopes)}
+    children: dict[int, list[int]] = {variable: [] for variable in scopes}
+    for variable, scope in scopes.items():
+        if scope[1:]:
+            children[scope[1]].append(variable)
+    tables: dict[int, list[tuple[Scope, int]]] = {variable: [] for variable in scopes}
+    constants = []
+    for clique, offset in zip(graph.cliques, graph.offsets, strict=False):
+        if scope := tuple(variable for variable in clique if graph.cardinalities[variable] > 1):
+            tables[min(scope, key=time.__getitem__)].append((scope, offset))
+        else:
+            constants.append(offset)
+
+    small = _choose_small(graph, scopes, children, tables)
+    loop = _plan_loop(graph, scopes, children, tables, small) if small else None
+    starts = {} if loop is None else {v: t * loop.padding.shape[2] for t, v in enumerate(loop.variables)}
+    numbers = {v: number for number, v in enumerate(v for v in scopes if v not in small)}
+    table_pool, message_pool, large = _Pool(graph), _Pool(graph), []
+    for variable in numbers:
+        scope, below = scopes[variable], [(child, scopes[child][1:]) for child in children[variable]]
+        large.append(
+            Cluster(
+                scope,
+                graph.shape(scope),
+                table_pool.add(scope, tables[variable]),
+                message_pool.add(scope, [(own, starts[child]) for child, own in below if child in small]),
+                tuple(
+                    (numbers[child], _within(graph, own, scope)) for child, own in below if child in numbers
+                ),
+            )
+        )
+    return Tree(
+        loop,
+        _pairs(table_pool.pairs),
+        _pairs(message_pool.pairs),
+        np.array(constants, np.int32),
+        np.arange(graph.most_states) >= np.array(graph.cardinalities)[:, None],
+        tuple(large),
+        0 if loop is None else int(loop.slots.max()) + 1,
+        sum(math.prod(cluster.shape) for cluster in large) + (0 if loop is None else loop.padding.size),
+    )
+
+
+def _choose_small(
+    graph: Graph, scopes: dict[int, Scope], children: dict[int, list[int]], tables: dict[int, list]
+) -> set[int]:
+    """Return the subtrees for the loop, weighing its padding and its indices against the others' code."""
+    sizes = {variable: math.prod(graph.shape(scope)) for variable, scope in scopes.items()}
+    largest: dict[int, int] = {}
+    for variable, size in sizes.items():
+        largest[variable] = max(size, *(largest[child] for child in children[variable]), 0)
+    # The sort is stable, so children stay ahead of their parents.
+    ranked = sorted(largest, key=largest.__getitem__)
+    own, states, held = np.array(
+        [(sizes[v], graph.cardinalities[v], len(tables[v])) for v in ranked], float
+    ).T
+    taken = np.arange(len(ranked) + 1)
+    padded = np.append(0, np.maximum.accumulate(states) * np.maximum.accumulate(own / states))
+    left = taken[::-1]
+    cost = taken * padded + np.append(0, np.cumsum(own * (held / 4 - 0.5))) + _CODE * left * (1 + left / 100)
+    return set(ranked[: np.argmin(cost)])
+
+
+def _plan_loop(
+    graph: Graph,
+    scopes: dict[int, Scope],
+    children: dict[int, list[int]],
+    tables: dict[int, list[tuple[Scope, int]]],
+    small: set[int],
+) -> Loop:
+    steps = _schedule(scopes, children, small)
+    shapes = [graph.shape(scopes[variable]) for variable, *_ in steps]
+    states, columns = max(shape[0] for shape in shapes), max(math.prod(shape[1:]) for shape in shapes)
+    places = np.arange(states * columns).reshape(states, columns)
+
+    def cells(variable: int) -> np.ndarray:
+        first, *rest = graph.shape(scopes[variable])
+        return places[:first, : math.prod(rest)].ravel()
+
+    padding, spread = np.ones((len(steps), places.size), bool), np.zeros((len(steps), places.size), np.int32)
+    separators, moves = np.zeros((2, len(steps), max(map(len, shapes)) - 1), np.int32)
+    sources = []
+    for step, ((variable, *_), shape) in enumerate(zip(steps, shapes, strict=True)):
+        scope, own = scopes[variable], cells(variable)
+        padding[step, own] = False
+        separators[step, : len(shape) - 1], moves[step, : len(shape) - 1] = scope[1:], strides(shape[1:])
+        for clique, offset in tables[variable]:
+            sources.append((offset + _project(graph, clique, scope), step * places.size + own))
+        if scope[1:] and scope[1] in small:
+            spread[step, cells(scope[1])] = _project(graph, scope[1:], scopes[scope[1]])
+    variables, slots, fresh = np.split(np.array(steps, np.int32), [1, 3], axis=1)
+    padding = padding.reshape(-1, *places.shape)
+    return Loop(variables[:, 0], padding, _pairs(sources), slots, fresh > 0, spread, separators, moves)
+
+
+def _schedule(scopes: dict[int, Scope], children: dict[int, list[int]], small: set[int]) -> list[tuple]:
+    """Return each step's variable, `slots` and `fresh`.
+
+    The largest child goes first and leaves its slot to its parent, so the stack's depth is logarithmic.
+    """
+    weight: dict[int, int] = {}
+    for variable in scopes:
+        weight[variable] = 1 + sum(weight[child] for child in children[variable])
+    waiting = [(v, 0, 0, True) for v, scope in scopes.items() if v in small and not small & set(scope[1:2])]
+    steps = []
+    while waiting:
+        variable, slot, target, first = waiting.pop()
+        steps.append((variable, slot, target, not children[variable], first))
+        for place, child in enumerate(sorted(children[variable], key=weight.__getitem__, reverse=True)):
+            waiting.append((child, slot + (place > 0), slot, place == 0))
+    return steps[::-1]
+
+
+class _Pool:
+    """Lays operands end to end, each with its axes in the order of its cluster."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.size = graph, 0
+        self.pairs: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def add(self, cluster: Scope, operands: Iterable[tuple[Scope, int]]) -> tuple[tuple[int, ...], ...]:
+        """Add operands, given by their variables and where they start, and return the distinct shapes."""
+        places: dict[Scope, np.ndarray] = {}
+        for scope, start in operands:
+            if (ordered := tuple(v for v in cluster if v in scope)) not in places:
+                places[ordered] = self.size + np.arange(math.prod(self.graph.shape(scope)))
+                self.size += len(places[ordered])
+            self.pairs.append((start + _project(self.graph, scope, ordered), places[ordered]))
+        return tuple(_within(self.graph, scope, cluster) for scope in places)
+
+
+def _within(graph: Graph, scope: Scope, cluster: Scope) -> tuple[int, ...]:
+    return tuple(graph.cardinalities[variable] if variable in scope else 1 for variable in cluster)
+
+
+def _project(graph: Graph, scope: Scope, cluster: Scope) -> np.ndarray:
+    """Return, for each entry of a table over `cluster`, the entry that it agrees with of one over `scope`."""
+    moves = dict(zip(scope, strides(graph.shape(scope)), strict=True))
+    index = np.zeros(1, int)
+    for variable in cluster:
+        index = np.add.outer(index, moves.get(variable, 0) * np.arange(graph.cardinalities[variable])).ravel()
+    return index
+
+
+def _pairs(parts: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    return np.hstack([np.zeros((2, 0), int), *parts]).astype(np.int32)
