@@ -16,6 +16,6 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
 def pytree(cls: _Class) -> _Class:
     """Make `cls` a frozen dataclass whose fields are leaves unless marked `static`."""
-    dataclasses.dataclass(frozen=True, eq=False)(cls)
+    dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)(cls)
     jax.tree_util.register_dataclass(cls)
     return cls

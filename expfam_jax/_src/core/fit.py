@@ -19,7 +19,7 @@ from expfam_jax._src.core.form import Form, expand
 from expfam_jax._src.core.geometry import dimension, geometry
 from expfam_jax._src.core.indicators import is_matrix_free
 from expfam_jax._src.core.matching import Target, match
-from expfam_jax._src.core.prior import NormalPrior, flatten_prior, read_prior
+from expfam_jax._src.core.prior import FlatPrior, NormalPrior, check_prior, flatten_prior, read_prior
 from expfam_jax._src.core.summary import (
     Summary,
     check_same_family,
@@ -163,10 +163,8 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = ()) 
     if status != Status.INVALID_DATA:
         warn(_explain(result, Status(int(status)), dtype))
         return result
-    if prior is not None and not flatten_prior(prior, form.layout).is_valid():
-        raise ValueError(
-            "The prior needs a finite mean and a positive variance, or a positive definite covariance."
-        )
+    if prior is not None:
+        check_prior(flatten_prior(prior, form.layout))
     if not isinstance(x, Summary):
         raise_for_sample(form, x, weights)
     if isinstance(x, Summary) and not x._tally.valid:
@@ -209,20 +207,17 @@ def _fit(
     form = family._form
     prior = None if given is None else flatten_prior(given, form.layout)
     summary = checked_against(form, x) if isinstance(x, Summary) else summarize(form, x, weights)
-    count, mean, log_base, low, high, valid = summary._tally
-    valid &= count > 0 if prior is None else prior.is_valid()
-    if (centre := summary._centre) is None:
-        mean = mean_about(summary, None)
-    target, inputs = Target(form, mean, count, prior, centre), (family, x, weights, prior)
+    (target, valid, constant), inputs = aim(form, summary, prior), (family, x, weights, prior)
+    _, mean, count, _, centre = target
     if names and not isinstance(x, Summary):
-        found = hyperparameters.estimate_jointly(names, target, x, weights, valid, constant=low == high)
+        found = hyperparameters.estimate_jointly(names, target, x, weights, valid, constant)
     else:
-        found = hyperparameters.Estimates({}, *match(target, valid, constant=low == high)[:3])
+        found = hyperparameters.Estimates({}, *match(target, valid, constant)[:3])
 
     converged, centred = is_converged(found.status), found.theta
     form, mean, count = shield(converged, (Form(form.hyper | found.hyper, form.definition), mean, count))
     if isinstance(x, Summary) or (form.definition.hooks.log_prob is None and not names):
-        loglik = count * (inner(centred, mean) - form.cumulant(centred)) + log_base
+        loglik = count * (inner(centred, mean) - form.cumulant(centred)) + summary._tally.log_base
     else:
         loglik = log_likelihood(form, centred, centre, *shield(converged, (x, weights)))
     theta = form.translate(centred, centre)
@@ -239,6 +234,15 @@ def _fit(
     return Fit(
         family, theta, params, loglik, summary.nobs, found.status, found.steps, hyper_se, target, centred, cov
     )
+
+
+def aim(form: Form, summary: Summary, prior: FlatPrior | Belief | None) -> tuple[Target, Array, Array]:
+    """Return what to match, whether it is valid, and which statistics never varied."""
+    count, mean, _, low, high, valid = summary._tally
+    valid &= count > 0 if prior is None else prior.is_valid()
+    if summary._centre is None:
+        mean = mean_about(summary, None)
+    return Target(form, mean, count, prior, summary._centre), valid, low == high
 
 
 def params_of(form: Form, theta: Array) -> dict[str, Array]:

@@ -11,7 +11,7 @@ from expfam_jax._src.base.arrays import as_numbers, cast
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.conjugacy.conjugate import Conjugate
-from expfam_jax._src.core.conjugacy.inputs import check_not_spoiled
+from expfam_jax._src.core.conjugacy.inputs import check_not_spoiled, is_false
 from expfam_jax._src.core.definition import Layout
 from expfam_jax._src.core.support import is_positive_definite
 from expfam_jax._src.solve.implicit import shield
@@ -95,3 +95,11 @@ def flatten_prior(prior: NormalPrior | Belief, layout: Layout) -> FlatPrior | Be
         return layout.ravel(list(map(jnp.broadcast_to, parts, layout.shapes)))
 
     return FlatPrior(flatten(prior.mean, "mean"), flatten(prior.variance, "variance"))
+
+
+def check_prior(prior: FlatPrior | Belief) -> None:
+    """Raise if a prior is known to be invalid."""
+    if is_false(prior.is_valid()):
+        raise ValueError(
+            "The prior needs a finite mean and a positive variance, or a positive definite covariance."
+        )

@@ -23,7 +23,7 @@ def report(inputs: Inputs, fit: GLMFit, moving: Array) -> None:
     if (status := concrete(fit.status)) is None:
         return
     if status == Status.INVALID_DATA:
-        raise ValueError(_explain_invalid(inputs, 0))
+        raise ValueError(explain_invalid(inputs, 0))
     if status == Status.NO_MLE:
         warn(f"No maximum-likelihood estimate exists: {_cause(inputs, fit, np.asarray(concrete(moving)))}.")
     elif not is_converged(status):
@@ -68,7 +68,7 @@ def report_batch(inputs: Inputs, fits: GLMFit) -> None:
     for code in map(Status, np.unique(status[failed])):
         first = int(np.argmax(status == code))
         note = (
-            _explain_invalid(inputs, first)
+            explain_invalid(inputs, first)
             if code == Status.INVALID_DATA
             else _advice(code, inputs, fits[first])
         )
@@ -82,7 +82,7 @@ def report_path(inputs: Inputs, fits: GLMFit, folds: Array) -> None:
     if (status := concrete(folds)) is None:
         return
     if status[0, 0] == Status.INVALID_DATA:
-        raise ValueError(_explain_invalid(inputs, 0))
+        raise ValueError(explain_invalid(inputs, 0))
     if (failed := ~is_converged(status)).any():
         warn(
             f"{failed.sum():,} of the {failed.size:,} fits on the path and its folds did not converge "
@@ -93,7 +93,8 @@ def report_path(inputs: Inputs, fits: GLMFit, folds: Array) -> None:
         _warn_of_aliasing(inputs, fits)
 
 
-def _explain_invalid(inputs: Inputs, lane: int) -> str:
+def explain_invalid(inputs: Inputs, lane: int) -> str:
+    """Name the first invalid row of one model. An invalid penalty raises."""
     raise_for_penalty(inputs.settings)
     return explain(
         inputs.model, inputs.response, inputs.own, inputs.shared, lane, inputs.settings.dispersion.dtype

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.arrays import concrete, epsilon
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK, map_blocks
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.core.divergence import divergence
 from expfam_jax._src.core.form import expand
+from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.rows import Cases, over_rows
 from expfam_jax._src.glm.saturation import saturate
@@ -35,7 +36,17 @@ class Influence(NamedTuple):
 def log_prob(fit: "GLMFit", given: Data) -> Array:
     dispersed = fit._model.response(fit.family).dispersed
     given = given if dispersed else given._replace(weights=None)
-    return over_rows(_log_prob, fit, given, ["offset", "trials"] + ["weights"] * dispersed)[0]
+    return over_rows(log_prob_of, fit, given, ["offset", "trials"] + ["weights"] * dispersed)[0]
+
+
+def log_prob_or_missing(fit: "GLMFit", given: Data) -> Array:
+    """Return log p(y), which is 0 where y is wholly NaN. Even a batch of fits raises for an invalid row."""
+    y = read_observations(fit.family._form, given.y, "y")
+    given = given._replace(freq_weights=~jnp.all(jnp.isnan(y).reshape(len(y), -1), axis=1))
+    values, valid = over_rows(log_prob_of, fit, given, ["offset", "trials"])
+    if (known := concrete(valid)) is not None and known.ndim and not known.all():
+        over_rows(log_prob_of, fit[0], given, ())
+    return values
 
 
 def residuals(fit: "GLMFit", given: Data, kind: str) -> Array:
@@ -59,7 +70,8 @@ def _log_probs(cases: Cases, likelihood: Likelihood, eta: Array) -> Array:
     return likelihood.without_idle_rows().each(one, eta, cases.data.y, jnp.where(weights > 0, weights, 1))
 
 
-def _log_prob(cases: Cases) -> tuple[Array, Array]:
+def log_prob_of(cases: Cases) -> tuple[Array, Array]:
+    """Return each row's log p(y), and whether all rows are valid."""
     cases, likelihood, valid = cases.screened()
     return _log_probs(cases, likelihood, cases.predictors()), valid
 

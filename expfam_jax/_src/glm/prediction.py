@@ -11,10 +11,11 @@ from jax import Array
 from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.core import distribution
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.rows import Cases, over_rows
 from expfam_jax._src.glm.wald import critical_value, read_level
-from expfam_jax._src.regression.response import Response
+from expfam_jax._src.regression.response import Response, at_dispersion
 from expfam_jax._src.regression.sparse import SparseMatrix
 from expfam_jax._src.solve.status import warn
 
@@ -33,6 +34,11 @@ def interval(fit: "GLMFit", given: Data, level: Any, kind: str) -> Any:
     check_choice("kind", kind, ("mean", "link"))
     needs = ["offset"] + ["trials"] * (kind == "mean")
     return _with_warning(fit, *over_rows(_interval, fit, given, needs, read_level(level), kind=kind))
+
+
+def draw(fit: "GLMFit", key: Array, given: Data) -> Array:
+    """Draw a y for each row. The models of a batch share the random numbers."""
+    return _with_warning(fit, *over_rows(_draw, fit, given, ["offset", "trials"], key))
 
 
 def _with_warning(fit: "GLMFit", result: Any, outside: Array) -> Any:
@@ -86,6 +92,18 @@ def _predict(cases: Cases, kind: str) -> tuple[Any, Array]:
     )
     rows = _with_offset(cases), data.trials, spread
     return map_blocks(lambda block: jax.vmap(one_row)(*block), rows, response.form.block or cases.rows)
+
+
+def _draw(cases: Cases, key: Array) -> tuple[Array, Array]:
+    def one_row(eta: Array, trials: Array | None, key: Array) -> tuple[Array, Array]:
+        row, dispersion = cases.response.with_trials(trials), cases.fit.dispersion
+        z = row.through_link(eta)
+        y = distribution.sample(at_dispersion(row.form, dispersion), row.natural(z, dispersion), key)
+        outside = jnp.isnan(row.cumulant(z))
+        return jnp.where(outside, jnp.nan, y.astype(eta.dtype)), outside
+
+    rows = _with_offset(cases), cases.data.trials, jax.random.split(key, cases.rows)
+    return map_blocks(lambda block: jax.vmap(one_row)(*block), rows, cases.response.form.block or 2**16)
 
 
 def _interval(cases: Cases, level: Array, kind: str) -> tuple[Any, Array]:

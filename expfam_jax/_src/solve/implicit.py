@@ -70,6 +70,11 @@ def _only_derivatives_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tupl
     return value - lax.stop_gradient(value), tangents[0]
 
 
+def with_derivatives_of(moving: _Tree, values: _Tree) -> _Tree:
+    """Return `values`, with the derivatives of `moving`, which is the same but for rounding."""
+    return jax.tree.map(lambda a, b: b + _only_derivatives(a) if _is_float(b) else b, moving, values)
+
+
 def shield(keep: Array, tree: _Tree) -> _Tree:
     """Return `tree`, with no derivative unless `keep`, so that NaN arising later cannot flow back."""
     return jax.tree.map(lambda leaf: jnp.where(keep, leaf, lax.stop_gradient(leaf)), tree)

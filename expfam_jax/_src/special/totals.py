@@ -53,3 +53,9 @@ def shares(weights: Array, axis: int | tuple[int, ...]) -> Array:
     """Return the weights over their total, or NaN where there is nothing to share."""
     total = jnp.sum(weights, axis=axis, keepdims=True)
     return jnp.where(total > 0, weights / jnp.where(total > 0, total, 1), jnp.nan)
+
+
+def proportions(counts: Array) -> Array:
+    """Return the counts over their total along the last axis. Where that is 0, they are equal."""
+    counts = jnp.where(jnp.sum(counts, axis=-1, keepdims=True) == 0, 1, counts)
+    return counts / jnp.sum(counts, axis=-1, keepdims=True)

@@ -1,0 +1,101 @@
+"""One GLM and its rows, to be fitted again and again at new weights, as an M-step does."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.core.family import Family, form_of
+from expfam_jax._src.glm import diagnostics
+from expfam_jax._src.glm.estimation import estimate
+from expfam_jax._src.glm.inputs import Inputs
+from expfam_jax._src.glm.model import Data, Model, Plan, Settings
+from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.glm.rows import Cases
+from expfam_jax._src.solve.status import is_converged
+
+# Inference would take the weights for data, and leaving it out spares its cost.
+_UNUSED = ("se", "deviance", "null_deviance", "loglik", "log_evidence", "nobs", "df_resid", "edf", "steps")
+
+
+class Coefficients(NamedTuple):
+    fit: GLMFit
+    """It has only what predictions need."""
+    floor: Array
+    """The dispersion below which the fit is exact to rounding."""
+
+
+def likeliest_dispersion(family: Family, dispersion: Any) -> Any:
+    """Return the `dispersion` argument with which a fit maximises the likelihood."""
+    return "mle" if dispersion is None and form_of(family).definition.hooks.dispersed else dispersion
+
+
+@pytree
+class Regression:
+    """A GLM whose frequency weights are still to be given.
+
+    With `absolute`, the penalties act on the log-likelihood itself, and not at dispersion 1. One objective
+    then rises when the coefficients are fitted, and again when the dispersion is.
+    """
+
+    family: Family
+    data: Data
+    settings: Settings
+    model: Model = static()
+    plan: Plan = static()
+    absolute: bool = static()
+
+    @classmethod
+    def of(cls, inputs: Inputs, absolute: bool) -> "Regression":
+        plan = dataclasses.replace(inputs.plan, covariance=False)
+        return cls(inputs.family, inputs.shared, inputs.settings, inputs.model, plan, absolute)
+
+    def blank(self) -> Coefficients:
+        shapes, _ = jax.eval_shape(
+            self._fit, self.data.y.reshape(len(self.data.y), -1)[:, 0], None, self.settings
+        )
+        fit = jax.tree.map(
+            lambda a: jnp.full(a.shape, jnp.nan if a.dtype.kind == "f" else 0, a.dtype), shapes
+        )
+        return Coefficients(fit, fit.dispersion)
+
+    @jax.jit  # Traced once, for all its uses.
+    def fit(self, weights: Array, previous: Coefficients) -> tuple[Coefficients, Array]:
+        """Return the coefficients, and whether they have no optimum or fit their rows exactly."""
+        settings, last = self.settings, previous.fit.dispersion
+        if self.absolute:
+            l1, l2 = jax.tree.map(lambda p: p * jnp.where(last > 0, last, 1), (settings.l1, settings.l2))
+            settings = settings._replace(l1=l1, l2=l2)
+        fit, failed = self._fit(weights, previous.fit.coef, settings)
+        floor = jnp.where(previous.floor > 0, previous.floor, 10 * epsilon(weights) * fit.dispersion)
+        if self.model.dispersion != "fixed":
+            failed |= ~(fit.dispersion > floor)
+        return Coefficients(fit, lax.stop_gradient(floor)), failed
+
+    def _fit(self, weights: Array, warm: Array | None, settings: Settings) -> tuple[GLMFit, Array]:
+        data = self.data._replace(freq_weights=weights)
+        fit, _ = estimate(self.model, self.plan, self.family, data, settings, warm=lax.stop_gradient(warm))
+        exact = (self.model.dispersion != "fixed") & ~fit._penalised & (fit.df_resid <= 0)
+        bare = dataclasses.replace(fit, **dict.fromkeys(_UNUSED), hyper_se={})  # type: ignore[arg-type]
+        return bare, exact | ~is_converged(fit.status)
+
+    def log_prob(self, params: Coefficients) -> Array:
+        return diagnostics.log_prob_of(Cases(params.fit, self.data))[0]
+
+    def penalty(self, params: Coefficients) -> Array:
+        fit, l2 = params.fit, self.settings.l2[0]
+        response, slopes = self.model.response(self.family), fit.slopes.reshape(len(fit.slopes), -1)
+        pull = (
+            l2 @ slopes if l2.ndim == 2 else jnp.reshape(l2, (-1, 1)) * slopes
+        ) @ response.penalty_metric()
+        value = jnp.sum(pull * slopes).astype(slopes.dtype) / 2
+        if self.settings.l1 is not None:
+            if response.redundant.size:  # The penalty is on the logits of all classes, at their best origin.
+                slopes = jnp.pad(slopes, ((0, 0), (1, 0)))
+                slopes -= jnp.median(slopes, axis=1, keepdims=True)
+            value += jnp.sum(jnp.reshape(self.settings.l1[0], (-1, 1)) * jnp.abs(slopes))
+        return value if self.absolute else value / fit.dispersion

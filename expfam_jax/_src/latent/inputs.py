@@ -1,0 +1,111 @@
+"""Check the observations, labels and starting values of a latent model."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.text import entry, number
+from expfam_jax._src.chain.inputs import Labels, read_lengths
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.observations import explain_observation, read_observations
+from expfam_jax._src.core.summary import block_rows, is_usable
+from expfam_jax._src.latent.model import Params
+
+
+def read_sequences(form: Form, x: Any, lengths: Any) -> tuple[Any, Any]:
+    """Return x, which is one sequence unless there are `lengths`, and the lengths."""
+    try:
+        x = read_observations(form, x, "x", ("T",) if lengths is None else ("sequences", "T"))
+    except ValueError as error:
+        raise ValueError(f"{error} For several sequences, pad them to one length and pass lengths.") from None
+    x = cast(x, float_type(x))
+    if lengths is None:
+        return x, np.int32(len(x))
+    if (lengths := read_lengths(lengths, x.shape[1])).shape not in ((), x.shape[:1]):
+        raise ValueError(
+            f"lengths has shape {lengths.shape}, but must be ({len(x)},): one for each sequence."
+        )
+    return x, (jnp if isinstance(lengths, jax.Array) else np).broadcast_to(lengths, len(x))
+
+
+def is_missing(form: Form, x: Array) -> Array:
+    """Return which observations are wholly NaN."""
+    return jnp.all(jnp.isnan(x), axis=tuple(range(x.ndim - len(form.definition.event_shape), x.ndim)))
+
+
+def screen(form: Form, x: Array, live: Any) -> tuple[Array, Array, Array]:
+    """Return x with a usable observation in each place, where it had one, and whether all `live` are sound."""
+    clean, seen, wrong = _screen(form, x, live)
+    for index in () if (known := concrete(wrong)) is None else np.argwhere(known)[:1]:
+        row = np.asarray(concrete(x))[tuple(index)]
+        reason = explain_observation(jax.tree.map(concrete, form), row, entry("x", index))
+        reason = reason.replace("Drop the row or give it weight 0.", "To leave it out, make it wholly NaN.")
+        raise ValueError(reason)
+    if (known := concrete(seen)) is not None and not known.any():
+        raise ValueError("Every observation is missing or has no weight, so there is nothing to fit.")
+    return clean, seen, ~jnp.any(wrong)
+
+
+@jax.jit
+def _screen(form: Form, x: Array, live: Array) -> tuple[Array, Array, Array]:
+    rows = x.reshape(live.size, *form.definition.event_shape)
+    usable = map_blocks(jax.vmap(lambda row: is_usable(form, row)), rows, block_rows(form))
+    seen = usable & live.ravel()
+    stand_in = jax.lax.stop_gradient(rows[jnp.argmax(seen)])
+    clean = jnp.where(jnp.expand_dims(seen, range(1, rows.ndim)), rows, stand_in[None]).reshape(x.shape)
+    return clean, seen.reshape(live.shape), live & ~usable.reshape(live.shape) & ~is_missing(form, x)
+
+
+def read_labels(labels: Any, live: Any, count: int) -> tuple[Any, Any, bool]:
+    """Return the labels that each place allows, whether all are proper, and whether none is in doubt."""
+    if labels is None:
+        return np.ones((*live.shape, count), bool), True, count == 1
+    values: Any = as_numbers(labels, "labels")
+    if np.shape(values) not in (live.shape, (*live.shape, count)):
+        raise ValueError(
+            f"labels has shape {np.shape(values)}, but must be {live.shape}, with −1 for unknown, "
+            f"or a mask of shape {(*live.shape, count)}."
+        )
+    traced = concrete(values) is None or concrete(live) is None
+    allowed, proper = Labels(values, values.ndim > live.ndim, True).read(count, jnp if traced else np)
+    allowed, proper = allowed | ~live[..., None], (proper & allowed.any(axis=-1)) | ~live
+    for index in () if traced else np.argwhere(~proper)[:1]:
+        raise ValueError(
+            f"{entry('labels', index)} is {number(values[tuple(index)])}, but must be from 0 to {count - 1}, "
+            "or −1 for unknown, or a mask of 0 and 1 that allows some label."
+        )
+    return allowed, proper.all(), not traced and bool(np.all((allowed.sum(axis=-1) == 1) | ~live))
+
+
+def read_init(init: Any, form: Form, shapes: Mapping[str, tuple[int, ...]], dtype: np.dtype) -> Params | None:
+    """Return the parameters in an earlier fit, or in a dict. Probabilities that it leaves out are equal."""
+    if init is None:
+        return None
+    names, count = ["theta", *shapes], next(iter(shapes.values()))[0]
+    if not isinstance(init, Mapping):
+        init = {name: getattr(init, name) for name in names if hasattr(init, name)}
+    if "theta" not in init or set(init) - set(names):
+        raise ValueError(f"init must be an earlier fit, or a dict with 'theta' and any of {names[1:]}.")
+    parts = jax.tree.leaves(form.layout.read(init["theta"], "init['theta']"))
+    if [np.shape(part) for part in parts] != [(count, *shape) for shape in form.layout.shapes]:
+        raise ValueError(f"init['theta'] must have a leading axis of {count}: one θ for each component.")
+    probabilities = []
+    for name, shape in shapes.items():
+        value = as_numbers(init.get(name, np.full(shape, 1 / count)), f"init[{name!r}]")
+        known = concrete(value)
+        if np.shape(value) != shape or not (
+            known is None or (np.all(known >= 0) and np.allclose(known.sum(axis=-1), 1, atol=1e-4))
+        ):
+            raise ValueError(f"init[{name!r}] must hold probabilities of shape {shape}, which sum to 1.")
+        probabilities.append(value)
+    theta = jnp.concatenate(
+        [jnp.reshape(part, (count, math.prod(np.shape(part)[1:]))) for part in parts], axis=1
+    )
+    return cast(Params(tuple(probabilities), theta), dtype)

@@ -1,0 +1,122 @@
+"""What the fits of all latent models share."""
+
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.base.text import Text, entry, number, table
+from expfam_jax._src.core.definition import Natural, check_trailing_shape
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.fit import Estimate
+from expfam_jax._src.core.geometry import dimension
+from expfam_jax._src.latent.inputs import is_missing
+from expfam_jax._src.latent.model import Outcome, Restarts
+from expfam_jax._src.solve.status import Status, tally, warn
+
+_SHOWN = 12
+
+
+@pytree
+class LatentFit(Estimate):
+    """The best of EM's restarts.
+
+    Attributes:
+        loglik: the log-likelihood of the observations, and of any labels that were given.
+        objective: that plus the log prior, up to a constant. EM raises it.
+        collapsed: which components had no optimum, if the status is NO_MLE.
+        restarts: the `objective`, `status` and `steps` of each restart.
+    """
+
+    loglik: Array
+    objective: Array
+    nobs: Array
+    collapsed: Array
+    status: Array
+    steps: Array
+    restarts: Restarts
+
+    def _describe(self) -> tuple[str, dict[str, Any]]:
+        """Return a title, and the values to show for each component."""
+        raise NotImplementedError
+
+    def _check_one(self) -> None:
+        if self.status.ndim:
+            raise ValueError(
+                "This is a batch of fits. Map over it: jax.vmap(lambda fit: fit.predict(x))(fits)."
+            )
+
+    def __repr__(self) -> str:
+        known = (
+            isinstance(v, jax.Array | np.ndarray) and concrete(v) is not None for v in jax.tree.leaves(self)
+        )
+        if not all(known) or self.status.dtype.kind != "i":
+            return f"{type(self).__name__}(...)"
+        if self.status.ndim:
+            return f"{self.status.size:,} of {type(self).__name__}: {tally(np.asarray(self.status))}"
+        (title, columns), count = self._describe(), len(self.collapsed)
+        cells = [np.asarray(concrete(value)) for value in jax.tree.leaves(list(columns.values()))]
+        header = [name for name, value in columns.items() for _ in jax.tree.leaves(value)]
+        rows = [[str(k), *(number(cell[k], 4) for cell in cells)] for k in range(min(count, _SHOWN))]
+        lines = [
+            f"{title}, fitted to {number(concrete(self.nobs), 12)} observations",
+            f"{Status(int(self.status)).name} in {self.steps} steps, log-likelihood {number(concrete(self.loglik), 8)}",
+            table(["", *header], rows) + "\n..." * (count > _SHOWN),
+        ]
+        if lost := int(np.sum(np.asarray(self.restarts.status) == Status.NO_MLE)):
+            lines.append(f"{lost} of {len(self.restarts.status)} restarts collapsed.")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return Text(repr(self))._repr_html_()
+
+
+@pytree
+class FamilyFit(LatentFit):
+    """A fit whose components are members of one family. `theta` and `params` have a leading axis for them."""
+
+    family: Family
+    theta: Natural
+
+    @classmethod
+    def of(cls, family: Family, outcome: Outcome) -> Self:
+        probabilities, theta = outcome.params
+        return cls(*outcome[1:], family, family._form.layout.unravel(theta), *probabilities)
+
+    @property
+    def params(self) -> dict[str, Array]:
+        """θ in the family's usual parameters."""
+        return functools.reduce(lambda f, _: jax.vmap(f), self.status.shape, Family.to_params)(
+            self.family, self.theta
+        )
+
+    def _free_components(self) -> int:
+        return self.collapsed.shape[-1] * dimension(self.family._form)
+
+    def _table(self, x: Any) -> Array:
+        """Return each observation's log density under each component, which is 0 if it is missing."""
+        self._check_one()
+        x, rank = as_numbers(x, "x"), len(self.family.event_shape)
+        check_trailing_shape(x, self.family.event_shape, "x", "the shape of one observation")
+        x = cast(x, float_type(x, self.theta))
+        table = self.family.log_prob(self.theta, jnp.expand_dims(x, x.ndim - rank))
+        return jnp.where(is_missing(self.family._form, x)[..., None], 0, table)
+
+    def _emit(self, key: Array, labels: Array) -> Array:
+        return self.family.sample(key, jax.tree.map(lambda part: part[labels], self.theta))
+
+
+def report_unexplained(total: Array, fill: str) -> None:
+    """Warn of observations or sequences whose log probability is not finite."""
+    if (known := concrete(total)) is not None and (lost := ~(known > -np.inf)).any():
+        warn(
+            f"{entry('The input', np.argwhere(lost)[0])} has no probability under any component "
+            f"({lost.sum():,} of {lost.size:,} have none), so its result is {fill}. It is outside the support, "
+            "partly NaN, or unlike all training data: then fit with a prior= and a pseudo_count=.",
+            RuntimeWarning,
+        )

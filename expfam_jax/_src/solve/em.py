@@ -1,0 +1,172 @@
+"""The EM loop that every model with unobserved variables uses.
+
+Its state is the weights that an E-step gives and an M-step takes. Any weights from 0 give valid parameters,
+so every third step can leap along the path of the last two (Varadhan and Roland's squared extrapolation) with
+no regard for a domain. A leap that lowers the objective is thrown away. The weights are kept as square
+roots, in which the Euclidean distance is Fisher's.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon, full_precision
+from expfam_jax._src.base.batching import choose, only_if
+from expfam_jax._src.solve.fixed_point import implicit_fixed_point
+from expfam_jax._src.solve.implicit import mark_failure, shield, with_derivatives_of
+from expfam_jax._src.solve.limits import read_limits
+from expfam_jax._src.solve.status import Status, as_status, is_converged
+
+_RUNNING = -1
+_STEPS = 3000
+# After this many steps with no gain, rounding has ended the fit. It has converged if it got this near.
+_PATIENCE, _NEAR = 60, 1e-6
+
+
+class Alternation(Protocol):
+    """A model and its data, as a pytree."""
+
+    def maximise(self, weights: Any, previous: Any) -> tuple[Any, Array]:
+        """Return the parameters that fit these weights best, and which parts of the model collapsed."""
+
+    def expect(self, params: Any) -> tuple[Array, Any]:
+        """Return the log-likelihood, and the expected weights: its gradient in the log potentials."""
+
+    def penalty(self, params: Any) -> Array:
+        """Return −log of the prior, up to a constant."""
+
+
+class Run(NamedTuple):
+    """The last sound iterate, and how the loop ended."""
+
+    params: Any
+    weights: Any
+    loglik: Array
+    objective: Array
+    """The log-likelihood less the penalty."""
+    collapsed: Array
+    status: Array
+    steps: Array
+
+
+class _State(NamedTuple):
+    run: Run
+    before: Any
+    """The roots that were fed to the last step."""
+    fed: Any
+    reach: Array
+    """The longest leap to try."""
+    least: Array
+    """The smallest residual since the objective last rose."""
+    idle: Array
+
+
+def read_em_limits(tol: Any, max_steps: Any, dtype: np.dtype) -> tuple[Any, Any]:
+    """Check `tol` and `max_steps`, which may be None."""
+    return read_limits(tol, max_steps, dtype, 1e-9 if dtype == np.float32 else 1e-14, _STEPS)
+
+
+def em(
+    model: Alternation,
+    weights: Any,
+    blank: Any,
+    *,
+    tol: Array,
+    max_steps: Array,
+    valid: Array | bool = True,
+    tick: Callable[[], None] | None = None,
+) -> Run:
+    """Run EM from these weights, with no derivatives. `blank` is shaped like the parameters, and is NaN.
+
+    It ends when a step moves the roots of the weights by a squared distance of `tol` times their total.
+    """
+    model, weights, blank, tol = lax.stop_gradient((model, weights, blank, tol))
+
+    def turn(state: _State) -> _State:
+        if tick is not None:
+            tick()
+        last, fed = state.run, state.fed
+        params, collapsed = model.maximise(jax.tree.map(jnp.square, fed), last.params)
+        loglik, weights = model.expect(params)
+        objective, roots = loglik - model.penalty(params), jax.tree.map(jnp.sqrt, weights)
+
+        gain, rounding = objective - last.objective, 4 * epsilon(objective) * jnp.abs(objective)
+        sound, leapt = ~jnp.any(collapsed) & jnp.isfinite(objective), last.steps % 3 == 2
+        accepted = sound & (~leapt | (gain >= -rounding))
+        residual = _squared(jax.tree.map(jnp.subtract, roots, fed)) / _squared(roots)
+        rose, closer = accepted & (gain > rounding), accepted & (residual < state.least)
+        least = jnp.where(rose | closer, residual, state.least)
+        idle = jnp.where(rose | closer, 0, state.idle + 1)
+
+        status = jnp.where(last.steps + 1 >= max_steps, as_status(Status.MAX_STEPS), _RUNNING)
+        status = jnp.where(idle > _PATIENCE, as_status(Status.STALLED), status)
+        # The weights stand still while a component collapses, but the objective does not.
+        arrived = accepted & (residual <= tol) & (gain <= 0.01 + 100 * rounding)
+        status = jnp.where(
+            arrived | ((idle > _PATIENCE) & (least <= _NEAR)), as_status(Status.CONVERGED), status
+        )
+        status = jnp.where(failed := ~sound & ~leapt, as_status(Status.NO_MLE), status)
+
+        kept = choose(accepted | (last.steps == 0), (params, roots, loglik, objective), last[:4])
+        run = Run(*kept, collapsed & failed, status, last.steps + 1)
+        reach = jnp.where(
+            leapt, jnp.where(accepted, 2 * state.reach, jnp.maximum(state.reach / 4, 2)), state.reach
+        )
+        due = (last.steps % 3 == 1) & (last.status == _RUNNING)
+        onward, reach = only_if(
+            due, lambda: _leap(state.before, fed, run.weights, reach), (run.weights, reach)
+        )
+        return _State(run, fed, onward, reach, least, idle)
+
+    roots = jax.tree.map(jnp.sqrt, weights)
+    lowest, none = jnp.full_like(tol, -jnp.inf), jax.eval_shape(model.maximise, weights, blank)[1]
+    status = jnp.where(valid, _RUNNING, as_status(Status.INVALID_DATA))
+    run = Run(blank, roots, lowest + jnp.nan, lowest, jnp.zeros_like(none), status, jnp.int32(0))
+    first = _State(run, roots, roots, jnp.full_like(tol, 2), -lowest, jnp.int32(0))
+    run = lax.while_loop(lambda state: state.run.status == _RUNNING, turn, first).run
+    return run._replace(weights=jax.tree.map(jnp.square, run.weights))
+
+
+def _squared(tree: Any) -> Array:
+    return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(tree))  # type: ignore[return-value]
+
+
+def _leap(first: Any, second: Any, third: Any, reach: Array) -> tuple[Any, Array]:
+    """Return where three iterates lead if they converge at one rate, and the length of that leap."""
+    move = jax.tree.map(jnp.subtract, second, first)
+    bend = jax.tree.map(lambda a, b, c: (c - b) - (b - a), first, second, third)
+    length = jnp.fmax(jnp.minimum(jnp.sqrt(_squared(move) / _squared(bend)), reach), 1)
+    onward = jax.tree.map(lambda a, r, v: jnp.abs(a + 2 * length * r + length**2 * v), first, move, bend)
+    return onward, jnp.minimum(reach, 8 * length)
+
+
+@jax.custom_jvp
+def settle(model: Alternation, run: Run) -> tuple[Any, Array, Array]:
+    """Return a run's parameters, log-likelihood and objective, with a fixed point's derivatives in `model`."""
+    return run.params, run.loglik, run.objective
+
+
+@settle.defjvp
+@full_precision
+def _settle_jvp(primals: tuple[Any, Run], tangents: tuple[Any, Any]) -> Any:
+    run = lax.stop_gradient(primals[1])
+    converged = is_converged(run.status)
+
+    def outputs(given: Alternation) -> Any:
+        model = shield(converged, given)
+        free = jax.tree.map(lambda leaf: (leaf > 0) & converged, run.weights)
+        weights = implicit_fixed_point(
+            lambda w: model.expect(model.maximise(w, run.params)[0])[1], run.weights, free
+        )
+        params = model.maximise(weights, run.params)[0]
+        loglik = model.expect(params)[0]
+        moving = params, loglik, loglik - model.penalty(params)
+        return mark_failure(
+            converged, with_derivatives_of(moving, (run.params, run.loglik, run.objective)), given
+        )
+
+    return jax.jvp(outputs, primals[:1], tangents[:1])
