@@ -1,6 +1,6 @@
 """Exponential families from T, A and h alone. Derivatives of A give the moments, the fits and the GLMs."""
 
-from expfam_jax import chain, crf, families, glm, graph, kernel, latent, sklearn, special, support
+from expfam_jax import bayesnet, chain, crf, families, glm, graph, kernel, latent, sklearn, special, support
 from expfam_jax._src.core.checking.check import check
 from expfam_jax._src.core.combinators.product import product
 from expfam_jax._src.core.combinators.transform import transform
@@ -25,6 +25,7 @@ __all__ = [
     "NormalPrior",
     "Status",
     "Summary",
+    "bayesnet",
     "chain",
     "check",
     "crf",

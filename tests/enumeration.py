@@ -1,4 +1,4 @@
-"""Chains by brute force: every path, with its score."""
+"""Chains and fields by brute force: every assignment, with its score."""
 
 import itertools
 
@@ -48,3 +48,33 @@ class Enumerated:
         moves = np.einsum("pti,ptj->pij", own[:, :-1], own[:, 1:])
         statistics = np.hstack([own.reshape(len(own), -1), moves.reshape(len(own), -1)])
         return np.cov(statistics.T, aweights=self.probs, ddof=0)
+
+
+class EnumeratedField:
+    def __init__(self, field, theta, evidence=None):
+        self.sizes = field.cardinalities
+        self.x = np.array(list(itertools.product(*map(range, self.sizes))))
+        if evidence is not None:
+            self.x = self.x[np.all((self.x == evidence) | (np.asarray(evidence) == -1), axis=1)]
+        pairs = list(zip(theta, field.cliques, strict=True))
+        self.scores = sum(np.asarray(table, float)[tuple(self.x[:, list(own)].T)] for table, own in pairs)
+        self.log_z = logsumexp(self.scores)
+        self.probs = np.exp(self.scores - self.log_z)
+
+    def marginals(self):
+        return [np.bincount(own, self.probs, size) for own, size in zip(self.x.T, self.sizes, strict=True)]
+
+
+def random_tables(field, rng, zeros=0.0):
+    """Return log tables, in which the assignment of all zeros is always possible."""
+    tables = [rng.normal(size=[field.cardinalities[v] for v in clique]) for clique in field.cliques]
+    tables = [np.where(rng.random(table.shape) < zeros, -np.inf, table) for table in tables]
+    for table in tables:
+        table.flat[0] = 0.3
+    return tuple(tables)
+
+
+def grid_edges(rows, columns):
+    places = np.arange(rows * columns).reshape(rows, columns)
+    ends = [(places[:, :-1], places[:, 1:]), (places[:-1], places[1:])]
+    return np.vstack([np.stack([a.ravel(), b.ravel()], axis=1) for a, b in ends])

@@ -52,7 +52,20 @@ def test_imports_point_up_the_layers():
 
 
 @pytest.mark.parametrize(
-    "module", [ef, ef.chain, ef.crf, ef.families, ef.glm, ef.kernel, ef.special, ef.support]
+    "module",
+    [
+        ef,
+        ef.bayesnet,
+        ef.chain,
+        ef.crf,
+        ef.families,
+        ef.glm,
+        ef.graph,
+        ef.kernel,
+        ef.latent,
+        ef.special,
+        ef.support,
+    ],
 )
 def test_public_modules_only_export(module):
     tree = ast.parse(Path(module.__file__).read_text(encoding="utf-8"))

@@ -108,6 +108,22 @@ def full_precision(function: Callable[_Args, _Result]) -> Callable[_Args, _Resul
     return wrapped
 
 
+def in_float64(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Run `function` with 64-bit types, whatever the user's setting."""
+
+    @functools.wraps(function)
+    def wrapped(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        with jax.enable_x64(True):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def to_numpy(tree: Any) -> Any:
+    """Return writable copies. Outside the float64 scope, JAX would round its own arrays on use."""
+    return jax.tree.map(np.array, tree)
+
+
 def run_now(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """Compile `function` so that it returns NumPy arrays, even when called while tracing."""
     compiled = jax.jit(full_precision(function)).lower(*examples).compile()

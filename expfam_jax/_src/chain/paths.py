@@ -3,6 +3,7 @@
 A path is (T, lanes). Its state is −1 at the end of a chain that has no such path.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from expfam_jax._src.chain.recursion import Chains, forward
 from expfam_jax._src.chain.semirings import Log, Max, Top
 
 
+@functools.singledispatch
 def best(chains: Chains, avoid: Array | None = None) -> Array:
     """Return the best path. Among equals, it is one that leaves the states marked in `avoid`, if any does."""
 

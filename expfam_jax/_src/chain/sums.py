@@ -1,6 +1,10 @@
-"""Sums over all paths. Each is given as one term a position, and a chain's terms add up to its sum."""
+"""Sums over all paths. Each is given as one term a position, and a chain's terms add up to its sum.
+
+Another structure takes a chain's place by registering its own A here, and its own `paths.best`.
+"""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +17,7 @@ from expfam_jax._src.chain.semirings import Entropy, Log, Rescaled
 from expfam_jax._src.special.totals import log_total, peak, shares
 
 
+@functools.singledispatch
 @jax.jit
 def log_partition(chains: Chains) -> Array:
     """Return A, from rescaled weights unless their underflow could matter."""
@@ -21,6 +26,7 @@ def log_partition(chains: Chains) -> Array:
     return lax.cond(in_any_lane(~sound), lambda: jax.checkpoint(in_log_space)(chains), lambda: terms)
 
 
+@functools.singledispatch
 def in_log_space(chains: Chains) -> Array:
     """Return A, whatever the size of the scores."""
     messages, scales = forward(Log(), chains, recompute=True)

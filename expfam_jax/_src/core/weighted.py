@@ -1,5 +1,7 @@
 """One family and its rows, to be fitted again and again at new weights, as an M-step does."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,7 +12,7 @@ from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.fit import aim
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.matching import match
-from expfam_jax._src.core.prior import FlatPrior
+from expfam_jax._src.core.prior import FlatPrior, check_prior, flatten_prior, read_prior
 from expfam_jax._src.core.summary import summarize
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.special.products import inner
@@ -26,6 +28,13 @@ class Sample:
     form: Form
     x: Array
     prior: FlatPrior | Belief | None
+
+    @classmethod
+    def of(cls, form: Form, x: Any, prior: Any) -> "Sample":
+        """Check a user's prior."""
+        if (prior := read_prior(prior, x.dtype)) is not None:
+            check_prior(prior := flatten_prior(prior, form.layout))
+        return cls(form, x, prior)
 
     def blank(self) -> Array:
         return jnp.full(self.form.layout.size, jnp.nan, self.x.dtype)

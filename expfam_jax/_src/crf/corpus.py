@@ -60,14 +60,19 @@ class Corpus:
 
     def totals(self, power: int) -> Array:
         """Return Σ|x|^power over the positions, for each coefficient."""
-        moves = jnp.where(self.weighted, jnp.sum(self.blocks.linked) / len(self.weighted), 0)
+        moves = jnp.where(self.weighted, self._move_counts(), 0)
         return flatten((moves.astype(self.rules.transition.dtype), self.design.totals(power)))
 
     def level(self, coef: Array) -> Array:
         """Return the part of the coefficients that adds the same to every path's score."""
         transition, weights = self.split(coef)
-        mean = jnp.sum(jnp.where(self.weighted, transition, 0)) / jnp.maximum(jnp.sum(self.weighted), 1)
-        return flatten((jnp.where(self.weighted, mean, 0), self.design.level(weights)))
+        return flatten((jnp.where(self.weighted, self._mean_move(transition), 0), self.design.level(weights)))
+
+    def _move_counts(self) -> Array:
+        return jnp.sum(self.blocks.linked) / len(self.weighted)
+
+    def _mean_move(self, transition: Array) -> Array:
+        return jnp.sum(jnp.where(self.weighted, transition, 0)) / jnp.maximum(jnp.sum(self.weighted), 1)
 
     def chains(self, block: Block, unary: Array, transition: Array) -> Chains:
         return block.chains(unary, jnp.where(self.weighted, transition, 0), self.rules)
@@ -93,7 +98,7 @@ class Corpus:
             return jax.value_and_grad(value, (0, 1))(unary, transition)
 
         values, (own, between) = lax.map(lambda args: one(*args), (self.blocks, self.allowed, unaries))
-        gradient = jnp.sum(between, axis=0), self.design.rmatvec(own.reshape(-1, len(transition)))
+        gradient = jnp.sum(between, axis=0), self.design.rmatvec(own.reshape(-1, own.shape[-1]))
         return jnp.sum(values), flatten(gradient)
 
     def horizon(self, step: Array) -> Array:

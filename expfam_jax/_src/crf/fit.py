@@ -1,4 +1,4 @@
-"""Fit a chain CRF to padded sequences of dense features."""
+"""Fit a CRF to padded sequences of dense features."""
 
 import dataclasses
 import functools
@@ -17,12 +17,16 @@ from expfam_jax._src.core.support import check_size
 from expfam_jax._src.crf.corpus import Block, Corpus
 from expfam_jax._src.crf.designs import Dense
 from expfam_jax._src.crf.features import read_features
+from expfam_jax._src.crf.field_result import FieldCRFFit
+from expfam_jax._src.crf.fields import Structure, over_field, read_field
 from expfam_jax._src.crf.likelihood import Effort
 from expfam_jax._src.crf.options import read_options
 from expfam_jax._src.crf.packing import split_lanes
 from expfam_jax._src.crf.result import CRFFit
 from expfam_jax._src.crf.rules import dead_ends, read_forbidden
 from expfam_jax._src.crf.training import report, train
+from expfam_jax._src.glm.options import read_flag
+from expfam_jax._src.graph.elimination import block_lanes
 from expfam_jax._src.kernel.features import FeatureMap, feature_map
 
 
@@ -37,6 +41,8 @@ def fit(
     loss: str = "likelihood",
     forbidden: Any = None,
     kernel: Any = None,
+    field: Any = None,
+    tied: bool = True,
     rank: int | None = None,
     cost: str = "hamming",
     margin: Any = 1.0,
@@ -59,12 +65,14 @@ def fit(
         loss: "likelihood", "margin", or "perceptron", which has no penalty. Only the first has derivatives.
         forbidden: (K, K), True or −inf at the moves that cannot occur, or `ef.chain.bio_constraints(names)`.
         kernel: makes each state's score a Gaussian process in the features, with covariance kernel / l2.
+        field: an `ef.graph.MarkovField` in the chain's place. Its variables are the T positions.
+        tied: whether a field's cliques of one size share a table, as a chain's do. If not, each has its own.
         rank: fits the kernel in this many dimensions.
         cost: under the margin loss, "hamming" or "constant". See `ef.chain.margin_loss`, also for `margin`.
         tol: the decrement at which to stop, or under the margin loss, the relative duality gap.
         max_steps: the most steps to take, or for the perceptron, passes.
     """
-    X, lengths = read_features(X, lengths)
+    given, (X, lengths) = lengths, read_features(X, lengths)
     (count, steps, columns), states = X.shape, check_size("num_states", num_states, 1)
     size = 8 * count * steps * states + 45 * (columns + states) * states
     check_memory(size, X.dtype, f"A fit with {states:,} states", "Pass fewer states or sequences.")
@@ -85,14 +93,11 @@ def fit(
             f"labels has shape {known.values.shape}, but X has {count} sequences. Give each a row."
         )
     rules = read_forbidden(forbidden, states, X.dtype)
-    corpus, stranded, valid = _lay_out(
-        X, known, lengths, rules, options.online, forbidden is not None or known.masked
-    )
-    for sequence, time in [] if (found := concrete(stranded)) is None else np.argwhere(found)[:1]:
-        raise ValueError(
-            f"labels[{sequence}, {time}] leaves no path: it allows no state, or only forbidden moves "
-            "lead to it. Correct it, or make it unknown."
-        )
+    if field is None:
+        corpus, valid = _over_chains(X, known, lengths, rules, options.online, forbidden is not None)
+    else:
+        structure = read_field(field, tied := read_flag(tied, "tied"), X, states, given, cost)
+        corpus, valid = _over_fields(X, known, lengths, rules, options.online, structure)
     features = None
     if kernel is not None:
         if options.l1 is not None:
@@ -105,27 +110,47 @@ def fit(
     report(trained, options)
     (transition, coef), objective, status, steps_taken = trained
     start, end = jnp.asarray(rules.start), jnp.asarray(rules.end)
-    return CRFFit(
-        coef,
-        transition + rules.transition,
-        start,
-        end,
-        objective,
-        status,
-        steps_taken,
-        features,
-        columns,
-        loss,
-    )
+    transition += corpus.rules.transition
+    found = CRFFit(coef, transition, start, end, objective, status, steps_taken, features, columns, loss)
+    return found if field is None else FieldCRFFit.of(found, structure.sharing.source, structure.graph, tied)
 
 
-@functools.partial(jax.jit, static_argnames=("online", "constrained"))
-def _lay_out(
+def _over_chains(
     X: Array, labels: Labels, lengths: Array, rules: Constraints, online: bool, constrained: bool
-) -> tuple[Corpus, Array, Array]:
-    """Return the corpus, with a lane for each sequence, the labels that leave no path, and its validity."""
+) -> tuple[Corpus, Array]:
+    """Return the corpus, and whether it is valid."""
+    corpus, valid = _lay_out(X, labels, lengths, rules, *split_lanes(len(X), X.shape[1], online))
+    if not (constrained or labels.masked):
+        return corpus, valid
+    stranded = jnp.moveaxis(dead_ends(corpus.blocks, corpus.allowed, rules), 2, 0).reshape(-1, X.shape[1])
+    for sequence, time in [] if (found := concrete(stranded)) is None else np.argwhere(found)[:1]:
+        raise ValueError(
+            f"labels[{sequence}, {time}] leaves no path: it allows no state, or only forbidden moves "
+            "lead to it. Correct it, or make it unknown."
+        )
+    return corpus, valid & ~jnp.any(stranded)
+
+
+def _over_fields(
+    X: Array, labels: Labels, lengths: Array, rules: Constraints, online: bool, structure: Structure
+) -> tuple[Corpus, Array]:
+    split = split_lanes(len(X), X.shape[1], online, block_lanes(structure.tree))
+    corpus, valid = _lay_out(X, labels, lengths, rules, *split)
+    corpus, stranded = over_field(corpus, structure)
+    for sequence in [] if (found := concrete(stranded)) is None else np.flatnonzero(found)[:1]:
+        raise ValueError(
+            f"labels[{sequence}] allows no assignment: it has a forbidden pair, or a variable has none of "
+            "its own states. Correct it, or make a label unknown."
+        )
+    return corpus, valid & ~jnp.any(stranded)
+
+
+@functools.partial(jax.jit, static_argnames=("blocks", "width"))
+def _lay_out(
+    X: Array, labels: Labels, lengths: Array, rules: Constraints, blocks: int, width: int
+) -> tuple[Corpus, Array]:
+    """Return the corpus, with a lane for each sequence, and whether its rows and labels are proper."""
     (count, steps, _), states = X.shape, len(rules.start)
-    blocks, width = split_lanes(count, steps, online)
 
     # Neighbouring sequences, which are often alike, go to different blocks.
     def in_blocks(values: Array, fill: Any) -> Array:
@@ -145,10 +170,7 @@ def _lay_out(
     )
     design = Dense(rows, in_blocks(source, count * steps).ravel(), states)
     corpus = Corpus(design, layout, allowed, rules, rules.transition == 0, labels.partial)
-
-    stranded = dead_ends(layout, allowed, rules) if constrained else jnp.zeros_like(layout.live)
-    valid = jnp.all(usable | ~live) & jnp.all(is_length(lengths, steps)) & ~jnp.any(stranded)
-    return corpus, jnp.moveaxis(stranded, 2, 0).reshape(-1, steps), valid
+    return corpus, jnp.all(usable | ~live) & jnp.all(is_length(lengths, steps))
 
 
 def _in_feature_space(

@@ -60,7 +60,7 @@ class _Round:
 
         def shortfall(hard: Chains, soft: Chains) -> tuple[Array, Array]:
             def partition(unary: Array, transition: Array) -> Array:
-                return sums.in_log_space(Chains(unary, transition, soft.linked))
+                return sums.in_log_space(dataclasses.replace(soft, unary=unary, transition=transition))
 
             scores = tuple(jnp.where(a > -jnp.inf, a, 0) for a in (hard.unary, hard.transition))
             best = hard.along(paths.best(hard))

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete
+from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.chain.margins import COSTS
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.glm.options import is_zero, read_flag
+from expfam_jax._src.solve.limits import read_number
 
 LOSSES = ("likelihood", "margin", "perceptron")
 
@@ -49,8 +50,8 @@ def read_options(
 ) -> Options:
     check_choice("loss", loss, LOSSES)
     check_choice("cost", cost, COSTS)
-    l1, l2, margin = (_read_number(numbers[name], name, dtype) for name in ("l1", "l2", "margin"))
-    tol = None if numbers["tol"] is None else _read_number(numbers["tol"], "tol", dtype)
+    l1, l2, margin = (read_number(numbers[name], name, dtype) for name in ("l1", "l2", "margin"))
+    tol = None if numbers["tol"] is None else read_number(numbers["tol"], "tol", dtype)
     if loss == "perceptron" and (known := concrete(l1)) is not None and known > 0:
         raise ValueError("The perceptron has no penalty. For l1, use loss='likelihood' or loss='margin'.")
     if not (max_steps is None or isinstance(max_steps, jax.Array)):
@@ -61,12 +62,3 @@ def read_options(
 
 def _in_range(value: Any) -> Any:
     return (value >= 0) & (value < np.inf)
-
-
-def _read_number(given: Any, name: str, dtype: np.dtype) -> Any:
-    value: Any = cast(as_numbers(given, name), dtype)
-    if value.shape:
-        raise ValueError(f"{name} has shape {value.shape}, but must be one number for all the weights.")
-    if (known := concrete(value)) is not None and not _in_range(known):
-        raise ValueError(f"{name} is {given}, but must be a finite number from 0.")
-    return value

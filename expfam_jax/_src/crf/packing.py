@@ -20,9 +20,9 @@ def round_up(size: int | np.integer, least: int = 1) -> int:
     return -(-max(int(size), least) // step) * step
 
 
-def split_lanes(lanes: int, steps: int, online: bool) -> tuple[int, int]:
+def split_lanes(lanes: int, steps: int, online: bool, widest: int = BLOCK_POSITIONS) -> tuple[int, int]:
     """Return a number of blocks, and of lanes in each. `online` training makes an update for each block."""
-    most = max(min(BLOCK_POSITIONS // steps, lanes // _UPDATES_A_PASS if online else lanes), 1)
+    most = max(min(BLOCK_POSITIONS // steps, lanes // _UPDATES_A_PASS if online else lanes, widest), 1)
     blocks = -(-lanes // most)
     return blocks, -(-lanes // blocks)
 

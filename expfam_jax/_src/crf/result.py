@@ -74,17 +74,22 @@ class CRFFit:
             isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)
         ):
             return f"CRFFit(coef={self.coef!r}, transition={self.transition!r})"
-        states, kind = self.coef.shape[-1], "Chain CRF" if self._features is None else "Kernel chain CRF"
-        title = f"{kind} of {states} states on {self._columns} features, by {self.loss}"
+        states, kind = self.coef.shape[-1], "kernel " * (self._features is not None) + self._kind()
+        title = f"{kind[0].upper()}{kind[1:]} of {states} states on {self._columns} features, by {self.loss}"
         if self.status.ndim or self.status.dtype.kind != "i":
             return f"{title}: {tally(np.asarray(self.status))}" if self.status.dtype.kind == "i" else title
-        shown = np.asarray(self.transition)[:_SHOWN, :_SHOWN]
-        rows = [[str(state), *(number(score, 3) for score in row)] for state, row in enumerate(shown)]
-        moves = table(["from \\ to", *map(str, range(len(shown)))], rows) + "\n..." * (states > _SHOWN)
         ending = (
             f"{Status(int(self.status)).name} in {self.steps} steps, objective {number(self.objective, 8)}"
         )
+        if self.transition is None:
+            return f"{title}\n{ending}"
+        shown = np.asarray(self.transition)[:_SHOWN, :_SHOWN]
+        rows = [[str(state), *(number(score, 3) for score in row)] for state, row in enumerate(shown)]
+        moves = table(["from \\ to", *map(str, range(len(shown)))], rows) + "\n..." * (states > _SHOWN)
         return f"{title}\n{ending}\n{moves}"
+
+    def _kind(self) -> str:
+        return "chain CRF"
 
     def _repr_html_(self) -> str:
         return Text(repr(self))._repr_html_()

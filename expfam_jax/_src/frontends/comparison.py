@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from expfam_jax._src.base.arrays import in_float64, to_numpy
 from expfam_jax._src.core import comparison
 from expfam_jax._src.frontends.formula_fit import FormulaFit
-from expfam_jax._src.frontends.host import in_float64, to_numpy
 
 
 @functools.wraps(comparison.lr_test)

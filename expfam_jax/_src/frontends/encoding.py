@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from expfam_jax._src.frontends.frames import Rows, column, listed, pandas, show
+from expfam_jax._src.base.frames import column, listed, pandas, show
+from expfam_jax._src.frontends.frames import Rows
 from expfam_jax._src.frontends.syntax import formula_column, formulaic, is_sum, names_in, names_under_powers
 from expfam_jax._src.glm.inputs import is_sparse
 

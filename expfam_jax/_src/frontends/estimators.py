@@ -9,15 +9,17 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from expfam_jax._src.base.arrays import in_float64, to_numpy
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.families.counts import NegativeBinomial, Poisson
 from expfam_jax._src.families.discrete import Bernoulli, Categorical
 from expfam_jax._src.families.gamma import Gamma
 from expfam_jax._src.families.normal import Normal
 from expfam_jax._src.families.skewed import InverseGaussian
-from expfam_jax._src.frontends.host import class_count, in_float64, to_numpy, with_names
+from expfam_jax._src.frontends.host import with_names
 from expfam_jax._src.frontends.padding import pad_design, pad_rows, padded_size
 from expfam_jax._src.frontends.penalties import read_penalty
+from expfam_jax._src.glm.classes import class_count
 from expfam_jax._src.glm.fitting import fit
 
 _FAMILIES = {

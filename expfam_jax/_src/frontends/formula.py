@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from expfam_jax._src.base.arrays import in_float64
+from expfam_jax._src.base.frames import names_columns, pandas, read_frame
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.exposure import as_offset, check_link
 from expfam_jax._src.frontends.formula_fit import FormulaFit
-from expfam_jax._src.frontends.frames import Rows, names_columns, pandas, read_frame
-from expfam_jax._src.frontends.host import HostFit, in_float64, with_names
+from expfam_jax._src.frontends.frames import Rows
+from expfam_jax._src.frontends.host import HostFit, with_names
 from expfam_jax._src.frontends.outcome import Outcome
 from expfam_jax._src.frontends.penalties import check_names, is_labelled, read_penalty
 from expfam_jax._src.frontends.sample import Sample

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from expfam_jax._src.base.arrays import in_float64, to_numpy
+from expfam_jax._src.base.frames import pandas, read_argument, read_frame
 from expfam_jax._src.base.text import Text, check_choice
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.exposure import as_offset, check_link
-from expfam_jax._src.frontends.frames import WEIGHTS, Rows, describe, pandas, read_argument, read_frame
-from expfam_jax._src.frontends.host import HostFit, in_float64, to_numpy
+from expfam_jax._src.frontends.frames import WEIGHTS, Rows, describe
+from expfam_jax._src.frontends.host import HostFit
 from expfam_jax._src.frontends.outcome import Outcome
 from expfam_jax._src.frontends.sample import Sample
 from expfam_jax._src.glm.diagnostics import Influence

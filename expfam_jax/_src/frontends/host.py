@@ -1,40 +1,18 @@
-"""What the data-frame front ends share: float64 as a scope, fits held in NumPy, and classes as a response."""
+"""What the data-frame front ends share: labelled designs, and fits held in NumPy."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
+from expfam_jax._src.base.arrays import to_numpy
 from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.glm.inputs import is_sparse
 from expfam_jax._src.glm.result import GLMFit
-from expfam_jax._src.regression.response import Response
-
-_Args = ParamSpec("_Args")
-_Result = TypeVar("_Result")
-
-
-def in_float64(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
-    """Run `function` with 64-bit types, whatever the user's setting."""
-
-    @functools.wraps(function)
-    def wrapped(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
-        with jax.enable_x64(True):
-            return function(*args, **kwargs)
-
-    return wrapped
-
-
-def to_numpy(tree: Any) -> Any:
-    """Return writable copies. Outside the float64 scope, JAX would round its own arrays on use."""
-    return jax.tree.map(np.array, tree)
 
 
 def with_names(X: Any, names: Sequence[str]) -> Any:
@@ -44,18 +22,6 @@ def with_names(X: Any, names: Sequence[str]) -> Any:
         X.columns = names
         return X
     return require("pandas", "formula").DataFrame(X, columns=names, copy=False)
-
-
-def class_count(family: Family) -> int | None:
-    """Return K if the family's outcomes can be the classes 0 to K − 1, each with a probability of its own."""
-    response, support = Response.of(form_of(family), "natural"), family._form.definition.support
-    if family.event_shape or response.dispersed or response.size > response.width:
-        return None
-    count = response.width + 1
-    if support is None:
-        return count
-    inside = np.asarray(support.contains(np.array([*range(count), -1, 0.5, count]), **family.hyper))
-    return count if inside[:count].all() and not inside[count:].any() else None
 
 
 @pytree

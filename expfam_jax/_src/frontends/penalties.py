@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from expfam_jax._src.frontends.frames import listed
+from expfam_jax._src.base.frames import listed
 
 
 def is_labelled(value: Any) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from expfam_jax._src.frontends.frames import Rows, pandas
+from expfam_jax._src.base.frames import pandas
+from expfam_jax._src.frontends.frames import Rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

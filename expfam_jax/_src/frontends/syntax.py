@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from expfam_jax._src.base.extras import require
-from expfam_jax._src.frontends.frames import column
+from expfam_jax._src.base.frames import column
 
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`([^`]+)`""")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")

@@ -38,7 +38,7 @@ def block_lanes(tree: Tree) -> int:
 
 
 def clamp(evidence: Array, states: int, dtype: Any) -> Array:
-    """Return the `unary` for evidence of shape (variables, lanes). Any other state than −1's is impossible."""
+    """Return the `unary` for evidence of shape (variables, lanes). Only −1 allows every state."""
     seen, state = evidence[:, None], jnp.arange(states)[None, :, None]
     return jnp.where((seen == state) | (seen == -1), 0, -jnp.inf).astype(dtype)
 
@@ -87,7 +87,8 @@ def _sweep(tree: Tree, theta: Array, unary: Array, reduce: Reduce) -> _Sweep:
     owns = (
         jnp.unstack(unary[np.array([cluster.scope[0] for cluster in tree.large], int)]) if tree.large else ()
     )
-    large, messages = [], []
+    large: list[Array] = []
+    messages: list[Array] = []
     for cluster, own in zip(tree.large, owns, strict=True):
         states = cluster.shape[0]
         operands = [

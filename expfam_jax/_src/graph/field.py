@@ -99,7 +99,7 @@ def _sample(graph: Graph, key: Array, theta: Natural) -> Array:
 
 @jax.tree_util.register_pytree_node_class
 class MarkovField(Family):
-    """Discrete variables with p(x) ∝ exp Σ θ[c][x of clique c]. θ is a tuple with a log table for each clique.
+    """Discrete variables with p(x) ∝ exp Σ θ[c][x of clique c]. θ is a tuple of log tables, one a clique.
 
     It is an `ef.Family`, so it also has `fit`, `log_prob`, `moments` (the cliques' marginals) and the rest.
     `evidence` is a state for each variable, or −1 where it is unobserved. It may have leading axes, or be a
@@ -143,7 +143,7 @@ class MarkovField(Family):
 
     @property
     def width(self) -> int | float:
-        """The junction tree's largest number of variables in a cluster, less one; inf if it is out of reach."""
+        """The most variables in a cluster of the junction tree, less one; inf if that is out of reach."""
         ordering = min_fill(graph_of(self))
         return ordering.width if ordering.complete else math.inf
 
@@ -167,7 +167,7 @@ class MarkovField(Family):
     def sample(
         self, key: Array, theta: Natural, shape: int | tuple[int, ...] = (), evidence: Any = None
     ) -> Array:
-        """Draw assignments exactly, given the evidence: `shape`, then any leading axes, then the variables."""
+        """Draw exactly, given the evidence. The axes are `shape`, any leading ones, and the variables."""
         key, shape = read_request(key, shape)
         return self._infer(elimination.sample, theta, evidence, "−1", jax.random.split(key, shape))[1]
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
 from expfam_jax._src.base.text import entry, number
@@ -17,7 +16,7 @@ from expfam_jax._src.solve.status import warn
 
 
 class Query(NamedTuple):
-    """θ as (1 or lanes, entries), evidence as (lanes, variables), and the leading axes that they stand for."""
+    """θ as (1 or lanes, entries), evidence as (lanes, variables), and the leading axes of the lanes."""
 
     theta: Any
     evidence: Any
@@ -50,8 +49,8 @@ def _read_theta(graph: Graph, theta: Any) -> Any:
         shape, *others = (group.shape for group in graph.groups)
         if others or np.shape(flat) != (len(graph.cliques), *shape):
             raise ValueError(
-                f"theta has shape {np.shape(flat)}, but must be a tuple of {len(graph.cliques):,} log tables, "
-                f"one for each clique, or their {graph.size:,} entries end to end."
+                f"theta has shape {np.shape(flat)}, but must be a tuple of {len(graph.cliques):,} log "
+                f"tables, one for each clique, or their {graph.size:,} entries end to end."
             )
         flat = flat.reshape(-1)  # type: ignore[union-attr]
     flat = cast(flat, float_type(flat))
@@ -66,7 +65,7 @@ def _read_theta(graph: Graph, theta: Any) -> Any:
 
 
 def _join(graph: Graph, theta: list | tuple) -> Any:
-    """Flatten the tables: on the host if they are known, since a program of many arguments compiles slowly."""
+    """Flatten the tables: on the host if they are known, since many arguments compile slowly."""
     if len(theta) != len(graph.cliques):
         raise ValueError(
             f"theta has {len(theta):,} tables, but the field has {len(graph.cliques):,} cliques. "
@@ -114,7 +113,7 @@ def _read_evidence(graph: Graph, evidence: Any) -> Any:
     return xp.where(proper, values, -2).astype(np.int32)
 
 
-def report_impossible(total: Array, evidence: Any, fill: str) -> None:
+def report_impossible(total: Any, evidence: Any, fill: str) -> None:
     """Raise if one query conditions on what cannot happen, or warn of those in a batch that do."""
     if (known := concrete(total)) is None or not (impossible := known == -np.inf).any():
         return

@@ -202,7 +202,7 @@ def loopy(
             which = f"{unsettled.sum():,} of {status.size:,} queries" if status.ndim else "Belief propagation"
             warn(
                 f"{which} did not converge in {settings.max_steps:,} sweeps: the messages still change by "
-                f"{np.max(concrete(result.residual), where=unsettled, initial=0):.2g}. Raise damping or "
+                f"{np.asarray(concrete(result.residual))[unsettled].max():.2g}. Raise damping or "
                 "max_steps, or use the field's exact methods."
             )
     return result
@@ -313,7 +313,7 @@ def _iterate(network: _Network, messages: Messages, settings: _Settings, go: Arr
 
 
 def _decode(network: _Network, messages: Messages, settings: _Settings, settled: Array) -> Array:
-    """Return the best states. Tied ones need not fit together, so small random scores then choose among them."""
+    """Return the best states. Tied ones need not fit together, so small random scores decide."""
     logs = network.log_beliefs(messages)
     nudge = jnp.maximum(epsilon(logs) ** 0.4, 1000 * settings.tol)
     tied = logs >= jnp.max(logs, axis=0, keepdims=True) - nudge

@@ -80,7 +80,7 @@ class Graph:
         ]
 
     def incidence(self) -> Any:
-        """Return the sparse adjacency of the factor graph, whose nodes are the variables, then the cliques."""
+        """Return the sparse adjacency of the factor graph: the variables, then the cliques."""
         variables = np.fromiter(itertools.chain.from_iterable(self.cliques), int)
         cliques = self.count + np.repeat(np.arange(len(self.cliques)), list(map(len, self.cliques)))
         nodes = self.count + len(self.cliques)

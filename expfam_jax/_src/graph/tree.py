@@ -172,8 +172,8 @@ def _plan_loop(
         if scope[1:] and scope[1] in small:
             spread[step, cells(scope[1])] = _project(graph, scope[1:], scopes[scope[1]])
     variables, slots, fresh = np.split(np.array(steps, np.int32), [1, 3], axis=1)
-    padding = padding.reshape(-1, *places.shape)
-    return Loop(variables[:, 0], padding, _pairs(sources), slots, fresh > 0, spread, separators, moves)
+    absent = padding.reshape(-1, *places.shape)
+    return Loop(variables[:, 0], absent, _pairs(sources), slots, fresh > 0, spread, separators, moves)
 
 
 def _schedule(scopes: dict[int, Scope], children: dict[int, list[int]], small: set[int]) -> list[tuple]:

@@ -2,52 +2,37 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, concrete
-from expfam_jax._src.base.keys import read_request
-from expfam_jax._src.base.memory import check_memory
+from expfam_jax._src.base.arrays import cast, check_row_order, concrete
 from expfam_jax._src.chain.inputs import is_length
 from expfam_jax._src.core.family import Family, form_of
-from expfam_jax._src.core.form import Form
-from expfam_jax._src.core.observations import check_one_distribution, explain_weight, is_weight
-from expfam_jax._src.core.prior import check_prior, flatten_prior, read_prior
+from expfam_jax._src.core.observations import check_one_distribution
 from expfam_jax._src.core.summary import read_sample
-from expfam_jax._src.core.support import check_size
 from expfam_jax._src.core.weighted import Sample
 from expfam_jax._src.glm.diagnosis import explain_invalid
 from expfam_jax._src.glm.inputs import is_sparse, read
 from expfam_jax._src.glm.model import Data
-from expfam_jax._src.glm.options import read_flag
 from expfam_jax._src.glm.screening import screen as screen_rows
 from expfam_jax._src.glm.weighted import Regression, likeliest_dispersion
 from expfam_jax._src.latent.hmm import HMMFit
-from expfam_jax._src.latent.inputs import is_missing, read_init, read_labels, read_sequences, screen
+from expfam_jax._src.latent.inputs import (
+    is_missing,
+    read_init,
+    read_labels,
+    read_sequences,
+    read_weights,
+    screen,
+)
 from expfam_jax._src.latent.laws import Independent, Markov
 from expfam_jax._src.latent.mixtures import GLMMixtureFit, MixtureFit
-from expfam_jax._src.latent.model import Latent, Outcome, Params, estimate
-from expfam_jax._src.solve.em import read_em_limits
-from expfam_jax._src.solve.limits import read_number
-from expfam_jax._src.solve.status import Status, is_converged, stalled_advice, warn
-
-# EM holds about this many numbers for each row and component, and one more for each restart.
-_COPIES = 16
-
-
-class _Options(NamedTuple):
-    """The arguments that the three models share."""
-
-    key: Any
-    restarts: Any
-    pseudo_count: Any
-    tol: Any
-    max_steps: Any
-    progress: Any
+from expfam_jax._src.latent.model import Latent
+from expfam_jax._src.latent.options import Options
+from expfam_jax._src.latent.start import regression_features
 
 
 def fit_mixture(
@@ -87,19 +72,15 @@ def fit_mixture(
     """
     check_row_order(x=x, labels=labels, weights=weights)
     form, x, weights = read_sample(form_of(family), x, weights)
-    count, options = (
-        _check_count("components", components, len(x), restarts, x.dtype),
-        _Options(key, restarts, pseudo_count, tol, max_steps, progress),
-    )
-    weights, sound = _read_weights(weights, len(x), x.dtype)
+    options = Options.read(x.dtype, key, restarts, pseudo_count, tol, max_steps, progress)
+    count = options.read_count("components", components, len(x))
+    weights, sound = read_weights(weights, len(x), x.dtype)
     x, seen, valid = screen(form, x, weights > 0)
     allowed, proper, certain = read_labels(labels, weights > 0, count)
     law = Independent(jnp.where(seen | ~allowed.all(axis=1), weights, 0))
     start = read_init(init, form, {"weights": (count,)}, x.dtype)
-    outcome = _run(
-        _sample(form, x, prior), law, seen, allowed, x, start, options, valid & proper & sound, certain
-    )
-    return MixtureFit.of(cast(family, x.dtype), outcome)
+    model = Latent(Sample.of(form, x, prior), law, seen, allowed.T, options.pseudo_count)
+    return MixtureFit.of(cast(family, x.dtype), options.run(model, x, start, valid & proper & sound, certain))
 
 
 def fit_hmm(
@@ -136,10 +117,8 @@ def fit_hmm(
     check_row_order(x=x, labels=labels)
     x, lengths = read_sequences(form, x, lengths)
     steps, form = x.shape[lengths.ndim], cast(form, x.dtype)
-    count, options = (
-        _check_count("states", states, steps * lengths.size, restarts, x.dtype),
-        _Options(key, restarts, pseudo_count, tol, max_steps, progress),
-    )
+    options = Options.read(x.dtype, key, restarts, pseudo_count, tol, max_steps, progress)
+    count = options.read_count("states", states, steps * lengths.size)
     live = np.arange(steps).reshape((1,) * lengths.ndim + (steps,)) < lengths[..., None]
     x, seen, valid = screen(form, x, live)
     allowed, proper, certain = read_labels(labels, live, count)
@@ -150,10 +129,8 @@ def fit_hmm(
     x, law = by_time(x), Markov(by_time(live).reshape(steps, -1))
     start = read_init(init, form, {"start": (count,), "transition": (count, count)}, x.dtype)
     valid &= proper & is_length(lengths, steps).all()
-    outcome = _run(
-        _sample(form, x, prior), law, by_time(seen), by_time(allowed), x, start, options, valid, certain
-    )
-    return HMMFit.of(cast(family, x.dtype), outcome)
+    model = Latent(Sample.of(form, x, prior), law, by_time(seen), by_time(allowed).T, options.pseudo_count)
+    return HMMFit.of(cast(family, x.dtype), options.run(model, x, start, valid, certain))
 
 
 def fit_glm_mixture(
@@ -195,11 +172,9 @@ def fit_glm_mixture(
         family, data, link=link, intercept=intercept, l1=l1, l2=l2, dispersion=dispersion, estimate=estimate
     )
     (X,), y = inputs.shared.X, inputs.shared.y
-    count, options = (
-        _check_count("components", components, len(y), restarts, y.dtype),
-        _Options(key, restarts, pseudo_count, tol, max_steps, progress),
-    )
-    weights, sound = _read_weights(weights, len(y), y.dtype)
+    options = Options.read(y.dtype, key, restarts, pseudo_count, tol, max_steps, progress)
+    count = options.read_count("components", components, len(y))
+    weights, sound = read_weights(weights, len(y), y.dtype)
     allowed, proper, certain = read_labels(labels, weights > 0, count)
     seen = (weights > 0) & ~is_missing(family._form, y)
     inputs = inputs._replace(shared=inputs.shared._replace(freq_weights=jnp.where(seen, weights, 0)))
@@ -209,101 +184,8 @@ def fit_glm_mixture(
     if concrete(valid) is not None and not valid:
         raise ValueError(explain_invalid(inputs, 0))
 
-    law, features = Independent(jnp.where(seen | ~allowed.all(axis=1), weights, 0)), _scores(X, y, seen)
-    outcome = _run(
-        Regression.of(inputs, True),
-        law,
-        seen,
-        allowed,
-        features,
-        None,
-        options,
-        valid & proper & sound,
-        certain,
-    )
+    law = Independent(jnp.where(seen | ~allowed.all(axis=1), weights, 0))
+    model = Latent(Regression.of(inputs, absolute=True), law, seen, allowed.T, options.pseudo_count)
+    outcome = options.run(model, regression_features(X, y, seen), None, valid & proper & sound, certain)
     fits = dataclasses.replace(outcome.params.components.fit, _names=inputs.names)
     return GLMMixtureFit.of(fits, outcome)
-
-
-def _check_count(name: str, count: Any, rows: int, restarts: Any, dtype: np.dtype) -> int:
-    count, restarts = check_size(name, count, 1), check_size("restarts", restarts, 1)
-    work = f"EM with {count:,} {name}, {rows:,} observations and {restarts:,} restarts"
-    check_memory(count * (rows + count) * (_COPIES + restarts), dtype, work, "Use fewer of some of them.")
-    return count
-
-
-def _read_weights(weights: Any, rows: int, dtype: np.dtype) -> tuple[Any, Any]:
-    """Return a weight for each row, and whether all are proper."""
-    weights = np.ones(rows, dtype) if weights is None else cast(as_numbers(weights, "weights"), dtype)
-    if weights.shape != (rows,):
-        raise ValueError(f"weights has shape {weights.shape}, but must be ({rows},): one for each row.")
-    for row in () if (known := concrete(weights)) is None else np.flatnonzero(~is_weight(known))[:1]:
-        raise ValueError(explain_weight(known[row], f"weights[{row}]"))  # type: ignore[index]
-    return weights, is_weight(weights).all()
-
-
-def _sample(form: Form, x: Array, prior: Any) -> Sample:
-    if (prior := read_prior(prior, x.dtype)) is not None:
-        check_prior(prior := flatten_prior(prior, form.layout))
-    return Sample(form, x, prior)
-
-
-@jax.jit
-def _scores(X: Array, y: Array, seen: Array) -> Array:
-    """Return the residuals of a linear fit, alone and times each column. Regressions differ along these."""
-    X, y = (
-        jnp.where(seen[:, None], part.reshape(len(seen), -1), 0) for part in jax.lax.stop_gradient((X, y))
-    )
-    design = jnp.column_stack(
-        [jnp.ones(len(X), X.dtype), X - jnp.sum(X, axis=0, keepdims=True) / jnp.sum(seen)]
-    )
-    design = jnp.where(seen[:, None], design, 0)
-    residuals = y - design @ jnp.linalg.lstsq(design, y)[0]
-    return (jnp.sign(design)[:, :, None] * residuals[:, None, :]).reshape(len(X), -1)
-
-
-def _run(
-    component: Sample | Regression,
-    law: Independent | Markov,
-    seen: Array,
-    allowed: Any,
-    features: Array,
-    init: Params | None,
-    options: _Options,
-    valid: Array,
-    certain: bool,
-) -> Outcome:
-    """Check the shared options, fit, and warn of any failure."""
-    dtype, (key, _) = (
-        features.dtype,
-        read_request(jax.random.key(0) if options.key is None else options.key, ()),
-    )
-    model = Latent(component, law, seen, allowed.T, read_number(options.pseudo_count, "pseudo_count", dtype))
-    limits, shown = (
-        read_em_limits(options.tol, options.max_steps, dtype),
-        read_flag(options.progress, "progress"),
-    )
-    restarts = 1 if certain or init is not None else int(options.restarts)
-    outcome = estimate(
-        model, features.reshape(len(features), -1).T, key, init, limits, valid, restarts, shown
-    )
-    if (status := concrete(outcome.status)) is None or is_converged(status):
-        return outcome
-    if status == Status.INVALID_DATA:
-        raise ValueError("The data are impossible under init, or a penalty is not valid. Correct it.")
-    if status == Status.NO_MLE:
-        remedy = "l2=..., or a number as dispersion" if isinstance(component, Regression) else "a prior=..."
-        which = np.flatnonzero(concrete(outcome.collapsed)).tolist()  # type: ignore[arg-type]
-        warn(
-            f"{'Every restart collapsed. In the first, c' if restarts > 1 else 'C'}omponents {which} collapsed: "
-            "they have no maximum-likelihood estimate, as when one holds only equal values or separates its "
-            f"classes. The fit is the last step before that. Pass {remedy}, or use fewer components."
-        )
-    elif status == Status.MAX_STEPS:
-        warn(
-            f"EM did not converge in {int(outcome.steps):,} steps. It is slow when components overlap or "
-            "are too many. Raise max_steps, or use fewer."
-        )
-    else:
-        warn(stalled_advice(dtype))
-    return outcome

@@ -14,7 +14,12 @@ from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.chain.inputs import Labels, read_lengths
 from expfam_jax._src.core.form import Form
-from expfam_jax._src.core.observations import explain_observation, read_observations
+from expfam_jax._src.core.observations import (
+    explain_observation,
+    explain_weight,
+    is_weight,
+    read_observations,
+)
 from expfam_jax._src.core.summary import block_rows, is_usable
 from expfam_jax._src.latent.model import Params
 
@@ -41,7 +46,7 @@ def is_missing(form: Form, x: Array) -> Array:
 
 
 def screen(form: Form, x: Array, live: Any) -> tuple[Array, Array, Array]:
-    """Return x with a usable observation in each place, where it had one, and whether all `live` are sound."""
+    """Return x with a usable observation in each place, where it had one, and whether it is valid."""
     clean, seen, wrong = _screen(form, x, live)
     for index in () if (known := concrete(wrong)) is None else np.argwhere(known)[:1]:
         row = np.asarray(concrete(x))[tuple(index)]
@@ -61,6 +66,16 @@ def _screen(form: Form, x: Array, live: Array) -> tuple[Array, Array, Array]:
     stand_in = jax.lax.stop_gradient(rows[jnp.argmax(seen)])
     clean = jnp.where(jnp.expand_dims(seen, range(1, rows.ndim)), rows, stand_in[None]).reshape(x.shape)
     return clean, seen.reshape(live.shape), live & ~usable.reshape(live.shape) & ~is_missing(form, x)
+
+
+def read_weights(weights: Any, rows: int, dtype: np.dtype) -> tuple[Any, Any]:
+    """Return a weight for each row, and whether all are proper."""
+    weights = np.ones(rows, dtype) if weights is None else cast(as_numbers(weights, "weights"), dtype)
+    if weights.shape != (rows,):
+        raise ValueError(f"weights has shape {weights.shape}, but must be ({rows},): one for each row.")
+    for row in () if (known := concrete(weights)) is None else np.flatnonzero(~is_weight(known))[:1]:
+        raise ValueError(explain_weight(known[row], f"weights[{row}]"))  # type: ignore[index]
+    return weights, is_weight(weights).all()
 
 
 def read_labels(labels: Any, live: Any, count: int) -> tuple[Any, Any, bool]:
@@ -96,7 +111,7 @@ def read_init(init: Any, form: Form, shapes: Mapping[str, tuple[int, ...]], dtyp
     parts = jax.tree.leaves(form.layout.read(init["theta"], "init['theta']"))
     if [np.shape(part) for part in parts] != [(count, *shape) for shape in form.layout.shapes]:
         raise ValueError(f"init['theta'] must have a leading axis of {count}: one θ for each component.")
-    probabilities = []
+    probabilities: list[Any] = []
     for name, shape in shapes.items():
         value = as_numbers(init.get(name, np.full(shape, 1 / count)), f"init[{name!r}]")
         known = concrete(value)

@@ -75,7 +75,7 @@ class GLMMixtureFit(LatentFit):
 
     @classmethod
     def of(cls, fits: GLMFit, outcome: Outcome) -> Self:
-        return cls(*outcome[1:], *outcome.params.probabilities, fits)
+        return cls(*outcome[1:], outcome.params.probabilities[0], fits)
 
     @property
     def family(self) -> Family:

@@ -15,13 +15,10 @@ from expfam_jax._src.core.weighted import Sample
 from expfam_jax._src.glm.weighted import Regression
 from expfam_jax._src.latent.laws import Independent, Markov
 from expfam_jax._src.latent.start import partition
-from expfam_jax._src.solve.em import Run, em, settle
-from expfam_jax._src.solve.status import Status, is_converged
+from expfam_jax._src.solve.em import Run, best_run, em, is_sound, settle
 from expfam_jax._src.special.totals import proportions, safe_log
 
 _BLOCK_ENTRIES = 2**17
-# A run that has not converged must be this much better to beat one that has.
-_HANDICAP = 0.01
 
 
 class Params(NamedTuple):
@@ -101,7 +98,7 @@ def estimate(
     shown: bool,
 ) -> Outcome:
     """Run EM from `init`, or from random partitions of the rows by their `features`, and keep the best."""
-    fixed, features, init = lax.stop_gradient((model, features, init))
+    fixed, features, init = lax.stop_gradient((model, features.reshape(len(features), -1).T, init))
     count, tick = len(model.allowed), progress.ticker(shown)
     unknown = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), fixed.component.blank())
     valid &= (fixed.pseudo_count >= 0) & (jnp.sum(fixed.observed) > 0)
@@ -122,12 +119,11 @@ def estimate(
         if min(block, restarts) > 1
         else lax.map(restart, numbers)
     )
-    sound = (runs.status != Status.NO_MLE.value) & (runs.status != Status.INVALID_DATA.value)
-    merit = jnp.where(sound, runs.objective - jnp.where(is_converged(runs.status), 0, _HANDICAP), -jnp.inf)
-    run = jax.tree.map(lambda leaf: leaf[jnp.argmax(merit)], runs)
+    best = best_run(runs.objective, runs.status)
+    run = jax.tree.map(lambda leaf: leaf[best], runs)
     if shown:
         progress.finish("steps", run.steps)
-    history = Restarts(jnp.where(sound, runs.objective, jnp.nan), runs.status, runs.steps)
+    history = Restarts(jnp.where(is_sound(runs.status), runs.objective, jnp.nan), runs.status, runs.steps)
     return Outcome(
         *settle(model, run), jnp.sum(model.observed), run.collapsed, run.status, run.steps, history
     )

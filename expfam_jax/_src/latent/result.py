@@ -63,9 +63,10 @@ class LatentFit(Estimate):
         cells = [np.asarray(concrete(value)) for value in jax.tree.leaves(list(columns.values()))]
         header = [name for name, value in columns.items() for _ in jax.tree.leaves(value)]
         rows = [[str(k), *(number(cell[k], 4) for cell in cells)] for k in range(min(count, _SHOWN))]
+        loglik = number(concrete(self.loglik), 8)
         lines = [
             f"{title}, fitted to {number(concrete(self.nobs), 12)} observations",
-            f"{Status(int(self.status)).name} in {self.steps} steps, log-likelihood {number(concrete(self.loglik), 8)}",
+            f"{Status(int(self.status)).name} in {self.steps} steps, log-likelihood {loglik}",
             table(["", *header], rows) + "\n..." * (count > _SHOWN),
         ]
         if lost := int(np.sum(np.asarray(self.restarts.status) == Status.NO_MLE)):
@@ -116,7 +117,7 @@ def report_unexplained(total: Array, fill: str) -> None:
     if (known := concrete(total)) is not None and (lost := ~(known > -np.inf)).any():
         warn(
             f"{entry('The input', np.argwhere(lost)[0])} has no probability under any component "
-            f"({lost.sum():,} of {lost.size:,} have none), so its result is {fill}. It is outside the support, "
-            "partly NaN, or unlike all training data: then fit with a prior= and a pseudo_count=.",
+            f"({lost.sum():,} of {lost.size:,} have none), so its result is {fill}. It is outside the "
+            "support, partly NaN, or unlike all training data: then fit with a prior= and a pseudo_count=.",
             RuntimeWarning,
         )

@@ -43,6 +43,20 @@ def partition(key: Array, number: Array, features: Array, weights: Array, allowe
     return proportions(jnp.where(allowed, shares, 0).T).T
 
 
+@jax.jit
+def regression_features(X: Array, y: Array, seen: Array) -> Array:
+    """Return the residuals of a linear fit, alone and times each column. Regressions differ along these."""
+    X, y = (
+        jnp.where(seen[:, None], part.reshape(len(seen), -1), 0) for part in jax.lax.stop_gradient((X, y))
+    )
+    design = jnp.column_stack(
+        [jnp.ones(len(X), X.dtype), X - jnp.sum(X, axis=0, keepdims=True) / jnp.sum(seen)]
+    )
+    design = jnp.where(seen[:, None], design, 0)
+    residuals = y - design @ jnp.linalg.lstsq(design, y)[0]
+    return (jnp.sign(design)[:, :, None] * residuals[:, None, :]).reshape(len(X), -1)
+
+
 def _standardise(features: Array, weights: Array) -> Array:
     share = weights / jnp.sum(weights)
     features = jnp.where(weights[None] > 0, features, 0)

@@ -19,12 +19,14 @@ from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.solve.fixed_point import implicit_fixed_point
 from expfam_jax._src.solve.implicit import mark_failure, shield, with_derivatives_of
 from expfam_jax._src.solve.limits import read_limits
-from expfam_jax._src.solve.status import Status, as_status, is_converged
+from expfam_jax._src.solve.status import Status, as_status, is_converged, stalled_advice, warn
 
 _RUNNING = -1
 _STEPS = 3000
 # After this many steps with no gain, rounding has ended the fit. It has converged if it got this near.
 _PATIENCE, _NEAR = 60, 1e-6
+# A run that has not converged must be this much better to beat one that has.
+_HANDICAP = 0.01
 
 
 class Alternation(Protocol):
@@ -144,9 +146,33 @@ def _leap(first: Any, second: Any, third: Any, reach: Array) -> tuple[Any, Array
     return onward, jnp.minimum(reach, 8 * length)
 
 
+def is_sound(status: Array) -> Array:
+    """Return whether a run may win among restarts. One that collapsed may not, however high it rose."""
+    return (status != Status.NO_MLE.value) & (status != Status.INVALID_DATA.value)
+
+
+def best_run(objective: Any, status: Any) -> Array:
+    """Return the number of the restart to keep: the first, if none is sound."""
+    merit = objective - jnp.where(is_converged(status), 0, _HANDICAP)
+    return jnp.argmax(jnp.where(is_sound(status), merit, -jnp.inf))
+
+
+def warn_unless_converged(status: Any, steps: Any, dtype: np.dtype, collapse: str) -> None:
+    """Say how a run failed. `collapse` is the message for NO_MLE."""
+    if status == Status.NO_MLE:
+        warn(collapse)
+    elif status == Status.MAX_STEPS:
+        warn(
+            f"EM did not converge in {int(steps):,} steps. It is slow when hidden states overlap or are too "
+            "many. Raise max_steps, or use fewer states."
+        )
+    elif not is_converged(status):
+        warn(stalled_advice(dtype))
+
+
 @jax.custom_jvp
 def settle(model: Alternation, run: Run) -> tuple[Any, Array, Array]:
-    """Return a run's parameters, log-likelihood and objective, with a fixed point's derivatives in `model`."""
+    """Return a run's parameters, log-likelihood and objective, with a fixed point's derivatives."""
     return run.params, run.loglik, run.objective
 
 

@@ -1,0 +1,1 @@
+"""Bayes nets: one table, family or GLM for each node."""

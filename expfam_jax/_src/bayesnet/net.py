@@ -1,0 +1,101 @@
+"""`BayesNet`."""
+
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from expfam_jax._src.base.arrays import in_float64
+from expfam_jax._src.base.frames import read_frame
+from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.bayesnet import learning
+from expfam_jax._src.bayesnet.node import Node, check_nodes
+from expfam_jax._src.bayesnet.queries import Network
+from expfam_jax._src.bayesnet.result import BayesNetFit
+from expfam_jax._src.bayesnet.variables import find_states, link_up
+from expfam_jax._src.core.support import check_size
+from expfam_jax._src.glm.options import read_flag
+from expfam_jax._src.solve.em import read_em_limits
+from expfam_jax._src.solve.limits import read_number
+
+
+@jax.tree_util.register_pytree_node_class
+class BayesNet:
+    """A joint distribution over the columns of a frame, from a `Node` for each column's name.
+
+    >>> Node = ef.bayesnet.Node
+    >>> net = ef.bayesnet.BayesNet({"rain": Node(), "wet": Node(parents=["rain"])})
+    >>> fit = net.fit({"rain": ["no", "no", "no", "yes"], "wet": [False, False, True, True]})
+    >>> fit.query(["rain"], evidence={"wet": True})["rain"].round(10).to_dict()
+    {'no': 0.5, 'yes': 0.5}
+    """
+
+    __slots__ = ("_nodes",)
+
+    def __init__(self, nodes: Mapping[Any, Node]) -> None:
+        check_nodes(nodes)
+        self._nodes = dict(nodes)
+
+    def tree_flatten(self) -> tuple[tuple[Node, ...], tuple]:
+        return tuple(self._nodes.values()), tuple(self._nodes)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple, nodes: tuple[Node, ...]) -> "BayesNet":
+        net = object.__new__(cls)
+        net._nodes = dict(zip(names, nodes, strict=True))
+        return net
+
+    @property
+    def nodes(self) -> Mapping[Any, Node]:
+        """The nodes by name."""
+        return types.MappingProxyType(self._nodes)
+
+    def __repr__(self) -> str:
+        return f"BayesNet({self._nodes})"
+
+    @in_float64
+    def fit(
+        self,
+        frame: Any,
+        pseudo_count: Any = 0.0,
+        *,
+        weights: Any = None,
+        key: Any = None,
+        restarts: int = 8,
+        tol: Any = None,
+        max_steps: Any = None,
+        progress: bool = False,
+    ) -> BayesNetFit:
+        """Fit every node. Missing discrete cells are summed over, by EM.
+
+        Args:
+            frame: a data frame, or a dict of columns. Columns that are not nodes are ignored.
+            pseudo_count: is added to each cell of each table. A row that still has no count is uniform.
+            weights: how many times each row counts: values, or a column's name.
+            key: decides the starts, if some column is wholly missing. None is a fixed key.
+            restarts: how many starts to try then.
+            tol: with `max_steps`, ends EM, as in `ef.latent.fit_mixture`.
+        """
+        frame, dtype, nodes = read_frame(frame), np.dtype(float), self._nodes
+        key, _ = read_request(jax.random.key(0) if key is None else key, ())
+        options = learning.Options(
+            read_number(pseudo_count, "pseudo_count", dtype),
+            np.random.default_rng(np.asarray(jax.random.key_data(key))),
+            check_size("restarts", restarts, 1),
+            read_em_limits(tol, max_steps, dtype),
+            read_flag(progress, "progress"),
+        )
+        weights = learning.read_weights(frame, weights)
+        counted = frame if weights.all() else frame[weights > 0]
+        states, weights = (
+            {name: find_states(name, nodes[name], counted) for name in nodes},
+            weights[weights > 0],
+        )
+        variables = link_up(nodes, states)
+        cells = learning.read_sample(nodes, variables, counted)
+        fitted, status, steps = learning.learn(nodes, variables, cells, weights, counted.index, options)
+        loglik = np.sum(weights * Network(variables, fitted).log_prob(cells, counted.index))
+        in_order = tuple(fitted[name] for name in nodes)
+        return BayesNetFit(self, loglik, np.sum(weights), status, steps, in_order, tuple(states.values()))

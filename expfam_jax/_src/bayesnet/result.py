@@ -1,0 +1,213 @@
+"""A fitted Bayes net."""
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import in_float64
+from expfam_jax._src.base.extras import require
+from expfam_jax._src.base.frames import listed, pandas, read_frame, show
+from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.base.text import Text, number, table
+from expfam_jax._src.bayesnet import conditionals
+from expfam_jax._src.bayesnet.queries import Answers, Network, report
+from expfam_jax._src.bayesnet.variables import Variable, link_up, read_cells
+from expfam_jax._src.core.support import Counts, check_size
+from expfam_jax._src.solve.status import Status, is_converged
+
+if TYPE_CHECKING:
+    from expfam_jax._src.bayesnet.net import BayesNet
+
+_SHOWN = 40
+
+
+@pytree
+class BayesNetFit:
+    """What `BayesNet.fit` returns. Its methods take frames, work in float64, and give pandas or NumPy.
+
+    Attributes:
+        loglik: the weighted sum of `log_prob` over the rows of the fit.
+        status: the worst among the nodes' and EM's.
+        steps: how many EM took. It is 0 if no cell had to be summed over.
+    """
+
+    net: "BayesNet"
+    loglik: Any
+    nobs: Any
+    status: Any
+    steps: Any
+    _fitted: tuple[Any, ...]
+    _states: tuple[tuple | None, ...] = static()
+
+    @functools.cached_property
+    def _network(self) -> Network:
+        nodes = self.net.nodes
+        states, fitted = (dict(zip(nodes, values, strict=True)) for values in (self._states, self._fitted))
+        return Network(link_up(nodes, states), fitted)
+
+    def _variable(self, name: Any) -> Variable:
+        if name not in self.net.nodes:
+            raise ValueError(f"{show(name)} is not a node. The nodes are {listed(self.net.nodes)}.")
+        return self._network.variables[name]
+
+    @property
+    def converged(self) -> Any:
+        return is_converged(self.status)
+
+    @property
+    def states(self) -> dict[Any, tuple]:
+        """The states of each discrete node."""
+        return {name: own for name, own in zip(self.net.nodes, self._states, strict=True) if own is not None}
+
+    @property
+    def fits(self) -> dict[Any, Any]:
+        """The `ef.Fit` or `GLMFit` of each node with a family. After EM, their standard errors are NaN."""
+        variables, fitted = self._network
+        return {name: own for name, own in fitted.items() if not variables[name].is_table}
+
+    @in_float64
+    def _parameter_count(self) -> Any:
+        variables, fitted = self._network
+        return sum(conditionals.parameter_count(variables[name], own) for name, own in fitted.items())
+
+    @property
+    def aic(self) -> Any:
+        """−2 loglik + 2k, for k free parameters."""
+        return -2 * self.loglik + 2 * self._parameter_count()
+
+    @property
+    def bic(self) -> Any:
+        """−2 loglik + k log(nobs), for k free parameters."""
+        return -2 * self.loglik + np.log(self.nobs or 1) * self._parameter_count()
+
+    def _probabilities(self, name: Any) -> np.ndarray:
+        """Return a node's table, with an axis for each parent and then its own."""
+        variable, fitted = self._variable(name), self._network.fitted[name]
+        for member in variable.members[::-1]:
+            if member.states is None:
+                raise ValueError(
+                    f"Node {show(name)} has no table, since {show(member.name)} is numeric. "
+                    f"Its model is fit.fits[{show(name)}]."
+                )
+        if variable.is_table:
+            return np.array(fitted, float)
+        variable.check_cases(np.prod(variable.shape, dtype=float))
+        return np.exp(conditionals.log_probs(variable, fitted, variable.grid())).reshape(variable.shape)
+
+    @in_float64
+    def table(self, name: Any) -> Any:
+        """Return a frame with a row for each state of the parents and a column for each of the node's own.
+
+        For a node with no parents it is a Series.
+        """
+        values, (*parents, own) = self._probabilities(name), [m.index() for m in self._variable(name).members]
+        if not parents:
+            return pandas().Series(values, own, name="probability")
+        rows = parents[0] if len(parents) == 1 else pandas().MultiIndex.from_product(parents)
+        return pandas().DataFrame(values.reshape(len(rows), -1), rows, own)
+
+    @in_float64
+    def log_prob(self, frame: Any) -> np.ndarray:
+        """Return each row's log probability, summed over its missing cells."""
+        frame = read_frame(frame)
+        return self._network.log_prob(read_cells(self._network.variables.values(), frame), frame.index)
+
+    @in_float64
+    def sample(self, key: Array, n: int) -> Any:
+        """Draw a frame of `n` rows. States that are not numbers come as categoricals."""
+        cells, _ = self._network.sample(read_request(key, ())[0], check_size("n", n, 0), {})
+        columns = {}
+        for name, node in self.net.nodes.items():
+            if (variable := self._variable(name)).states is None:
+                whole = node.family is not None and isinstance(node.family.support, Counts)
+                columns[name] = cells[name].astype(np.int64) if whole else cells[name]
+            else:
+                states, codes = variable.index().rename(None), cells[name].astype(int)
+                plain = states.dtype.kind in "biuf"
+                columns[name] = states[codes] if plain else pandas().Categorical.from_codes(codes, states)
+        return pandas().DataFrame(columns)
+
+    @in_float64
+    def query(
+        self, variables: Any = None, evidence: Any = None, *, key: Any = None, samples: int | None = None
+    ) -> Answers:
+        """Return each variable's distribution given the evidence.
+
+        It is exact unless a numeric variable is asked for, or is an unobserved ancestor of the others. Then
+        it is by likelihood weighting, and a numeric variable's Series is over the values that were drawn.
+
+        Args:
+            variables: names. None is every discrete node.
+            evidence: a dict from names to values, or a frame with a row for each query. NaN is unobserved.
+            key: decides the draws. None is a fixed key.
+            samples: asks for likelihood weighting with this many draws. Where it is needed, None is 100,000.
+
+        Raises:
+            ValueError: for impossible evidence. In a frame, such rows get NaN and one warning.
+        """
+        if variables is None:
+            variables = list(self.states)
+        elif isinstance(variables, str) or not np.iterable(variables):
+            variables = [variables]
+        if not (targets := [self._variable(name).name for name in variables]):
+            raise ValueError(f"There is no variable to ask for. Name some of {listed(self.net.nodes)}.")
+        evidence = {} if evidence is None else evidence
+        single = isinstance(evidence, pandas().Series) or (
+            isinstance(evidence, Mapping) and not any(map(np.ndim, evidence.values()))
+        )
+        if not len(frame := read_frame(evidence)):
+            raise ValueError("evidence has no rows. Pass None for no evidence.")
+        names = {str(name): name for name in self.net.nodes}
+        cells = dict.fromkeys(self.net.nodes, np.full(len(frame), np.nan))
+        cells |= read_cells([self._variable(names.get(name, name)) for name in frame], frame)
+        key, _ = read_request(jax.random.key(0) if key is None else key, ())
+        samples = None if samples is None else check_size("samples", samples, 1)
+        answers = self._network.query(targets, cells, frame.index, key, samples)
+        report(answers, frame, single)
+        if single:
+            answers.update({name: rows.iloc[0].rename("probability") for name, rows in answers.items()})
+            answers.log_evidence, answers.ess = answers.log_evidence[0], answers.ess[0]
+        return answers
+
+    @in_float64
+    def to_pgmpy(self) -> Any:
+        """Return a pgmpy `DiscreteBayesianNetwork`. Every node must be discrete."""
+        model = require("pgmpy.models", "pgmpy").DiscreteBayesianNetwork()
+        model.add_nodes_from(self.net.nodes)
+        for name, node in self.net.nodes.items():
+            values = self._probabilities(name)
+            cpd = require("pgmpy.factors.discrete", "pgmpy").TabularCPD(
+                name,
+                values.shape[-1],
+                values.reshape(-1, values.shape[-1]).T,
+                evidence=list(node.parents) or None,
+                evidence_card=list(values.shape[:-1]) or None,
+                state_names={member: list(self.states[member]) for member in (name, *node.parents)},
+            )
+            model.add_edges_from([(parent, name) for parent in node.parents])
+            model.add_cpds(cpd)
+        return model
+
+    def __repr__(self) -> str:
+        if not isinstance(self.status, np.ndarray | jax.Array) or isinstance(self.status, jax.core.Tracer):
+            return "BayesNetFit(...)"
+        rows = []
+        for (name, node), states in list(zip(self.net.nodes.items(), self._states, strict=True))[:_SHOWN]:
+            kind = "table" if node.family is None else f"{node.family.name}{' GLM' * bool(node.parents)}"
+            rows.append([str(name), kind, str(len(states or ()) or ""), ", ".join(map(str, node.parents))])
+        title = f"Bayes net of {len(self._states):,} nodes"
+        if self.nobs:
+            title += (
+                f", fitted to {number(self.nobs, 12)} rows\n{Status(int(self.status)).name}"
+                f"{f' in {self.steps} EM steps' * bool(self.steps)}, log-likelihood {number(self.loglik, 8)}"
+            )
+        listing = table(["node", "model", "states", "parents"], rows)
+        return f"{title}\n{listing}" + "\n..." * (len(self._states) > _SHOWN)
+
+    def _repr_html_(self) -> str:
+        return Text(repr(self))._repr_html_()

@@ -1,0 +1,176 @@
+"""A net's variables once their states are known, and a frame's cells as numbers."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import cast
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.frames import as_floats, column, listed, pandas, show
+from expfam_jax._src.base.memory import check_memory
+from expfam_jax._src.bayesnet.node import Node, parents_first
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.summary import block_rows, is_usable
+from expfam_jax._src.glm.classes import class_count
+
+Cells = dict[Any, np.ndarray]
+"""A column of floats for each variable: a discrete one's state by number, and NaN where it is missing."""
+
+# A GLM of discrete variables with up to this many cases is evaluated on all of them, as a table is.
+_LARGEST_GRID = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    name: Any
+    states: tuple | None
+    """None if it is numeric."""
+    parents: tuple["Variable", ...] = dataclasses.field(compare=False, repr=False)
+    is_table: bool
+
+    @property
+    def members(self) -> tuple["Variable", ...]:
+        """The axes of its table."""
+        return (*self.parents, self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of its table, with 0 for a numeric member."""
+        return sizes(self.members)
+
+    @functools.cached_property
+    def is_gridded(self) -> bool:
+        return self.is_table or 0 < math.prod(self.shape) <= _LARGEST_GRID
+
+    def check_cases(self, count: float) -> None:
+        work, remedy = f"Node {show(self.name)}, with {count:.3g} cases,", "Give it fewer parents or states."
+        check_memory(count * (4 if self.is_table else 4 * len(self.members)), np.dtype(float), work, remedy)
+
+    def grid(self) -> Cells:
+        """Return every case, in the order of a flat table."""
+        codes = np.indices(self.shape, float).reshape(len(self.shape), -1)
+        return {member.name: own for member, own in zip(self.members, codes, strict=True)}
+
+    def index(self) -> Any:
+        return pandas().Index(self.states, name=self.name, tupleize_cols=False)
+
+
+def sizes(variables: Iterable[Variable]) -> tuple[int, ...]:
+    return tuple(len(variable.states or ()) for variable in variables)
+
+
+def link_up(nodes: Mapping[Any, Node], states: Mapping[Any, tuple | None]) -> dict[Any, Variable]:
+    """Return the variables, parents first."""
+    variables: dict[Any, Variable] = {}
+    for name in parents_first(nodes):
+        node = nodes[name]
+        for parent in node.parents if node.family is None else ():
+            if states[parent] is None:
+                raise ValueError(
+                    f"Node {show(name)} is a table, but its parent {show(parent)} is numeric. Give it a "
+                    "family, such as Bernoulli() or Categorical(k), or bin the parent with pandas.cut."
+                )
+        parents = tuple(variables[parent] for parent in node.parents)
+        variables[name] = Variable(name, states[name], parents, node.family is None)
+    return variables
+
+
+def _column(frame: Any, name: Any) -> Any:
+    return column(frame, str(name), "its node", " For a variable that is unobserved, add a column of None.")
+
+
+def find_states(name: Any, node: Node, frame: Any) -> tuple | None:
+    """Return a node's states, or None if it is numeric."""
+    values, family = _column(frame, name), node.family
+    count = None if family is None or family.support is None else class_count(family)
+    if family is not None and count is None:
+        if node.states is not None:
+            raise ValueError(f"Node {show(name)} has states, but its family is numeric. Leave them out.")
+        return None
+    if node.states is not None:
+        states = list(node.states)
+    elif values.dtype == "category":
+        states = values.cat.categories.tolist()
+    else:
+        states = pandas().factorize(values, sort=True)[1].tolist()
+        if all(isinstance(state, float) and state.is_integer() for state in states):
+            states = list(map(int, states))
+        if count is not None and set(states) <= set(range(count)):
+            states = [False, True] if count == 2 and bool in map(type, states) else list(range(count))
+    if not states:
+        raise ValueError(f"Column {show(name)} has no value. If it is hidden, give its Node states=[...].")
+    if count not in (None, len(states)):
+        raise ValueError(
+            f"Node {show(name)} has a family of {count} classes, but {len(states):,} states: "
+            f"{listed(states)}. Use Categorical(k) for k states, and list any that never occur in states=."
+        )
+    return tuple(states)
+
+
+def read_cells(variables: Iterable[Variable], frame: Any) -> Cells:
+    return {variable.name: _read(variable, _column(frame, variable.name)) for variable in variables}
+
+
+def _read(variable: Variable, values: Any) -> np.ndarray:
+    if variable.states is None:
+        return as_floats(values, f"Column {show(variable.name)}")
+    numbers, (found, distinct) = {s: n for n, s in enumerate(variable.states)}, pandas().factorize(values)
+    codes = np.array([*(numbers.get(value, -1) for value in distinct), np.nan])[found]
+    for row in np.flatnonzero(codes == -1)[:1]:
+        raise ValueError(
+            f"{cell_name(variable, values.index, row)} is {show(values.iloc[row])}, which is not one of its "
+            f"states: {listed(variable.states)}. To allow it, fit with it in the Node's states=."
+        )
+    return codes
+
+
+def cell_name(variable: Variable, index: Any, row: int) -> str:
+    return show(variable.name) + f" in row {show(index[row])}" * (len(index) > 1)
+
+
+def outside_support(family: Family, values: np.ndarray) -> np.ndarray:
+    """Return which values are present, and cannot occur."""
+    return ~np.asarray(_are_usable(cast(family, float)._form, values)) & ~np.isnan(values)
+
+
+@jax.jit
+def _are_usable(form: Form, values: Array) -> Array:
+    return map_blocks(jax.vmap(functools.partial(is_usable, form)), values, block_rows(form))
+
+
+def relevance(variables: Mapping[Any, Variable], cells: Cells, wanted: Iterable = ()) -> Cells:
+    """Return where each variable is seen or `wanted`, or has such a descendant. Elsewhere it sums to 1."""
+    relevant = {name: ~np.isnan(values) for name, values in cells.items()}
+    for name in wanted:
+        relevant[name][:] = True
+    for name in reversed(list(variables)):
+        for parent in variables[name].parents:
+            relevant[parent.name] |= relevant[name]
+    return relevant
+
+
+def gaps(cells: Cells, relevant: Cells) -> dict[Any, int]:
+    """Return the variables that are missing where they are relevant, each with the first such row."""
+    missing = {name: np.isnan(values) & relevant[name] for name, values in cells.items()}
+    return {name: int(np.argmax(rows)) for name, rows in missing.items() if rows.any()}
+
+
+def summed_over(
+    variables: Mapping[Any, Variable], cells: Cells, relevant: Cells, index: Any
+) -> list[Variable]:
+    """Return the variables with gaps, which must be discrete."""
+    found = gaps(cells, relevant)
+    for name, row in found.items():
+        if variables[name].states is None:
+            raise ValueError(
+                f"{cell_name(variables[name], index, row)} is missing, but it is numeric and a descendant "
+                "is observed. Only discrete cells can be summed over. Drop the row, or fill the cell in."
+            )
+    return [variables[name] for name in found]

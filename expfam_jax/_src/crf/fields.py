@@ -1,0 +1,183 @@
+"""A Markov field in the chain's place. Its variables are the positions, and its tables the transitions."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.chain import paths, sums
+from expfam_jax._src.chain.constraints import Constraints
+from expfam_jax._src.chain.recursion import Chains
+from expfam_jax._src.crf.corpus import Block, Corpus
+from expfam_jax._src.graph import elimination
+from expfam_jax._src.graph.field import graph_of, indicators
+from expfam_jax._src.graph.structure import Graph
+from expfam_jax._src.graph.tree import Tree, junction_tree
+
+
+@pytree
+class Fields(Chains):
+    """One field in each lane. `transition` is its flat θ, and a sum over paths has one term a lane."""
+
+    live: Array
+    """(lanes,). The other lanes add nothing, and their best path is state 0."""
+    tree: Tree
+    graph: Graph = static()
+
+    def eliminate(self, function: Any) -> Any:
+        return function(self.tree, self.transition[:, None], self.unary.swapaxes(1, 2))
+
+    def along(self, path: Array) -> Array:
+        state = jnp.maximum(path, 0)
+        own = jnp.take_along_axis(self.unary, state[..., None], axis=-1)[..., 0]
+        joint = self.transition[jax.vmap(functools.partial(indicators, self.graph), 1, 1)(state)]
+        score = jnp.sum(jnp.where(path < 0, -jnp.inf, own), axis=0) + jnp.sum(joint, axis=0)
+        return jnp.where(self.live, score, 0)
+
+
+@sums.log_partition.register
+@sums.in_log_space.register
+def _log_partition(fields: Fields) -> Array:
+    return jnp.where(fields.live, fields.eliminate(elimination.log_partition), 0)
+
+
+@paths.best.register
+def _best(fields: Fields, avoid: Array | None = None) -> Array:
+    if avoid is not None:
+        size = sum(jnp.max(jnp.where(a > -jnp.inf, jnp.abs(a), 0)) for a in (fields.unary, fields.transition))
+        nudge = 8 * epsilon(size) * jnp.where(size > 0, size, 1)
+        fields = dataclasses.replace(fields, unary=jnp.where(avoid, fields.unary - nudge, fields.unary))
+    return jnp.where(fields.live[None], fields.eliminate(elimination.mode)[1], 0)
+
+
+class Sharing(NamedTuple):
+    """How the weights, end to end, make up θ. They begin with a (K, K) table for the pairs."""
+
+    source: Any
+    """The weight of each entry of θ."""
+    table: Any
+    """The table of each weight."""
+    move: Any
+    """The entry of a flat (K, K) matrix that each weight stands for, or K² if it is not of a pair."""
+    uses: Any
+    """How many entries of θ each weight fills. If none, it is not fitted."""
+
+
+@functools.lru_cache(maxsize=16)
+def _share(graph: Graph, tied: bool) -> Sharing:
+    states = graph.most_states
+    if tied:
+        ranks = list(dict.fromkeys([2, *map(len, graph.cliques)]))
+        shapes, owners = [(states,) * rank for rank in ranks], [ranks.index(len(c)) for c in graph.cliques]
+    else:
+        shapes, owners = [(states, states), *graph.shapes], list(range(1, len(graph.cliques) + 1))
+    sizes = [int(np.prod(shape)) for shape in shapes]
+    starts = np.cumsum([0, *sizes])
+
+    def corner(shape: tuple[int, ...], within: tuple[int, ...]) -> np.ndarray:
+        return np.arange(np.prod(within, dtype=int)).reshape(within)[tuple(map(slice, shape))].ravel()
+
+    source = np.hstack(
+        [starts[t] + corner(own, shapes[t]) for t, own in zip(owners, graph.shapes, strict=True)]
+    )
+    move = np.hstack(
+        [
+            corner(shape, (states, states)) if len(shape) == 2 else np.full(size, states**2)
+            for shape, size in zip(shapes, sizes, strict=True)
+        ]
+    )
+    # One table for all single variables would only be an intercept, which is X's part.
+    fitted = np.repeat([len(shape) > tied for shape in shapes], sizes)
+    uses = np.bincount(source, minlength=starts[-1]) * fitted
+    return Sharing(*(a.astype(np.int32) for a in (source, np.repeat(range(len(sizes)), sizes), move, uses)))
+
+
+@pytree
+class Structure:
+    """A field, as a CRF uses it."""
+
+    tree: Tree
+    sharing: Sharing
+    graph: Graph = static()
+
+
+def read_field(field: Any, tied: bool, X: Any, states: int, lengths: Any, cost: str) -> Structure:
+    """Check that a field suits the other arguments of `fit`."""
+    graph = graph_of(field)
+    if (graph.count, graph.most_states) != (X.shape[1], states):
+        raise ValueError(
+            f"The field has {graph.count} variables of at most {graph.most_states} states, but X has "
+            f"{X.shape[1]} positions and num_states is {states}. Make each pair equal."
+        )
+    check_no_lengths(lengths)
+    if cost != "hamming":
+        raise ValueError("cost='constant' needs a chain. With a field, use cost='hamming'.")
+    if tied and states ** max(map(len, graph.cliques)) > max(graph.size, 2**24):
+        raise ValueError(
+            "A table that the field's largest cliques share would be too large. Pass tied=False."
+        )
+    return Structure(
+        junction_tree(graph, X.dtype, 2, "Use a field of less width."), _share(graph, tied), graph
+    )
+
+
+def check_no_lengths(lengths: Any) -> None:
+    if lengths is not None:
+        raise ValueError("A field has a fixed size, so it takes no lengths. Use −1 for an unknown label.")
+
+
+@pytree
+class FieldCorpus(Corpus):
+    """Its transitions' weights, and their `rules`, are the tables end to end."""
+
+    structure: Structure
+
+    def chains(self, block: Block, unary: Array, transition: Array) -> Fields:
+        chains, (tree, sharing, graph) = (
+            super().chains(block, unary, transition),
+            vars(self.structure).values(),
+        )
+        return Fields(
+            chains.unary, chains.transition[sharing.source], block.linked, block.live[0], tree, graph
+        )
+
+    def _table_totals(self, values: Array) -> Array:
+        table = self.structure.sharing.table
+        return jax.ops.segment_sum(jnp.where(self.weighted, values, 0), table, len(table))[table]
+
+    def _table_sizes(self) -> Array:
+        return jnp.maximum(self._table_totals(jnp.ones_like(self.rules.transition)), 1)
+
+    def _move_counts(self) -> Array:
+        return jnp.sum(self.blocks.live[:, 0]) * (self.structure.sharing.uses / jnp.sqrt(self._table_sizes()))
+
+    def _mean_move(self, transition: Array) -> Array:
+        return self._table_totals(transition) / self._table_sizes()
+
+
+@jax.jit
+def over_field(corpus: Corpus, structure: Structure) -> tuple[FieldCorpus, Array]:
+    """Return a chain's corpus with a field in its place, and which sequences' labels allow no assignment."""
+    moves = jnp.append(corpus.rules.transition, 0)[structure.sharing.move]
+    rules, weighted = Constraints(moves, corpus.rules.start, corpus.rules.end), structure.sharing.uses > 0
+    corpus = FieldCorpus(
+        corpus.design,
+        corpus.blocks,
+        corpus.allowed,
+        rules,
+        weighted & (moves == 0),
+        corpus.partial,
+        structure,
+    )
+
+    def is_stranded(block: Block, allowed: Array) -> Array:
+        fields = corpus.chains(block, jnp.zeros(allowed.shape, moves.dtype), jnp.zeros_like(moves))
+        return sums.log_partition(fields.clamped(allowed)) == -jnp.inf
+
+    return corpus, lax.map(lambda args: is_stranded(*args), (corpus.blocks, corpus.allowed)).T.ravel()

@@ -1,0 +1,76 @@
+"""The arguments that all latent models share, and the run of EM that they steer."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.memory import check_memory
+from expfam_jax._src.core.support import check_size
+from expfam_jax._src.glm.options import read_flag
+from expfam_jax._src.glm.weighted import Regression
+from expfam_jax._src.latent.model import Latent, Outcome, Params, estimate
+from expfam_jax._src.solve.em import read_em_limits, warn_unless_converged
+from expfam_jax._src.solve.limits import read_number
+from expfam_jax._src.solve.status import Status
+
+# EM holds about this many numbers for each row and component, and one more for each restart.
+_COPIES = 16
+
+
+class Options(NamedTuple):
+    key: Array
+    restarts: int
+    pseudo_count: Array
+    limits: tuple[Array, Array]
+    progress: bool
+
+    @classmethod
+    def read(
+        cls,
+        dtype: np.dtype,
+        key: Any,
+        restarts: Any,
+        pseudo_count: Any,
+        tol: Any,
+        max_steps: Any,
+        progress: Any,
+    ) -> "Options":
+        return cls(
+            read_request(jax.random.key(0) if key is None else key, ())[0],
+            check_size("restarts", restarts, 1),
+            read_number(pseudo_count, "pseudo_count", dtype),
+            read_em_limits(tol, max_steps, dtype),
+            read_flag(progress, "progress"),
+        )
+
+    def read_count(self, name: str, count: Any, rows: int) -> int:
+        """Return the number of components, if EM has the memory for it."""
+        count, dtype = check_size(name, count, 1), self.pseudo_count.dtype
+        work = f"EM with {count:,} {name}, {rows:,} observations and {self.restarts:,} restarts"
+        check_memory(count * (rows + count) * (_COPIES + self.restarts), dtype, work, "Use fewer of some.")
+        return count
+
+    def run(self, model: Latent, features: Any, init: Params | None, valid: Any, certain: bool) -> Outcome:
+        """Fit, and warn of any failure. If every label is `certain`, one start is enough."""
+        restarts = 1 if certain or init is not None else self.restarts
+        outcome = estimate(model, features, self.key, init, self.limits, valid, restarts, self.progress)
+        if (status := concrete(outcome.status)) is None:
+            return outcome
+        if status == Status.INVALID_DATA:
+            raise ValueError("The data are impossible under init, or a penalty is not valid. Correct it.")
+        which = np.flatnonzero(np.asarray(concrete(outcome.collapsed))).tolist()
+        opening = "Every restart collapsed. In the first, components" if restarts > 1 else "Components"
+        remedy = (
+            "l2=..., or a number as dispersion" if isinstance(model.component, Regression) else "a prior=..."
+        )
+        collapse = (
+            f"{opening} {which} collapsed: they have no maximum-likelihood estimate, as when one holds only "
+            f"equal values or separates its classes. The fit is the last step before that. Pass {remedy}, "
+            "or use fewer components."
+        )
+        warn_unless_converged(status, concrete(outcome.steps), self.pseudo_count.dtype, collapse)
+        return outcome

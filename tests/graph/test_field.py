@@ -1,0 +1,157 @@
+"""`MarkovField` against enumeration."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from enumeration import EnumeratedField, grid_edges, random_tables
+from helpers import close, finite_differences, flat, no_compilation
+from jax.flatten_util import ravel_pytree
+from scipy import special, stats
+
+import expfam_jax as ef
+from expfam_jax.graph import MarkovField
+
+KEY = jax.random.key(0)
+CYCLE = MarkovField([2, 3, 2, 4], [(0, 1), (2, 1), (2, 3), (3, 0), (1,)])
+THETA = random_tables(CYCLE, np.random.default_rng(0))
+FIELDS = {
+    "cycle": CYCLE,
+    "scattered": MarkovField([2, 1, 3, 2, 2, 3], [(4, 0), (1, 2), (), (5, 1, 2), (0, 4), (1,)]),
+    "dense": MarkovField([4] * 8, [(a, b) for a in range(7) for b in range(a)] + [(7, 2, 0)]),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param("cycle", marks=pytest.mark.core), "scattered", "dense"])
+def test_inference_agrees_with_enumeration(name):
+    field, rng = FIELDS[name], np.random.default_rng(1)
+    for zeros, scale in (0, 1), (0.2, 1), (0, 300):
+        theta = tuple(scale * table for table in random_tables(field, rng, zeros))
+        for evidence in None, np.where(rng.random(len(field.cardinalities)) < 0.4, 0, -1):
+            truth = EnumeratedField(field, theta, evidence)
+            close(field.log_partition(theta, evidence), truth.log_z, 1e-12)
+            close(flat(field.marginals(theta, evidence)), flat(truth.marginals()), atol=1e-12)
+            best = np.all(truth.x == np.asarray(field.mode(theta, evidence)), axis=1)
+            close(truth.scores[best], [truth.scores.max()], 1e-12)
+
+
+def test_evidence_is_data_and_may_be_a_batch():
+    rows = np.array([[-1, -1, -1, -1], [1, -1, -1, 2], [-1, 2, 0, -1]])
+    found = CYCLE.marginals(THETA, rows)
+    for place, row in enumerate(rows):
+        close(flat([own[place] for own in found]), flat(EnumeratedField(CYCLE, THETA, row).marginals()))
+    CYCLE.marginals(THETA, rows[0])
+    with no_compilation():
+        again = MarkovField(CYCLE.cardinalities, CYCLE.cliques).marginals(THETA, {0: 1, 3: 2})
+    close(again[1], found[1][1])
+    close(jax.jit(jax.vmap(CYCLE.marginals, (None, 0)))(THETA, rows)[1], found[1])
+
+
+def test_impossible_evidence_is_reported():
+    field, theta = MarkovField([2, 2], [(0, 1)]), (np.array([[0, 0], [-np.inf, 0]]),)
+    assert field.log_partition(theta, [1, 0]) == -np.inf
+    with pytest.raises(ValueError, match="evidence is impossible"):
+        field.marginals(theta, [1, 0])
+    with pytest.warns(RuntimeWarning, match="1 of 2 queries"):
+        assert field.mode(theta, [[1, 0], [1, -1]]).tolist() == [[-1, -1], [1, 1]]
+    assert np.isnan(jax.jit(field.marginals)(theta, jnp.array([1, 0]))[0]).all()
+
+
+def test_samples_are_exact():
+    theta, evidence = random_tables(CYCLE, np.random.default_rng(2), 0.15), [-1, -1, 0, -1]
+    truth, draws = EnumeratedField(CYCLE, theta, evidence), CYCLE.sample(KEY, theta, 20_000, evidence)
+    counts = np.all(np.asarray(draws)[:, None] == truth.x, axis=2).sum(axis=0)
+    possible = truth.probs > 0
+    assert counts[possible].sum() == 20_000
+    assert stats.chisquare(counts[possible], 20_000 * truth.probs[possible]).pvalue > 1e-3
+
+
+def test_it_is_a_family():
+    truth = EnumeratedField(CYCLE, THETA)
+    close(CYCLE.log_prob(THETA, truth.x), np.log(truth.probs))
+    assert CYCLE.log_prob(THETA, [0, 3, 0, 0]) == -np.inf
+    statistics = np.hstack([np.reshape(part, (len(truth.x), -1)) for part in CYCLE.statistic(truth.x)])
+    close(flat(CYCLE.moments(THETA)), truth.probs @ statistics)
+    close(CYCLE.fisher(THETA), np.cov(statistics.T, aweights=truth.probs, ddof=0), atol=1e-12)
+    close(CYCLE.entropy(THETA), stats.entropy(truth.probs))
+    other = tuple(table / 2 for table in THETA)
+    close(CYCLE.kl(THETA, other), special.rel_entr(truth.probs, EnumeratedField(CYCLE, other).probs).sum())
+    assert pickle.loads(pickle.dumps(CYCLE)).cliques == CYCLE.cliques
+
+
+def test_marginals_have_derivatives_beside_zeros():
+    theta = random_tables(CYCLE, np.random.default_rng(3), 0.2)
+    point, restore = ravel_pytree(theta)
+
+    def chance(point):
+        return CYCLE.marginals(restore(point), [0, -1, -1, -1])[3][0]
+
+    close(jax.grad(chance)(point), finite_differences(chance, np.asarray(point))[0], atol=1e-8)
+
+
+def test_float32_stays_float32_and_keeps_its_digits_on_a_long_chain():
+    field = MarkovField([3] * 2000, [(v, v + 1) for v in range(1999)])
+    tables = 5 * np.random.default_rng(4).normal(size=(1999, 3, 3)).astype(np.float32)
+    found = np.array(field.marginals(tables))
+    assert found.dtype == np.float32
+    close(found, ef.chain.marginals(np.zeros((2000, 3)), tables.astype(float)), atol=1e-5)
+
+
+def test_a_fit_matches_the_moments():
+    x = CYCLE.sample(KEY, tuple(table / 2 for table in THETA), 2000)
+    fit = CYCLE.fit(x)
+    assert fit.status == ef.Status.CONVERGED
+    close(flat(CYCLE.moments(fit.theta)), flat([part.mean(axis=0) for part in CYCLE.statistic(x)]), 1e-7)
+    close(fit.loglik, CYCLE.log_prob(fit.theta, x).sum())
+    close(fit.aic, -2 * fit.loglik + 2 * np.linalg.matrix_rank(CYCLE.fisher(THETA), 1e-10))
+    with pytest.warns(ef.ConvergenceWarning, match="No maximum"):
+        assert CYCLE.fit(np.where(x == 3, 0, x)).status == ef.Status.NO_MLE
+
+
+def test_a_large_fit_forms_no_fisher_matrix():
+    """Dense, its 48,000 parameters would need 18 GB."""
+    field, rng = MarkovField([4] * 3001, [(v, v + 1) for v in range(3000)]), np.random.default_rng(5)
+    x = np.cumsum(rng.choice(4, (400, 3001), p=[0.3, 0.25, 0.25, 0.2]), axis=1) % 4
+    fit = field.fit(x)
+    assert fit.status == ef.Status.CONVERGED
+    pairs = np.stack([np.bincount(own, minlength=16) for own in (4 * x[:, :-1] + x[:, 1:]).T]) / 400
+    inner = pairs.reshape(-1, 4, 4).sum(axis=2)[1:]
+    close(fit.loglik, 400 * (special.entr(inner).sum() - special.entr(pairs).sum()), 1e-10)
+
+
+def test_a_large_fit_takes_a_prior():
+    field = MarkovField([3] * 24, grid_edges(3, 8))
+    x = np.random.default_rng(6).integers(3, size=(10, 24))
+    with pytest.warns(ef.ConvergenceWarning, match="No maximum"):
+        field.fit(x)
+    fit = field.fit(x, prior=ef.NormalPrior(0.0, 2.0))
+    totals = flat([part.sum(axis=0) for part in field.statistic(x)])
+    close(totals - 10 * flat(field.moments(fit.theta)), flat(fit.theta) / 2, atol=1e-7)
+
+
+@pytest.mark.parametrize("side", [40, 300])
+def test_a_wide_tree_is_refused(side):
+    field = MarkovField([2] * side**2, edges := grid_edges(side, side))
+    with pytest.raises(ValueError, match=r"width .*\d+, with .* entries.*GB.*loopy"):
+        field.marginals(np.zeros((len(edges), 2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: MarkovField([2, 0], [(0, 1)]), r"cardinalities\[1\]"),
+        (lambda: MarkovField([2, 2], [(0, 2)]), "does not exist"),
+        (lambda: MarkovField([2, 2], [(1, 1)]), "twice"),
+        (lambda: CYCLE.marginals(THETA[1:]), "4 tables"),
+        (lambda: CYCLE.marginals((THETA[0].T, *THETA[1:])), r"theta\[0\] has shape"),
+        (lambda: CYCLE.mode((*THETA[:4], np.array([0, np.nan, 0]))), r"theta\[4\]\[1\] is nan"),
+        (lambda: CYCLE.marginals(THETA, [0, 3, 0, 0]), r"evidence\[1\] is 3"),
+        (lambda: CYCLE.marginals(THETA, [0, 0]), "evidence has shape"),
+        (lambda: CYCLE.fit([[0, 0, 0, 4]]), r"x\[0\]"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
