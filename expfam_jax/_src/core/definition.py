@@ -92,7 +92,13 @@ class Definition:
     def evaluate_A(self, theta: Array, hyper: Mapping[str, Any]) -> Array:
         """Return A, exactly as it was written, at a flat θ."""
         assert self.A is not None
-        return scalar(call(self.A, hyper, self.layout.unravel(theta)), theta.dtype, "A")
+        return scalar(self.call_at(self.A, hyper, theta), theta.dtype, "A")
+
+    def call_at(self, function: Function, hyper: Mapping[str, Any], theta: Array, *args: Any) -> Any:
+        """Call a function of θ at a flat θ. If it has a `flat` twin, θ's parts are never compiled."""
+        if hasattr(function, "flat"):
+            return function.flat(theta, *args)
+        return call(function, hyper, self.layout.unravel(theta), *args)
 
 
 def _follow(recipe: Callable[[], Any]) -> Definition:
@@ -136,6 +142,8 @@ class Layout:
         """Restore the structure of the last axis of `flat`."""
         ends = np.cumsum(self.sizes)
         if isinstance(flat, jax.Array) and len(ends) > _MOST_SLICES:
+            if not isinstance(flat, jax.core.Tracer):
+                return jax.device_put(self.unravel(np.asarray(flat)))
             parts = jnp.split(flat, ends[:-1], axis=-1)
         else:
             parts = [flat[..., end - size : end] for end, size in zip(ends, self.sizes, strict=True)]

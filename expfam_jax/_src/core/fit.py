@@ -1,5 +1,6 @@
 """Fit one distribution to a sample."""
 
+import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -156,6 +157,7 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = ()) 
         dtype = x.dtype
     prior = read_prior(prior, dtype)
     result = _fit(cast(family, dtype), x, weights, prior, names)
+    result = _in_parts(result) if is_matrix_free(form) else result
 
     status = concrete(result.status)
     if status is None or is_converged(status):
@@ -221,7 +223,8 @@ def _fit(
     else:
         loglik = log_likelihood(form, centred, centre, *shield(converged, (x, weights)))
     theta = form.translate(centred, centre)
-    estimates = form.layout.unravel(theta), params_of(form, theta), loglik, centred
+    named = form.definition.hooks.to_params is not None
+    estimates = theta, params_of(form, theta) if named else {}, loglik, centred
     theta, params, loglik, centred, hyper, hyper_se, cov = mark_failure(
         converged & found.smooth,
         jax.tree.map(
@@ -231,9 +234,16 @@ def _fit(
         inputs,
     )
     family = family._replace(hyper)
-    return Fit(
+    result = Fit(
         family, theta, params, loglik, summary.nobs, found.status, found.steps, hyper_se, target, centred, cov
     )
+    return result if is_matrix_free(form) else _in_parts(result)
+
+
+def _in_parts(result: Fit) -> Fit:
+    """Give a fit's flat θ its structure. A θ of many parts gets it outside the compiled program."""
+    theta = result._target.form.layout.unravel(result.theta)
+    return dataclasses.replace(result, theta=theta, params=result.params or {"theta": theta})
 
 
 def aim(form: Form, summary: Summary, prior: FlatPrior | Belief | None) -> tuple[Target, Array, Array]:

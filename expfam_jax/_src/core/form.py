@@ -41,6 +41,8 @@ class Form:
 
     def statistic(self, x: Array) -> Array:
         """Return T(x)."""
+        if hasattr(self.definition.T, "flat"):
+            return self.definition.T.flat(x)
         return self.layout.ravel(self.call(self.definition.T, x)).astype(x.dtype)
 
     def indicators(self, x: Array) -> Array:
@@ -84,7 +86,7 @@ class Form:
     def log_density(self, theta: Array, x: Array) -> Array:
         """Return log p(x; θ) for an x in the support and a θ in the domain."""
         if (hook := self.definition.hooks.log_prob) is not None:
-            return scalar(self.call(hook, self.layout.unravel(theta), x), x.dtype, "log_prob")
+            return scalar(self.definition.call_at(hook, self.hyper, theta, x), x.dtype, "log_prob")
         return inner(theta, self.statistic(x)) - self.cumulant(theta) + self.log_base(x)
 
     def translate(self, theta: Array, by: Array | None) -> Array:

@@ -256,8 +256,8 @@ def log_likelihood(form: Form, theta: Array, centre: Array | None, x: Array, wei
         if weight is None:
             return form.log_density(theta, centred)
         # A row of weight 0 still decides the slope in its weight, unless its derivatives could overflow.
-        tame = jnp.max(jnp.abs(form.statistic(centred))) < jnp.finfo(x.dtype).max ** 0.5
-        keep = (weight > 0) | (is_usable(form, one) & tame)
+        largest = 1 if _is_sparse(form) else jnp.max(jnp.abs(form.statistic(centred)))
+        keep = (weight > 0) | (is_usable(form, one) & (largest < jnp.finfo(x.dtype).max ** 0.5))
         return kept_log_density(keep, form, theta, centred)
 
     terms = map_blocks(jax.vmap(log_prob), (x, weights), block_rows(form))

@@ -40,7 +40,7 @@ class Ties(NamedTuple):
 def ties(definition: Definition) -> Ties:
     """Return the ties among a family's statistics."""
     size, event = definition.layout.size, definition.event_shape
-    if size < 4 or not event:
+    if size < 4 or not event or definition.hooks.indicators is not None:
         return Ties(np.arange(size))
     if isinstance(definition.support, PositiveDefinite):
         return _observed_ties(definition, symmetric=True)

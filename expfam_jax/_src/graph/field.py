@@ -55,6 +55,26 @@ class _Bound:
         return self.function(self.graph, *args)
 
 
+class _OfTheta(_Bound):
+    """A function whose first argument is θ."""
+
+    flat = _Bound.__call__
+
+    def __call__(self, theta: Natural, *args: Any) -> Any:
+        return self.flat(_join(theta), *args)
+
+
+class _Statistic(_Bound):
+    flat = _Bound.__call__
+
+    def __call__(self, x: Array) -> Natural:
+        return as_tables(self.graph, self.flat(x))
+
+
+def _join(theta: Natural) -> Array:
+    return jnp.concatenate([table.ravel() for table in theta])
+
+
 def indicators(graph: Graph, x: Array) -> Array:
     """Return the entry of θ that each clique takes at the assignment x."""
     x = x.astype(jnp.int32)
@@ -71,30 +91,26 @@ def as_tables(graph: Graph, flat: Array) -> tuple[Array, ...]:
     return tuple(map(jnp.reshape, lax.split(flat, list(map(math.prod, graph.shapes))), graph.shapes))
 
 
-def _statistic(graph: Graph, x: Array) -> Natural:
+def _statistic(graph: Graph, x: Array) -> Array:
     flat = jnp.zeros(graph.size, x.dtype).at[indicators(graph, x)].set(1)
-    return as_tables(graph, jnp.where(_Assignments(graph)._holds(x, {}), flat, jnp.nan))
+    return jnp.where(_Assignments(graph)._holds(x, {}), flat, jnp.nan)
 
 
-def _one_lane(graph: Graph, theta: Natural) -> tuple[Tree, Array, Array]:
-    flat = jnp.concatenate([table.ravel() for table in theta])
-    return (
-        junction_tree(graph, flat.dtype),
-        flat[:, None],
-        jnp.zeros((graph.count, graph.most_states, 1), flat.dtype),
-    )
+def _one_lane(graph: Graph, theta: Array) -> tuple[Tree, Array, Array]:
+    unary = jnp.zeros((graph.count, graph.most_states, 1), theta.dtype)
+    return junction_tree(graph, theta.dtype), theta[:, None], unary
 
 
-def _log_partition(graph: Graph, theta: Natural) -> Array:
+def _log_partition(graph: Graph, theta: Array) -> Array:
     return elimination.log_partition(*_one_lane(graph, theta))[0]
 
 
-def _log_prob(graph: Graph, theta: Natural, x: Array) -> Array:
-    return jnp.sum(_one_lane(graph, theta)[1][indicators(graph, x)]) - _log_partition(graph, theta)
+def _log_prob(graph: Graph, theta: Array, x: Array) -> Array:
+    return jnp.sum(theta[indicators(graph, x)]) - _log_partition(graph, theta)
 
 
 def _sample(graph: Graph, key: Array, theta: Natural) -> Array:
-    return elimination.sample(*_one_lane(graph, theta), key)[1][:, 0]
+    return elimination.sample(*_one_lane(graph, _join(theta)), key)[1][:, 0]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -120,11 +136,11 @@ class MarkovField(Family):
     def __init__(self, cardinalities: Any, cliques: Any) -> None:
         graph = read_graph(cardinalities, cliques)
         super().__init__(
-            T=_Bound(_statistic, graph),
-            A=_Bound(_log_partition, graph),
+            T=_Statistic(_statistic, graph),
+            A=_OfTheta(_log_partition, graph),
             support=_Assignments(graph),
             name="MarkovField",
-            log_prob=_Bound(_log_prob, graph),
+            log_prob=_OfTheta(_log_prob, graph),
             sample=_Bound(_sample, graph),
             indicators=_Bound(indicators, graph),
             dimension=_Bound(Graph.dimension, graph),

@@ -52,6 +52,6 @@ def _divide(times: Callable[[Array], Array], target: Array) -> Array:
         return jnp.where(worse, target, solution + residual), jnp.where(worse, jnp.inf, error), steps + 1
 
     guess, _ = bicgstab(times, target, tol=accuracy / 10, maxiter=_KRYLOV_STEPS)
-    first = guess, jnp.full_like(size, jnp.inf), jnp.int32(0)
+    first = jnp.where(jnp.all(jnp.isfinite(guess)), guess, target), jnp.full_like(size, jnp.inf), jnp.int32(0)
     solution, error, steps = lax.while_loop(unfinished, turn, first)
     return jnp.where(size == 0, 0, jnp.where((steps < _PLAIN_STEPS) & (error >= 0), size * solution, jnp.nan))
