@@ -34,6 +34,10 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python bench/conll.py
 	$(BIN)/python bench/ocr.py
 	$(BIN)/python bench/kernel.py
+	$(BIN)/python bench/fields.py
+	$(BIN)/python bench/bayes_nets.py
+	$(BIN)/python bench/latent.py
+	$(BIN)/python bench/tagging.py
 
 clean:
 	rm -rf $(VENV)

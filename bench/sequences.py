@@ -1,4 +1,4 @@
-"""CoNLL-2000 chunks and the OCR letters, from ../shared/data."""
+"""CoNLL-2000 chunks, English parts of speech and the OCR letters, from ../shared/data."""
 
 import csv
 import gzip
@@ -14,11 +14,24 @@ WINDOWS = [(WORD, first, first) for first in range(-2, 3)] + [(WORD, -1, 0), (WO
 WINDOWS += [(TAG, first, last) for first in range(-2, 3) for last in range(first, min(first + 3, 3))]
 
 
-def _open(name):
+def data_path(name):
     if not (DATA / name).exists():
         print(f"Skipped: {DATA / name} is absent.")
         sys.exit()
-    return gzip.open(DATA / name, "rt", encoding="utf-8")
+    return DATA / name
+
+
+def _open(name):
+    return gzip.open(data_path(name), "rt", encoding="utf-8")
+
+
+def english(part):
+    """Return the words of each sentence of "dev" or "test", and their universal tags."""
+    with _open(f"ud_ewt_{part}.tsv.gz") as file:
+        blocks = [
+            [line.split("\t") for line in block.split("\n")] for block in file.read().strip().split("\n\n")
+        ]
+    return tuple([[token[column] for token in block] for block in blocks] for column in (WORD, TAG))
 
 
 def conll(part, count=None):

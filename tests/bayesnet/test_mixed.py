@@ -63,7 +63,9 @@ def test_each_node_is_its_own_fit():
 
 def test_a_query_is_exact_when_the_numbers_are_seen():
     fit = fitted()
-    joint = fit.table("rain").to_numpy() * stats.poisson.pmf(claims[:, None], rates(fit.fits["claims"].coef, speed))
+    joint = fit.table("rain").to_numpy() * stats.poisson.pmf(
+        claims[:, None], rates(fit.fits["claims"].coef, speed)
+    )
     answers = fit.query(["rain"], FRAME[["speed", "claims"]])
     close(answers["rain"], joint / joint.sum(axis=1, keepdims=True))
     assert np.isinf(answers.ess).all()
@@ -128,7 +130,9 @@ def test_a_hidden_parent_makes_a_mixture():
 @pytest.mark.slow
 def test_a_discrete_glm_has_a_table():
     frame = FRAME.assign(size=pd.cut(claims, [-1, 1, 3, 99], labels=["s", "m", "l"]))
-    glm, table = (BayesNet({"rain": Node(), "size": Node(f, ["rain"])}).fit(frame) for f in (Categorical(3), None))
+    glm, table = (
+        BayesNet({"rain": Node(), "size": Node(f, ["rain"])}).fit(frame) for f in (Categorical(3), None)
+    )
     pd.testing.assert_frame_equal(glm.table("size"), table.table("size"), rtol=1e-8)
     close(glm.query("rain", {"size": "l"})["rain"], table.query("rain", {"size": "l"})["rain"])
 

@@ -14,7 +14,12 @@ def test_a_round_trip_keeps_the_tables():
     from pgmpy.models import DiscreteBayesianNetwork
 
     rng, Node = np.random.default_rng(0), ef.bayesnet.Node
-    frame = {"a": rng.choice(["y", "x"], 99), "b": rng.integers(3, size=99), "c": rng.random(99) < 0.4, "d": 1}
+    frame = {
+        "a": rng.choice(["y", "x"], 99),
+        "b": rng.integers(3, size=99),
+        "c": rng.random(99) < 0.4,
+        "d": 1,
+    }
     nodes = {"c": Node(parents=["b", "a"]), "a": Node(states=["y", "x"]), "b": Node(), "d": Node()}
     fit = ef.bayesnet.BayesNet(nodes).fit(frame)
     model = fit.to_pgmpy()

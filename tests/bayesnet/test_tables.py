@@ -15,7 +15,12 @@ from expfam_jax.bayesnet import BayesNet, Node
 
 KEY = jax.random.key(0)
 NET = BayesNet(
-    {"wet": Node(parents=["sky", "hose"]), "sky": Node(), "hose": Node(parents="sky"), "slip": Node(parents=["wet"])}
+    {
+        "wet": Node(parents=["sky", "hose"]),
+        "sky": Node(),
+        "hose": Node(parents="sky"),
+        "slip": Node(parents=["wet"]),
+    }
 )
 rng = np.random.default_rng(0)
 sky = rng.choice(3, 600, p=[0.5, 0.3, 0.2])
@@ -82,7 +87,9 @@ def test_a_conjugate_prior_is_its_pseudo_counts():
 
     counts = pd.crosstab(FRAME.hose, FRAME.sky).to_numpy() + np.array([1, 2, 3])
     close(table(pseudo_count=[1, 2, 3]), counts / counts.sum(axis=1, keepdims=True))
-    close(table(prior=ef.families.Categorical(3).prior(concentration=[1, 2, 3])), table(pseudo_count=[1, 2, 3]))
+    close(
+        table(prior=ef.families.Categorical(3).prior(concentration=[1, 2, 3])), table(pseudo_count=[1, 2, 3])
+    )
     with pytest.raises(ValueError, match=r"'sky'.*Categorical\(3\)"):
         table(prior=ef.NormalPrior())
 

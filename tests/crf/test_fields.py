@@ -60,7 +60,9 @@ def test_untied_tables_reach_the_optimum_with_partial_labels():
     close(flat(slope), 0, atol=1e-7)
     own = scores(fit.coef, fit.tables)
     assert np.array_equal(fit.predict(X), every[np.argmax(own, axis=1)])
-    close(fit.marginals(X), np.einsum("na,avk->nvk", special.softmax(own, axis=1), np.eye(3)[every]), atol=1e-12)
+    close(
+        fit.marginals(X), np.einsum("na,avk->nvk", special.softmax(own, axis=1), np.eye(3)[every]), atol=1e-12
+    )
     assert fit.transition is None
     assert "CONVERGED" in repr(jax.jit(lambda fit: fit)(fit))
 

@@ -57,7 +57,10 @@ def test_evidence(tmp_path):
     "name",
     [
         "Promedus_24",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("Grids_11", "Grids_12", "DBN_11", "Segmentation_11")),
+        *(
+            pytest.param(n, marks=pytest.mark.slow)
+            for n in ("Grids_11", "Grids_12", "DBN_11", "Segmentation_11")
+        ),
     ],
 )
 def test_competition_problems(name):

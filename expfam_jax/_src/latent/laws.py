@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.chain import sums
+from expfam_jax._src.chain.pieces import total_log_partition
 from expfam_jax._src.chain.recursion import Chains
 from expfam_jax._src.special.totals import fold_log_total
 
@@ -47,7 +47,7 @@ class Markov:
         start, transition = logs
         unary, later = table.T.reshape(*self.live.shape, -1), jnp.arange(len(self.live))[:, None] > 0
         chains = Chains.padded(unary.at[0].add(start[None]), transition, self.live & later, self.live)
-        return jnp.sum(sums.log_partition(chains))
+        return total_log_partition(chains)
 
     def guess(self, shares: Array, key: Array) -> tuple[Any, Array]:
         """Return counts and weights to start from. Moves are those of the shares, made stickier at random."""

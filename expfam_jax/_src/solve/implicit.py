@@ -97,6 +97,8 @@ def _lend(keep: Array, shared: Any, row: Array) -> tuple[Array, Array]:
 
 @_lend.def_vmap
 def _lend_over_lanes(size: int, batched: list, keep: Array, shared: Any, row: Array) -> tuple[Any, Any]:
+    if not (batched[0] or batched[2]):  # The rows may yet be those of an outer `vmap`.
+        return _lend(keep, shared, row), (False, False)
     if any(jax.tree.leaves(batched[1])) or not (batched[0] and size):
         return (keep, row), (batched[0], batched[2])
     return _lend(jnp.any(keep), shared, row[jnp.argmax(keep)] if batched[2] else row), (False, False)

@@ -1,0 +1,120 @@
+"""Hidden Markov models, against enumeration and hmmlearn."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import users
+from enumeration import Enumerated
+from helpers import SHARED, close, flat, needs_shared
+from hmmlearn import hmm
+from scipy import stats
+
+import expfam_jax as ef
+from expfam_jax._src.chain.pieces import total_log_partition
+from expfam_jax._src.chain.recursion import Chains
+from expfam_jax._src.chain.sums import in_log_space
+from expfam_jax.families import Categorical, Normal
+from expfam_jax.latent import fit_hmm
+
+KEY = jax.random.key(0)
+rng = np.random.default_rng(0)
+STATES = np.cumsum(rng.random((60, 8)) < 0.25, axis=1) % 2
+COUNTS, LENGTHS = rng.poisson(np.array([1.5, 6])[STATES]), np.r_[0, 1, rng.integers(4, 9, 58)]
+LIVE = np.arange(8) < LENGTHS[:, None]
+
+
+def chain(fit, x, length):
+    unary = np.nan_to_num(stats.poisson.logpmf(x[:, None], np.exp(fit.theta)))
+    return Enumerated(unary, np.log(fit.transition), length, np.log(fit.start))
+
+
+@pytest.mark.core
+def test_ragged_sequences_with_gaps_reach_a_fixed_point():
+    x = np.where(LIVE, np.where(rng.random(LIVE.shape) < 0.1, np.nan, COUNTS), -7)
+    fit = fit_hmm(users.poisson, x, 2, lengths=LENGTHS, key=KEY, pseudo_count=0.5)
+    truths = [chain(fit, own, n) for own, n in zip(np.where(LIVE, x, 0)[1:], LENGTHS[1:], strict=True)]
+    assert fit.converged
+    close(fit.log_prob(x, LENGTHS), [0, *(truth.log_z for truth in truths)], atol=1e-12)
+    close(fit.loglik, sum(truth.log_z for truth in truths))
+    weights, seen = np.vstack([truth.marginals() for truth in truths]), ~np.isnan(x[LIVE])
+    close(fit.posterior(x, LENGTHS)[LIVE], weights)
+    close(np.exp(fit.theta), x[LIVE][seen] @ weights[seen] / weights[seen].sum(axis=0), 1e-6)
+    moves = sum(truth.pairs().sum(axis=0) for truth in truths) + 0.5
+    close(fit.transition, moves / moves.sum(axis=1, keepdims=True), 1e-6)
+    paths = np.hstack([truth.paths[np.argmax(truth.scores)] for truth in truths])
+    assert np.array_equal(fit.predict(x, LENGTHS)[LIVE], paths)
+    assert "Hidden Markov" in repr(fit)
+
+
+def test_with_every_label_it_counts():
+    symbols = np.minimum(COUNTS, 3)
+    prior = Categorical(4).prior(concentration=np.ones(4))
+    fit = fit_hmm(Categorical(4), symbols, 2, lengths=LENGTHS, labels=STATES, prior=prior)
+    counts = pd.crosstab(STATES[LIVE], symbols[LIVE]) + 1
+    close(fit.params["probs"], counts.div(counts.sum(axis=1), axis=0))
+    close(
+        fit.transition,
+        pd.crosstab(STATES[:, :-1][LIVE[:, 1:]], STATES[:, 1:][LIVE[:, 1:]], normalize="index"),
+    )
+    draws, path = fit.sample(KEY, 20_000, with_labels=True)
+    close(
+        pd.crosstab(np.asarray(path[:-1]), np.asarray(path[1:]), normalize="index"), fit.transition, atol=0.02
+    )
+    close(pd.crosstab(np.asarray(path), np.asarray(draws), normalize="index"), fit.params["probs"], atol=0.02)
+
+
+def test_a_state_that_is_never_visited_keeps_distributions():
+    theta = Categorical(2).from_params(probs=[[0.5, 0.5], [0.2, 0.8]])
+    init = {"theta": theta, "start": [1, 0], "transition": [[1, 0], [0.5, 0.5]]}
+    with pytest.warns(ef.ConvergenceWarning):
+        fit = fit_hmm(Categorical(2), [0, 1, 1, 1], 2, init=init, max_steps=1, tol=0)
+    close(fit.params["probs"][0], [0.25, 0.75])
+    close([fit.params["probs"].sum(axis=1), fit.transition.sum(axis=1)], 1)
+
+
+@pytest.mark.slow
+def test_symbols_that_a_state_never_emits_are_no_collapse():
+    x = np.where(STATES, 2 + COUNTS % 2, COUNTS % 2)
+    fit = fit_hmm(Categorical(4), x, 2, lengths=8, key=KEY)
+    assert fit.converged
+    assert abs(np.mean(fit.predict(x, 8) == STATES) - 0.5) == 0.5
+
+
+@pytest.mark.parametrize("lowest", [-3.0, -np.inf])
+def test_long_chains_are_summed_in_pieces(lowest):
+    rng, live = np.random.default_rng(1), np.arange(700)[:, None] < np.array([700, 333, 0])
+    unary = np.where(
+        rng.random((700, 3, 3)) < [0.1, 0.1, 0], -np.inf, 200 * rng.normal(size=(700, 3, 3)) ** 3
+    )
+    transition = np.array([[0, lowest, 1], [2, 0, -1], [0.5, 1, 0]])
+
+    def slopes(total):
+        def value(*scores):
+            return total(Chains.padded(*scores, jnp.array(live).at[0].set(False), live))
+
+        return flat(jax.jit(jax.value_and_grad(value, (0, 1)))(unary, transition))
+
+    close(slopes(total_log_partition), slopes(lambda chains: in_log_space(chains).sum()), 1e-10, 1e-10)
+
+
+@needs_shared
+def test_geyser_reaches_hmmlearn():
+    x = pd.read_csv(SHARED / "data" / "geyser.csv")[["waiting"]]
+    options = {"n_iter": 1000, "tol": 1e-10, "covars_prior": 0}
+    peer = max(hmm.GaussianHMM(2, random_state=seed, **options).fit(x).score(x) for seed in range(3))
+    close(fit_hmm(Normal(), x["waiting"], 2, key=KEY).loglik, peer, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lengths": None}, "pass lengths"),
+        ({"lengths": LENGTHS + 1}, r"lengths\[\d+\] is 9"),
+        ({"init": {"theta": [0.0, 1.0], "start": [1, 1]}}, "sum to 1"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit_hmm(users.poisson, COUNTS, 2, **{"lengths": LENGTHS} | options)

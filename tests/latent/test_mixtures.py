@@ -1,0 +1,184 @@
+"""Mixtures of distributions and of regressions."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import users
+from helpers import SHARED, close, finite_differences, flat, needs_shared, no_compilation
+from scipy import optimize, special, stats
+from sklearn.mixture import GaussianMixture
+from sklearn.naive_bayes import GaussianNB
+
+import expfam_jax as ef
+from expfam_jax.families import Bernoulli, MultivariateNormal, Normal, Poisson
+from expfam_jax.latent import fit_glm_mixture, fit_mixture
+
+KEY = jax.random.key(0)
+rng = np.random.default_rng(0)
+Z = rng.choice(2, 200, p=[0.35, 0.65])
+X = rng.normal(3.0 * Z, 1 + 0.3 * Z)
+COUNTS = rng.poisson(np.array([2, 7])[Z])
+SOME = np.where(np.arange(200) < 20, Z, -1)
+
+
+def normal_loglik(point, labels=-1):
+    """The point is the first share's logit, the means and the log variances."""
+    joint = stats.norm.logpdf(X[:, None], point[1:3], np.exp(point[3:] / 2))
+    joint += special.log_expit([point[0], -point[0]])
+    return special.logsumexp(joint, axis=1, b=np.c_[labels != 1, labels != 0]).sum()
+
+
+def as_point(fit):
+    return np.r_[special.logit(fit.weights[0]), fit.params["mean"], np.log(fit.params["variance"])]
+
+
+@pytest.mark.core
+def test_the_fit_is_a_maximum_with_and_without_labels():
+    for labels in np.full(200, -1), SOME:
+        fit = fit_mixture(Normal(), X, 2, key=KEY, labels=labels)
+        assert fit.status == ef.Status.CONVERGED
+        close(fit.loglik, normal_loglik(as_point(fit), labels), 1e-12)
+        close(finite_differences(lambda p, own=labels: normal_loglik(p, own), as_point(fit)), 0, atol=1e-4)
+    assert fit.params["mean"][0] < fit.params["mean"][1]
+    close(fit.log_prob(X).sum(), normal_loglik(as_point(fit)))
+    close(fit.aic, -2 * fit.loglik + 10)
+    assert "Mixture of 2 Normal" in repr(fit)
+    with no_compilation():
+        fit_mixture(Normal(), X + 1, 2, key=KEY, pseudo_count=2, max_steps=500)
+
+
+def test_with_every_label_it_is_the_generative_classifier():
+    fit, peer = fit_mixture(Normal(), X, 2, labels=Z), GaussianNB(var_smoothing=0).fit(X[:, None], Z)
+    close(fit.posterior(X), peer.predict_proba(X[:, None]))
+    assert np.array_equal(fit.predict(X), peer.predict(X[:, None]))
+    draws, labels = fit.sample(KEY, 40_000, with_labels=True)
+    close([labels.mean(), draws[labels == 1].mean()], [Z.mean(), X[Z == 1].mean()], 0.02)
+
+
+def test_em_never_lowers_the_objective():
+    with pytest.warns(ef.ConvergenceWarning, match="max_steps"):
+        path = [fit_mixture(Normal(), X, 2, max_steps=n).restarts.objective for n in range(1, 20)]
+    assert np.all(np.diff(path, axis=0) >= -1e-10)
+
+
+def test_missing_rows_and_weights():
+    plain = fit_mixture(Normal(), np.r_[X[:150], X[:50]], 2)
+    weights, x = np.r_[[2] * 50, [1] * 125, [0] * 25], np.r_[X[:150], [np.nan] * 25, [np.inf] * 25]
+    fit = fit_mixture(Normal(), x, 2, weights=weights)
+    close([fit.loglik, fit.nobs], [plain.loglik, 200])
+    close(fit.posterior([np.nan])[0], fit.weights)
+
+
+def test_a_collapsed_restart_never_wins():
+    x = np.r_[X[:198], [8.5] * 2]
+    fit = fit_mixture(Normal(), x, 2, key=KEY)
+    assert fit.converged
+    assert (fit.restarts.status == ef.Status.NO_MLE).any()
+    assert fit.params["variance"].min() > 1e-3
+    assert "restarts collapsed" in repr(fit)
+    with pytest.warns(ef.ConvergenceWarning, match="Every restart collapsed"):
+        lost = fit_mixture(Normal(), np.repeat([0.0, 1.0], 100), 2)
+    assert lost.status == ef.Status.NO_MLE
+    assert lost.collapsed.any()
+
+
+def test_a_prior_prevents_collapse():
+    prior = ef.Conjugate(Normal(), tau=(0.5, 1.0), n0=1.0)
+    fit = fit_mixture(Normal(), np.repeat([0.0, 1.0], 100), 2, prior=prior)
+    assert fit.converged
+    close(sorted(fit.params["mean"]), [0.5 / 101, 100.5 / 101])
+
+
+@pytest.mark.parametrize(
+    ("own", "catalogue", "x"),
+    [
+        (users.poisson, Poisson(), COUNTS),
+        pytest.param(users.gamma, ef.families.Gamma(), np.exp(X / 2), marks=pytest.mark.slow),
+    ],
+)
+def test_a_users_family_needs_no_more_code(own, catalogue, x):
+    found, expected = (fit_mixture(family, x, 2, labels=SOME) for family in (own, catalogue))
+    assert found.converged
+    close(found.posterior(x), expected.posterior(x), atol=1e-5)
+
+
+def test_float32_and_vmap():
+    def fit(x):
+        return fit_mixture(Normal(), x, 2, labels=SOME)
+
+    fits = jax.jit(jax.vmap(fit))(jnp.array([X + 1000, np.r_[np.inf, X[1:]]], jnp.float32))
+    assert fits.status.tolist() == [ef.Status.CONVERGED, ef.Status.INVALID_DATA]
+    assert fits.loglik.dtype == np.float32
+    close(fits.params["mean"][0] - 1000, fit(X).params["mean"], atol=3e-3)
+
+
+def test_gradients_go_through_the_fixed_point():
+    def outputs(shift):
+        fit = fit_mixture(
+            Normal(), X + shift[0] * jnp.sin(X), 2, labels=SOME, pseudo_count=shift[1], tol=1e-24
+        )
+        return jnp.array([fit.loglik, fit.weights[0], fit.params["variance"][1]])
+
+    point = np.array([0.1, 1.0])
+    close(jax.jacrev(outputs)(point), finite_differences(outputs, point, 1e-4), 1e-5, 1e-8)
+
+
+@needs_shared
+def test_faithful_reaches_scikit_learn():
+    x = pd.read_csv(SHARED / "data" / "faithful.csv")
+    peer = GaussianMixture(2, tol=1e-12, reg_covar=0, n_init=5, random_state=0).fit(x)
+    close(fit_mixture(MultivariateNormal(2), x, 2, key=KEY).loglik, len(x) * peer.score(x), 1e-10)
+
+
+INPUT = rng.normal(size=200)
+LINES = np.where(Z, 1 + 2 * INPUT, -INPUT) + rng.normal(0, 0.3 + 0.3 * Z)
+
+
+def test_a_mixture_of_lines_is_a_maximum():
+    def loglik(point):
+        means = point[1:3] + INPUT[:, None] * point[3:5]
+        joint = stats.norm.logpdf(LINES[:, None], means, np.exp(point[5:] / 2))
+        return special.logsumexp(joint + special.log_expit([point[0], -point[0]]), axis=1).sum()
+
+    fit = fit_glm_mixture(Normal(), INPUT, LINES, 2, key=KEY)
+    point = np.r_[special.logit(fit.weights[0]), flat(fit.coef.T), np.log(fit.dispersion)]
+    assert fit.converged
+    close([fit.loglik, fit.log_prob(INPUT, LINES).sum()], loglik(point), 1e-10)
+    close(fit.loglik, -optimize.minimize(lambda p: -loglik(p), [0, 0, 1, -1, 2, -2, -1]).fun, 1e-9)
+    close(fit.predict(INPUT), np.c_[np.ones(200), INPUT] @ fit.coef.T @ fit.weights)
+    close(fit.posterior(INPUT, LINES).mean(axis=0), fit.weights, 1e-6)
+    y, labels = fit.sample(KEY, INPUT, with_labels=True)
+    assert np.mean(fit.predict(INPUT, y) == labels) > 0.8
+    assert "GLMs" in repr(fit)
+    close(fit.bic, -2 * fit.loglik + 7 * np.log(200))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "y", "options"),
+    [(users.poisson, COUNTS, {"offset": INPUT / 3, "l2": 2.0}), (Bernoulli(), X > 1.5, {"link": "probit"})],
+)
+def test_labelled_regressions_are_separate_glms(family, y, options):
+    fit = fit_glm_mixture(family, INPUT, y, 2, labels=Z, **options)
+    for label in 0, 1:
+        close(fit.coef[label], ef.glm.fit(family, INPUT, y, weights=label == Z, **options).coef, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"x": np.r_[1, -1, COUNTS[2:]]}, r"x\[1\] is -1"),
+        ({"x": np.full(200, np.nan)}, "nothing to fit"),
+        ({"components": 0}, "components is 0"),
+        ({"components": 10**9}, "GB"),
+        ({"labels": 2 * Z}, r"labels\[\d+\] is 2"),
+        ({"labels": Z[1:]}, "labels has shape"),
+        ({"weights": -Z}, "weights"),
+        ({"init": {"theta": [0.0]}}, "leading axis of 2"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit_mixture(Poisson(), **{"x": COUNTS, "components": 2} | options)
