@@ -119,6 +119,17 @@ def test_em_reaches_the_maximum_with_a_glm_below_the_gaps():
 
 
 @pytest.mark.slow
+def test_a_glm_may_have_many_parents_with_gaps():
+    rng = np.random.default_rng(3)
+    parents = rng.integers(2, size=(1000, 40))
+    frame = pd.DataFrame(parents).mask(rng.random(parents.shape) < 0.03)
+    frame["y"] = rng.normal(parents @ np.linspace(-1, 1, 40), 0.3)
+    fit = BayesNet(dict.fromkeys(range(40), Node()) | {"y": Node(Normal(), range(40))}).fit(frame)
+    assert fit.converged
+    close(fit.fits["y"].slopes, np.linspace(-1, 1, 40), atol=0.1)
+
+
+@pytest.mark.slow
 def test_a_hidden_parent_makes_a_mixture():
     x = np.random.default_rng(2).normal(np.where(rain, 4, 0))
     fit = BayesNet({"z": Node(Bernoulli()), "x": Node(Normal(), ["z"])}).fit({"z": None, "x": x})

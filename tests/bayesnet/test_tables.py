@@ -145,6 +145,21 @@ def test_em_reaches_the_maximum_of_the_observed_likelihood():
     assert np.all(np.diff(path) >= 0)
 
 
+def test_rows_with_wide_gaps_get_the_same_em():
+    """Here many rows go to the junction tree. A chain of tables is also one for `ef.chain`."""
+    rng = np.random.default_rng(2)
+    x = np.cumsum(rng.choice(3, (400, 12), p=[0.6, 0.3, 0.1]), axis=1) % 3
+    hidden = rng.random(x.shape) < np.linspace(0, 0.9, 400)[:, None]
+    frame = pd.DataFrame(x).mask(hidden)
+    fit = BayesNet({t: Node(parents=range(t)[-1:]) for t in range(12)}).fit(frame, pseudo_count=0.5)
+    unary = np.where((x[..., None] == np.arange(3)) | hidden[..., None], 0, -np.inf)
+    tables = np.array([fit.table(t) for t in range(1, 12)])
+    chain = {"unary": unary, "transition": np.log(tables), "start": np.log(fit.table(0))}
+    close(fit.log_prob(frame), ef.chain.log_partition(**chain), atol=1e-12)
+    counts = np.sum(ef.chain.pair_marginals(**chain), axis=0) + 0.5
+    close(tables, counts / counts.sum(axis=2, keepdims=True), atol=1e-6)
+
+
 def test_weights_are_repeats():
     counts = np.arange(600) % 3
     spoiled = HOLES.assign(sky=HOLES.sky.where(counts > 0, "fog"), n=counts)

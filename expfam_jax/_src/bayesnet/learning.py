@@ -14,7 +14,9 @@ from expfam_jax._src.base.arrays import cast, full_precision
 from expfam_jax._src.base.frames import as_floats, listed, pandas, read_argument, show
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.bayesnet import conditionals
-from expfam_jax._src.bayesnet.completions import Completions, Spread, evidence_of, spread
+from expfam_jax._src.bayesnet.cases import Spread, spread
+from expfam_jax._src.bayesnet.completions import evidence_of
+from expfam_jax._src.bayesnet.gaps import Gaps, split
 from expfam_jax._src.bayesnet.node import Node
 from expfam_jax._src.bayesnet.variables import (
     Cells,
@@ -120,10 +122,9 @@ class _Coupled:
 
     parts: list[Any]
     complete: list[Array]
-    """The cases' weights from the rows that miss nothing."""
-    completions: Completions
+    """The cases' weights from the rows in which they are certain."""
+    gaps: Gaps
     weights: Array
-    """Those of the other rows."""
 
     def maximise(self, weights: list[Array], previous: list[Any]) -> tuple[list[Any], Array]:
         found = [part.fit(*own) for part, *own in zip(self.parts, weights, previous, strict=True)]
@@ -135,7 +136,7 @@ class _Coupled:
 
     @jax.jit  # Traced once, for all its uses.
     def weigh(self, potentials: Array) -> tuple[Array, list[Array]]:
-        (total, counts), known = self.completions.expect(potentials, self.weights), jnp.hstack(self.complete)
+        (total, counts), known = self.gaps.expect(potentials, self.weights), jnp.hstack(self.complete)
         total += jnp.sum(known * jnp.where(known > 0, potentials, 0))
         return total, list(lax.split(counts + known, list(map(len, self.complete))))
 
@@ -159,15 +160,8 @@ def _expect(
             parts.append(
                 conditionals.refittable(variable, nodes[variable.name], own.cases, options.pseudo_count)
             )
-    partial = np.any([own.open for own in spreads], axis=0)
-    completions = Completions.of(
-        free,
-        [own._replace(first=own.first[partial], open=own.open[partial]) for own in spreads],
-        evidence_of(free, cells, relevant)[:, partial],
-        "Drop the rows or the columns that miss most.",
-    )
-    complete = [own.counts(np.where(partial, 0, weights)) for own in spreads]
-    model = jax.device_put(_Coupled(parts, complete, completions, weights[partial]))  # type: ignore[arg-type]
+    gaps, rest = split(free, spreads, evidence_of(free, cells, relevant))
+    model = jax.device_put(_Coupled(parts, [own.counts(weights) for own in rest], gaps, weights))  # type: ignore[arg-type, misc]
 
     hidden, runs = {variable for variable in free if np.isnan(cells[variable.name]).all()}, []
     for _ in range(options.restarts if hidden else 1):
@@ -185,13 +179,13 @@ def _tilt(variable: Variable, own: Spread, hidden: set[Variable], rng: np.random
     tilt, unseen = np.zeros(own.size), [member for member in variable.members if member in hidden]
     cases = own.cases or (variable.grid() if unseen else {})
     for one in unseen:
-        states, count = cases[one.name].astype(int), len(one.states or ())
+        states, count = cases[one.name].astype(int), one.count
         for other in (member for member in variable.members if member != one):
             values = cases[other.name]
             if other.states is None:
                 tilt += 2 * rng.normal(size=count)[states] * (values - values.mean()) / (values.std() or 1)
             else:
-                tilt += rng.normal(size=(count, len(other.states)))[states, values.astype(int)]
+                tilt += rng.normal(size=(count, other.count))[states, values.astype(int)]
     return tilt
 
 

@@ -11,8 +11,10 @@ from scipy.special import logsumexp
 from expfam_jax._src.base.frames import listed, pandas, show
 from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.bayesnet import conditionals
-from expfam_jax._src.bayesnet.completions import Completions, Spread, evidence_of, field_of, spread
-from expfam_jax._src.bayesnet.variables import Cells, Variable, gaps, relevance, summed_over
+from expfam_jax._src.bayesnet.cases import Spread, spread
+from expfam_jax._src.bayesnet.completions import Completions, evidence_of, field_of
+from expfam_jax._src.bayesnet.gaps import split
+from expfam_jax._src.bayesnet.variables import Cells, Variable, first_gaps, relevance, summed_over
 from expfam_jax._src.graph import elimination
 from expfam_jax._src.graph.ordering import min_fill
 from expfam_jax._src.solve.status import warn
@@ -50,12 +52,8 @@ class Network(NamedTuple):
         """Return each row's log probability at a node, none of whose cells is missing."""
         return np.append(self._log_probs(variable, own.cases), 0)[own.first]
 
-    def _eliminate(
-        self, function: Any, free: list[Variable], spreads: dict[Variable, Spread], evidence: Any, remedy: str
-    ) -> Any:
-        completions = Completions.of(free, list(spreads.values()), evidence, remedy)
-        potentials = np.concatenate([self._log_probs(v, own.cases) for v, own in spreads.items()])
-        return completions.infer(function, potentials, evidence.shape[1])
+    def _potentials(self, spreads: Mapping[Variable, Spread]) -> list[np.ndarray]:
+        return [self._log_probs(variable, own.cases) for variable, own in spreads.items()]
 
     def log_prob(self, cells: Cells, index: Any) -> np.ndarray:
         """Return each row's log probability, summed over its missing cells."""
@@ -68,11 +66,10 @@ class Network(NamedTuple):
                 total += self._lookup(variable, own)
         if not free:
             return total
-        evidence, remedy = (
-            evidence_of(free, cells, relevant),
-            "Pass fewer columns with missing cells at a time.",
-        )
-        return total + self._eliminate(elimination.log_partition, free, coupled, evidence, remedy)
+        gaps, rest = split(free, list(coupled.values()), evidence_of(free, cells, relevant))
+        potentials = self._potentials(coupled)
+        total += sum(np.append(logs, 0)[own.first] for logs, own in zip(potentials, rest, strict=True))
+        return total + gaps.totals(np.concatenate(potentials), len(index))
 
     def sample(self, key: Array, count: int, seen: Mapping[Any, float]) -> tuple[Cells, np.ndarray]:
         """Draw all that is not `seen`, parents first. Return the cells, and their log weights."""
@@ -114,8 +111,9 @@ class Network(NamedTuple):
         kept = {v.name: np.ones(count, bool) if v.is_gridded else relevant[v.name] for v in variables}
         spreads = {v: spread(v, blank, kept[v.name][:rows], free) for v in variables}
         evidence, remedy = evidence_of(discrete, cells, kept), "Pass samples= for likelihood weighting."
-        total, found = self._eliminate(elimination.marginals, discrete, spreads, evidence, remedy)
-        by_name = {v.name: own[: v.shape[-1]].T for v, own in zip(discrete, found, strict=True)}
+        completions = Completions.of(discrete, list(spreads.values()), evidence, remedy, shared=not others)
+        total, found = completions.infer(elimination.marginals, np.hstack(self._potentials(spreads)), count)
+        by_name = {v.name: own[: v.count].T for v, own in zip(discrete, found, strict=True)}
         return {name: by_name[name] for name in targets}, total
 
     def _by_weighting(
@@ -140,7 +138,9 @@ class Network(NamedTuple):
         """Answer a query for each row of cells: exactly, unless a numeric variable must be summed over."""
         relevant, answers = relevance(self.variables, cells, targets), Answers()
         needed = {name for name, rows in relevant.items() if rows.any()}
-        numeric = [name for name in (*targets, *gaps(cells, relevant)) if self.variables[name].states is None]
+        numeric = [
+            name for name in (*targets, *first_gaps(cells, relevant)) if self.variables[name].states is None
+        ]
         if samples is None and not numeric:
             found, answers.log_evidence = self._widened(needed)._exactly(targets, cells, relevant)
             answers.ess = np.full(len(index), np.inf)

@@ -36,6 +36,11 @@ class Variable:
     is_table: bool
 
     @property
+    def count(self) -> int:
+        """The number of states, or 0 if it is numeric."""
+        return len(self.states or ())
+
+    @property
     def members(self) -> tuple["Variable", ...]:
         """The axes of its table."""
         return (*self.parents, self)
@@ -63,7 +68,7 @@ class Variable:
 
 
 def sizes(variables: Iterable[Variable]) -> tuple[int, ...]:
-    return tuple(len(variable.states or ()) for variable in variables)
+    return tuple(variable.count for variable in variables)
 
 
 def link_up(nodes: Mapping[Any, Node], states: Mapping[Any, tuple | None]) -> dict[Any, Variable]:
@@ -156,7 +161,7 @@ def relevance(variables: Mapping[Any, Variable], cells: Cells, wanted: Iterable 
     return relevant
 
 
-def gaps(cells: Cells, relevant: Cells) -> dict[Any, int]:
+def first_gaps(cells: Cells, relevant: Cells) -> dict[Any, int]:
     """Return the variables that are missing where they are relevant, each with the first such row."""
     missing = {name: np.isnan(values) & relevant[name] for name, values in cells.items()}
     return {name: int(np.argmax(rows)) for name, rows in missing.items() if rows.any()}
@@ -166,7 +171,7 @@ def summed_over(
     variables: Mapping[Any, Variable], cells: Cells, relevant: Cells, index: Any
 ) -> list[Variable]:
     """Return the variables with gaps, which must be discrete."""
-    found = gaps(cells, relevant)
+    found = first_gaps(cells, relevant)
     for name, row in found.items():
         if variables[name].states is None:
             raise ValueError(
