@@ -85,6 +85,9 @@ def test_likelihood_weighting_agrees_with_quadrature():
     close(answers["speed"] @ answers["speed"].index, speeds @ joint.sum(axis=1) / joint.sum(), atol=0.01)
     close(answers.log_evidence, np.log(joint.sum()), atol=0.02)
     close(answers.ess, 100_000 * joint.sum() ** 2 / np.sum(joint * likelihood), 0.02)
+    both = fit.query("rain", {"claims": [6, 6], "speed": [None, 1.0]})
+    assert np.isinf(both.ess).tolist() == [False, True]
+    close(both["rain"], [answers["rain"], fit.query("rain", {"claims": 6, "speed": 1.0})["rain"]], atol=0.01)
     with pytest.warns(RuntimeWarning, match="effective sample size"):
         fit.query("rain", {"claims": 60})
 

@@ -90,6 +90,7 @@ def test_a_conjugate_prior_is_its_pseudo_counts():
     close(
         table(prior=ef.families.Categorical(3).prior(concentration=[1, 2, 3])), table(pseudo_count=[1, 2, 3])
     )
+    close(table(pseudo_count=pd.Series({"rain": 3, "clear": 1, "cloud": 2})), table(pseudo_count=[1, 2, 3]))
     with pytest.raises(ValueError, match=r"'sky'.*Categorical\(3\)"):
         table(prior=ef.NormalPrior())
 
@@ -180,6 +181,21 @@ def test_a_hidden_column_finds_its_classes():
     frame = {name: rng.random(3000) < np.where(hidden, 0.9, 0.2) for name in "abcd"}
     net = BayesNet({"kind": Node(states=["x", "y"])} | {name: Node(parents=["kind"]) for name in frame})
     close(sorted(net.fit(frame | {"kind": None}).table("kind")), [0.3, 0.7], atol=0.03)
+
+
+def test_one_label_leaves_the_other_hidden_states_distinct():
+    kind = np.repeat([0, 1, 2], 100)
+    net = BayesNet({"kind": Node(states=list("abc"))} | {name: Node(parents="kind") for name in "uvw"})
+    close(net.fit({"kind": ["a"] + [None] * 299} | dict.fromkeys("uvw", kind)).loglik, -300 * np.log(3))
+
+
+def test_names_and_states_may_be_tuples():
+    a, b = ("a", 0), ("a", 1)
+    rows = [{a: 0, b: (0, 1)}, {a: 1, b: (1, 0)}, {a: 1, b: (0, 1)}]
+    fit = BayesNet({a: Node(), b: Node(parents=[a])}).fit(rows)
+    close(fit.query(a, {b: (0, 1)})[a], [0.5, 0.5])
+    close(fit.query([b], {a: jax.numpy.array(0)})[b], [1, 0])
+    close(fit.log_prob(fit.sample(KEY, 3)), -np.log(3))
 
 
 def test_names_are_escaped_in_html():

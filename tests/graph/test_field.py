@@ -5,6 +5,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from enumeration import EnumeratedField, grid_edges, random_tables
 from helpers import close, finite_differences, flat, no_compilation
@@ -46,6 +47,7 @@ def test_evidence_is_data_and_may_be_a_batch():
     with no_compilation():
         again = MarkovField(CYCLE.cardinalities, CYCLE.cliques).marginals(THETA, {0: 1, 3: 2})
     close(again[1], found[1][1])
+    close(CYCLE.marginals(THETA, pd.Series({3: 2, 0: 1}))[1], found[1][1])
     close(jax.jit(jax.vmap(CYCLE.marginals, (None, 0)))(THETA, rows)[1], found[1])
 
 

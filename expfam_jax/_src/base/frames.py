@@ -37,16 +37,22 @@ def read_frame(frame: Any) -> Any:
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The columns must have one length, but have {lengths}.")
         frame = pd.DataFrame(dict(frame), index=None if lengths else [0])
-    elif isinstance(frame, np.ndarray) and frame.dtype.names:
+    elif _is_records(frame):
         frame = pd.DataFrame(frame)
     elif not isinstance(frame, pd.DataFrame):
         if not hasattr(frame, "to_pandas"):
             raise TypeError(
                 f"frame is a {type(frame).__name__}, but must be a data frame or a dict of columns. "
-                "For arrays, use ef.glm.fit."
+                "Name an array's columns with pandas.DataFrame, or for a GLM, use ef.glm.fit."
             )
         frame = frame.to_pandas()
-    return frame.rename(columns=str)
+    return frame.set_axis(list(map(str, frame.columns)), axis=1)
+
+
+def _is_records(frame: Any) -> bool:
+    if isinstance(frame, list):
+        return bool(frame) and all(isinstance(row, Mapping) for row in frame)
+    return isinstance(frame, np.ndarray) and bool(frame.dtype.names)
 
 
 def column(frame: Any, name: str, use: str = "the formula", remedy: str = "") -> Any:
@@ -54,7 +60,7 @@ def column(frame: Any, name: str, use: str = "the formula", remedy: str = "") ->
         found = f"{count} columns named" if count else "no column"
         raise ValueError(
             f"The frame has {found} {name!r}, which is needed for {use}. "
-            f"Its columns are {listed(frame.columns) or 'none'}.{remedy}"
+            f"Its columns are {listed(frame.columns) or 'none'}.{remedy * (not count)}"
         )
     return frame[name]
 

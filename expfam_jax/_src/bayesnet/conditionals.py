@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, to_numpy
-from expfam_jax._src.base.frames import pandas, show
+from expfam_jax._src.base.frames import listed, pandas, show
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.bayesnet.node import Node
 from expfam_jax._src.bayesnet.variables import Cells, Variable, outside_support
@@ -57,7 +57,8 @@ def naming(variable: Variable) -> Iterator[None]:
         except ValueError as error:
             raise ValueError(f"Node {show(variable.name)}: {error}") from error
     for warning in caught:
-        warn(f"Node {show(variable.name)}: {warning.message}", warning.category)
+        message = str(warning.message).replace(" or firth=True", "")
+        warn(f"Node {show(variable.name)}: {message}", warning.category)
 
 
 def pseudo_counts(variable: Variable, node: Node, usual: Any) -> np.ndarray:
@@ -72,7 +73,13 @@ def pseudo_counts(variable: Variable, node: Node, usual: Any) -> np.ndarray:
         return np.broadcast_to(
             prior.n0 * np.exp(prior.family.log_prob(prior.mode, np.arange(states))), variable.shape
         )
-    given = np.asarray(as_numbers(usual if node.pseudo_count is None else node.pseudo_count, "pseudo_count"))
+    given = usual if node.pseudo_count is None else node.pseudo_count
+    if isinstance(given, Mapping):
+        own = variable.states or ()
+        if set(given) != set(own) or any(isinstance(value, Mapping) for value in given.values()):
+            raise ValueError(f"pseudo_count must have one number for each of the states {listed(own)}.")
+        given = [given[state] for state in own]
+    given = np.asarray(as_numbers(given, "pseudo_count"))
     if given.shape not in ((), (states,), variable.shape) or not np.all((given >= 0) & (given < np.inf)):
         raise ValueError(
             f"pseudo_count must be finite and at least 0, with shape (), ({states},) or {variable.shape}."

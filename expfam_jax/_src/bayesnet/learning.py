@@ -163,15 +163,23 @@ def _expect(
     gaps, rest = split(free, spreads, evidence_of(free, cells, relevant))
     model = jax.device_put(_Coupled(parts, [own.counts(weights) for own in rest], gaps, weights))  # type: ignore[arg-type, misc]
 
-    hidden, runs = {variable for variable in free if np.isnan(cells[variable.name]).all()}, []
-    for _ in range(options.restarts if hidden else 1):
+    hidden, runs = {v for v in free if _is_hidden(v, cells[v.name], weights)}, []
+    for number in range(options.restarts if hidden else 1):
         start = [_tilt(v, own, hidden, options.rng) for v, own in zip(coupled, spreads, strict=True)]
-        runs.append(jax.device_get(_run(model, np.concatenate(start), options.limits, options.progress)))
+        # A slight tilt leaves any labelled rows to say which state is which.
+        scale = 0.1 if number % 4 == 1 else 1
+        runs.append(jax.device_get(_run(model, scale * np.hstack(start), options.limits, options.progress)))
     run = runs[int(best_run(np.array([r.objective for r in runs]), np.array([r.status for r in runs])))]
     failed = listed(variable.name for variable, flag in zip(coupled, run.collapsed, strict=True) if flag)
     collapse = f"EM stopped, since {failed} had no maximum-likelihood estimate. Give it a prior or a penalty."
     warn_unless_converged(run.status, run.steps, np.dtype(float), collapse)
     return spreads, run
+
+
+def _is_hidden(variable: Variable, values: np.ndarray, weights: np.ndarray) -> bool:
+    """Return whether an even start could hold two states alike, or is likely to meet a poor local maximum."""
+    seen = ~np.isnan(values)
+    return variable.count - len(np.unique(values[seen])) > 1 or np.average(seen, weights=weights) < 0.5
 
 
 def _tilt(variable: Variable, own: Spread, hidden: set[Variable], rng: np.random.Generator) -> np.ndarray:

@@ -74,7 +74,8 @@ class BayesNet:
             frame: a data frame, or a dict of columns. Columns that are not nodes are ignored.
             pseudo_count: is added to each cell of each table. A row that still has no count is uniform.
             weights: how many times each row counts: values, or a column's name.
-            key: decides the starts, if some column is wholly missing. None is a fixed key.
+            key: decides the starts, if a column is mostly missing, or has states that are never seen. None
+                is a fixed key.
             restarts: how many starts to try then.
             tol: with `max_steps`, ends EM, as in `ef.latent.fit_mixture`.
         """

@@ -22,7 +22,8 @@ class Node:
             the dispersion is by default at its maximum likelihood.
         prior: for a family with no parents, as in `family.fit`. For a table, an `ef.Conjugate` of
             `Categorical(k)` or `Bernoulli()`, which serves each row.
-        pseudo_count: replaces the net's for this table. It may have one value for each state, or each cell.
+        pseudo_count: replaces the net's for this table. It may be an array over the states or the cells, or
+            a dict or a Series by state.
         states: a discrete node's values, in order. By default they are the column's categories, or else its
             values, sorted.
     """
@@ -41,6 +42,8 @@ class Node:
     def __post_init__(self) -> None:
         for name in ("parents", "estimate") + ("states",) * (self.states is not None):
             vars(self)[name] = _as_tuple(getattr(self, name), name)
+        if hasattr(self.pseudo_count, "iloc"):
+            vars(self)["pseudo_count"] = self.pseudo_count.to_dict()
 
     def __repr__(self) -> str:
         given = (f"{name}={value!r}" for name, value in vars(self).items() if _is_given(value))

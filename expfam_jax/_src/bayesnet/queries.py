@@ -14,14 +14,14 @@ from expfam_jax._src.bayesnet import conditionals
 from expfam_jax._src.bayesnet.cases import Spread, spread
 from expfam_jax._src.bayesnet.completions import Completions, evidence_of, field_of
 from expfam_jax._src.bayesnet.gaps import split
-from expfam_jax._src.bayesnet.variables import Cells, Variable, first_gaps, relevance, summed_over
+from expfam_jax._src.bayesnet.variables import Cells, Variable, relevance, summed_over
 from expfam_jax._src.graph import elimination
 from expfam_jax._src.graph.ordering import min_fill
 from expfam_jax._src.solve.status import warn
 
 # Up to this size of tree, a query takes in the tables that it does not need, and so shares one compilation.
 _CHEAP_TREE = 2**20
-_FEW_SAMPLES = 100
+_SAMPLES, _FEW_SAMPLES = 100_000, 100
 
 
 class Answers(dict):
@@ -136,29 +136,34 @@ class Network(NamedTuple):
 
     def query(self, targets: Sequence, cells: Cells, index: Any, key: Array, samples: int | None) -> Answers:
         """Answer a query for each row of cells: exactly, unless a numeric variable must be summed over."""
-        relevant, answers = relevance(self.variables, cells, targets), Answers()
-        needed = {name for name, rows in relevant.items() if rows.any()}
-        numeric = [
-            name for name in (*targets, *first_gaps(cells, relevant)) if self.variables[name].states is None
-        ]
-        if samples is None and not numeric:
-            found, answers.log_evidence = self._widened(needed)._exactly(targets, cells, relevant)
-            answers.ess = np.full(len(index), np.inf)
-            for name, values in found.items():
-                answers[name] = pandas().DataFrame(values, index, self.variables[name].index(), copy=False)
-            return answers
-        if len(index) > 1 and (wide := [name for name in targets if self.variables[name].states is None]):
-            raise ValueError(f"{show(wide[0])} is numeric, so it takes one query at a time. Pass a dict.")
-        each = []
-        for row in range(len(index)):
+        relevant, answers, count = relevance(self.variables, cells, targets), Answers(), len(index)
+        numeric = [name for name, variable in self.variables.items() if variable.states is None]
+        rough = np.full(count, samples is not None)
+        for name in numeric:
+            if name in targets and count > 1:
+                raise ValueError(f"{show(name)} is numeric, so it takes one query at a time. Pass a dict.")
+            rough |= relevant[name] & (np.isnan(cells[name]) | (name in targets))
+        answers.log_evidence, answers.ess = np.empty(count), np.full(count, np.inf)
+        found = {name: np.empty((count, self.variables[name].count)) for name in targets}
+        columns = {name: self.variables[name].index() for name in targets if name not in numeric}
+
+        if not rough.all():
+            own, kept = ({name: rows[~rough] for name, rows in part.items()} for part in (cells, relevant))
+            network = self._widened({name for name, rows in kept.items() if rows.any()})
+            exact, answers.log_evidence[~rough] = network._exactly(targets, own, kept)
+            for name, values in exact.items():
+                found[name][~rough] = values
+        for row in np.flatnonzero(rough):
             seen = {name: values[row] for name, values in cells.items() if not np.isnan(values[row])}
-            part = self._part({name for name in needed if relevant[name][row]})
-            each.append(part._by_weighting(targets, seen, jax.random.fold_in(key, row), samples or 100_000))
-        series, answers.log_evidence, answers.ess = (np.array(part) for part in zip(*each, strict=True))
-        for name in targets:
-            answers[name] = pandas().DataFrame(
-                np.array([s[name] for s in series]), index, series[0][name].index
+            network = self._part({name for name, rows in relevant.items() if rows[row]})
+            series, answers.log_evidence[row], answers.ess[row] = network._by_weighting(
+                targets, seen, jax.random.fold_in(key, row), samples or _SAMPLES
             )
+            for name, values in series.items():
+                if name in numeric:
+                    found[name], columns[name] = np.empty((1, len(values))), values.index
+                found[name][row] = values
+        answers.update({n: pandas().DataFrame(found[n], index, columns[n], copy=False) for n in targets})
         return answers
 
 
@@ -167,8 +172,13 @@ def report(answers: Answers, evidence: Any, single: bool) -> None:
     if (lost := ~np.isfinite(answers.log_evidence)).any():
         row = evidence.iloc[[int(np.argmax(lost))]].dropna(axis=1)
         seen = listed(f"{name} = {values.iloc[0]}" for name, values in row.items()).replace("'", "")
-        rare = "" if np.isinf(answers.ess[0]) else ", or too rare for any sample to meet: raise samples="
-        cause = f"{seen} is impossible{rare}. Correct it, or fit with a pseudo_count, so that no cell is 0."
+        rare = (
+            "" if np.isinf(answers.ess[lost][0]) else ", or too rare for any sample to meet: raise samples="
+        )
+        cause = (
+            f"{seen} is impossible{rare}. Correct any value that its family cannot take, or fit with a "
+            "pseudo_count, so that no cell of a table is 0."
+        )
         if single:
             raise ValueError(f"The evidence {cause}")
         warn(

@@ -152,16 +152,11 @@ class BayesNetFit:
         """
         if variables is None:
             variables = list(self.states)
-        elif isinstance(variables, str) or not np.iterable(variables):
+        elif isinstance(variables, str) or not np.iterable(variables) or self._is_name(variables):
             variables = [variables]
         if not (targets := [self._variable(name).name for name in variables]):
             raise ValueError(f"There is no variable to ask for. Name some of {listed(self.net.nodes)}.")
-        evidence = {} if evidence is None else evidence
-        single = isinstance(evidence, pandas().Series) or (
-            isinstance(evidence, Mapping) and not any(map(np.ndim, evidence.values()))
-        )
-        if not len(frame := read_frame(evidence)):
-            raise ValueError("evidence has no rows. Pass None for no evidence.")
+        frame, single = self._read_evidence({} if evidence is None else evidence)
         names = {str(name): name for name in self.net.nodes}
         cells = dict.fromkeys(self.net.nodes, np.full(len(frame), np.nan))
         cells |= read_cells([self._variable(names.get(name, name)) for name in frame], frame)
@@ -173,6 +168,27 @@ class BayesNetFit:
             answers.update({name: rows.iloc[0].rename("probability") for name, rows in answers.items()})
             answers.log_evidence, answers.ess = answers.log_evidence[0], answers.ess[0]
         return answers
+
+    def _is_name(self, given: Any) -> bool:
+        return isinstance(given, tuple) and given in self.net.nodes
+
+    def _read_evidence(self, evidence: Any) -> tuple[Any, bool]:
+        """Return a frame with a row for each query, and whether the evidence is one query."""
+        pd = pandas()
+        if not isinstance(evidence, Mapping | pd.Series | list) and not hasattr(evidence, "columns"):
+            raise TypeError(
+                f"evidence is {evidence!r:.60}, but must be a dict from names to values, or a frame."
+            )
+        single = isinstance(evidence, Mapping | pd.Series) and all(
+            (isinstance(value, tuple) and value in self.states.get(name, ())) or not np.ndim(value)
+            for name, value in evidence.items()
+        )
+        if single:
+            values = [value.item() if hasattr(value, "item") else value for _, value in evidence.items()]
+            evidence = pd.DataFrame([values], columns=list(map(str, evidence.keys())), dtype=object)
+        if not len(frame := read_frame(evidence)):
+            raise ValueError("evidence has no rows. Pass None for no evidence.")
+        return frame, single
 
     @in_float64
     def to_pgmpy(self) -> Any:

@@ -88,6 +88,8 @@ def _join(graph: Graph, theta: list | tuple) -> Any:
 
 def _read_evidence(graph: Graph, evidence: Any) -> Any:
     """Return 32-bit states. One that is traced and is no state becomes −2."""
+    if hasattr(evidence, "iloc") and set(evidence.axes[-1]) <= set(range(graph.count)):
+        evidence = evidence.reindex(range(graph.count), axis=evidence.ndim - 1, fill_value=-1)
     if evidence is None or isinstance(evidence, Mapping):
         seen, evidence = evidence or {}, [-1] * graph.count
         for variable, state in seen.items():

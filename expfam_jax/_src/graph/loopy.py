@@ -183,7 +183,7 @@ def loopy(
         damping: the share of the old log message that each sweep keeps, from 0 to below 1.
         kind: "sum", or "max" for max-product, whose `marginals` are normalised max-marginals.
         tol: the `residual` at which to stop: by default 1e-11, or 1e-5 in float32.
-        max_steps: the most sweeps: by default 1,000, and on a tree enough to cross it.
+        max_steps: the most sweeps: by default 1,000, and on a tree 10 more for each variable.
     """
     check_choice("kind", kind, ("sum", "max"))
     graph = graph_of(field)
@@ -202,8 +202,8 @@ def loopy(
             which = f"{unsettled.sum():,} of {status.size:,} queries" if status.ndim else "Belief propagation"
             warn(
                 f"{which} did not converge in {settings.max_steps:,} sweeps: the messages still change by "
-                f"{np.asarray(concrete(result.residual))[unsettled].max():.2g}. Raise damping or "
-                "max_steps, or use the field's exact methods."
+                f"{np.asarray(concrete(result.residual))[unsettled].max():.2g}. Raise damping if they "
+                "oscillate, and else max_steps; or use the field's exact methods."
             )
     return result
 

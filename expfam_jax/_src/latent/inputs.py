@@ -33,10 +33,12 @@ def read_sequences(form: Form, x: Any, lengths: Any) -> tuple[Any, Any]:
     x = cast(x, float_type(x))
     if lengths is None:
         return x, np.int32(len(x))
-    if (lengths := read_lengths(lengths, x.shape[1])).shape not in ((), x.shape[:1]):
+    if np.shape(lengths) not in ((), x.shape[:1]):
         raise ValueError(
-            f"lengths has shape {lengths.shape}, but must be ({len(x)},): one for each sequence."
+            f"lengths has shape {np.shape(lengths)}, but must be ({len(x)},): one for each sequence of x. "
+            "Pad the sequences to one length and stack them; do not put them end to end."
         )
+    lengths = read_lengths(lengths, x.shape[1])
     return x, (jnp if isinstance(lengths, jax.Array) else np).broadcast_to(lengths, len(x))
 
 
