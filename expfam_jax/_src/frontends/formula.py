@@ -123,7 +123,7 @@ def from_formula(
 
 def _callers_scope() -> Mapping[str, Any]:
     frame: Any = inspect.currentframe()
-    while frame.f_globals.get("__name__", "").startswith("expfam_jax._src.frontends.") and frame.f_back:
+    while frame.f_globals.get("__name__", "").startswith("expfam_jax._src.") and frame.f_back:
         frame = frame.f_back
     return collections.ChainMap(frame.f_locals, frame.f_globals)
 
