@@ -174,7 +174,7 @@ def loopy(
     >>> field = ef.graph.MarkovField([2, 2, 2], [(0, 1), (1, 2), (2, 0)])
     >>> agree = jnp.log(jnp.array([[3.0, 1.0], [1.0, 3.0]]))
     >>> ef.graph.loopy(field, [agree] * 3, evidence=[1, -1, -1]).marginals[2].round(6).tolist()
-    [0.214286, 0.785714]
+    [0.166667, 0.833333]
 
     Args:
         theta: a log table for each clique. For a large graph, one array is quicker: the tables stacked if
