@@ -24,3 +24,8 @@ def read_request(key: Any, shape: Any) -> tuple[Array, tuple[int, ...]]:
     if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
         raise ValueError(f"shape is {shape}, but must hold whole numbers from 0, such as (1000,).")
     return key, tuple(map(int, sizes))
+
+
+def read_optional_key(key: Any) -> Array:
+    """Return one typed key, which is a fixed one for None."""
+    return read_request(jax.random.key(0) if key is None else key, ())[0]

@@ -84,7 +84,8 @@ def learn(
                 f"Column {show(name)} has no value, so its family cannot be fitted. Drop the node."
             )
     free = summed_over(variables, cells, relevant, index)
-    coupled = [variable for variable in variables.values() if set(variable.members) & set(free)]
+    unknown = set(free)
+    coupled = [variable for variable in variables.values() if not unknown.isdisjoint(variable.members)]
     expected, status, steps = {}, np.int32(Status.CONVERGED), np.int32(0)
     if coupled:
         spreads, run = _expect(nodes, coupled, free, *_distinct(coupled, cells, relevant, weights), options)
@@ -154,7 +155,8 @@ def _expect(
     options: Options,
 ) -> tuple[list[Spread], Run]:
     """Run EM, and return the nodes' cases and the run that has their expected weights."""
-    spreads, parts = [spread(v, cells, relevant[v.name], set(free)) for v in coupled], []
+    unknown = set(free)
+    spreads, parts = [spread(v, cells, relevant[v.name], unknown) for v in coupled], []
     for variable, own in zip(coupled, spreads, strict=True):
         with conditionals.naming(variable):
             parts.append(

@@ -9,7 +9,7 @@ import numpy as np
 
 from expfam_jax._src.base.arrays import in_float64
 from expfam_jax._src.base.frames import read_frame
-from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.keys import read_optional_key
 from expfam_jax._src.bayesnet import learning
 from expfam_jax._src.bayesnet.node import Node, check_nodes
 from expfam_jax._src.bayesnet.queries import Network
@@ -80,7 +80,7 @@ class BayesNet:
             tol: with `max_steps`, ends EM, as in `ef.latent.fit_mixture`.
         """
         frame, dtype, nodes = read_frame(frame), np.dtype(float), self._nodes
-        key, _ = read_request(jax.random.key(0) if key is None else key, ())
+        key = read_optional_key(key)
         options = learning.Options(
             read_number(pseudo_count, "pseudo_count", dtype),
             np.random.default_rng(np.asarray(jax.random.key_data(key))),
@@ -90,10 +90,8 @@ class BayesNet:
         )
         weights = learning.read_weights(frame, weights)
         counted = frame if weights.all() else frame[weights > 0]
-        states, weights = (
-            {name: find_states(name, nodes[name], counted) for name in nodes},
-            weights[weights > 0],
-        )
+        weights = weights[weights > 0]
+        states = {name: find_states(name, nodes[name], counted) for name in nodes}
         variables = link_up(nodes, states)
         cells = learning.read_sample(nodes, variables, counted)
         fitted, status, steps = learning.learn(nodes, variables, cells, weights, counted.index, options)

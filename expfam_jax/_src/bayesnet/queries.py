@@ -43,8 +43,6 @@ class Network(NamedTuple):
     fitted: Mapping[Any, Any]
 
     def _log_probs(self, variable: Variable, cases: Cells) -> np.ndarray:
-        if variable.is_table:
-            return conditionals.log_probs(variable, self.fitted[variable.name], cases)
         with conditionals.naming(variable):
             return conditionals.log_probs(variable, self.fitted[variable.name], cases)
 
@@ -59,8 +57,9 @@ class Network(NamedTuple):
         """Return each row's log probability, summed over its missing cells."""
         relevant, total, coupled = relevance(self.variables, cells), np.zeros(len(index)), {}
         free = summed_over(self.variables, cells, relevant, index)
+        unknown = set(free)
         for name, variable in self.variables.items():
-            if (own := spread(variable, cells, relevant[name], set(free))).scope:
+            if (own := spread(variable, cells, relevant[name], unknown)).scope:
                 coupled[variable] = own
             else:
                 total += self._lookup(variable, own)

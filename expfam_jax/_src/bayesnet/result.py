@@ -11,7 +11,7 @@ from jax import Array
 from expfam_jax._src.base.arrays import in_float64
 from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.frames import listed, pandas, read_frame, show
-from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.keys import read_optional_key, read_request
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import Text, number, table
 from expfam_jax._src.bayesnet import conditionals
@@ -160,7 +160,7 @@ class BayesNetFit:
         names = {str(name): name for name in self.net.nodes}
         cells = dict.fromkeys(self.net.nodes, np.full(len(frame), np.nan))
         cells |= read_cells([self._variable(names.get(name, name)) for name in frame], frame)
-        key, _ = read_request(jax.random.key(0) if key is None else key, ())
+        key = read_optional_key(key)
         samples = None if samples is None else check_size("samples", samples, 1)
         answers = self._network.query(targets, cells, frame.index, key, samples)
         report(answers, frame, single)

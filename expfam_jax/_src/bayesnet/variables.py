@@ -161,21 +161,17 @@ def relevance(variables: Mapping[Any, Variable], cells: Cells, wanted: Iterable 
     return relevant
 
 
-def first_gaps(cells: Cells, relevant: Cells) -> dict[Any, int]:
-    """Return the variables that are missing where they are relevant, each with the first such row."""
-    missing = {name: np.isnan(values) & relevant[name] for name, values in cells.items()}
-    return {name: int(np.argmax(rows)) for name, rows in missing.items() if rows.any()}
-
-
 def summed_over(
     variables: Mapping[Any, Variable], cells: Cells, relevant: Cells, index: Any
 ) -> list[Variable]:
     """Return the variables with gaps, which must be discrete."""
-    found = first_gaps(cells, relevant)
-    for name, row in found.items():
-        if variables[name].states is None:
+    missing = {name: np.isnan(values) & relevant[name] for name, values in cells.items()}
+    found = [variables[name] for name, rows in missing.items() if rows.any()]
+    for variable in found:
+        if variable.states is None:
+            row = int(np.argmax(missing[variable.name]))
             raise ValueError(
-                f"{cell_name(variables[name], index, row)} is missing, but it is numeric and a descendant "
+                f"{cell_name(variable, index, row)} is missing, but it is numeric and a descendant "
                 "is observed. Only discrete cells can be summed over. Drop the row, or fill the cell in."
             )
-    return [variables[name] for name in found]
+    return found

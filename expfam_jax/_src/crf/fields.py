@@ -139,13 +139,9 @@ class FieldCorpus(Corpus):
     structure: Structure
 
     def chains(self, block: Block, unary: Array, transition: Array) -> Fields:
-        chains, (tree, sharing, graph) = (
-            super().chains(block, unary, transition),
-            vars(self.structure).values(),
-        )
-        return Fields(
-            chains.unary, chains.transition[sharing.source], block.linked, block.live[0], tree, graph
-        )
+        chains, own = super().chains(block, unary, transition), self.structure
+        theta = chains.transition[own.sharing.source]
+        return Fields(chains.unary, theta, block.linked, block.live[0], own.tree, own.graph)
 
     def _table_totals(self, values: Array) -> Array:
         table = self.structure.sharing.table

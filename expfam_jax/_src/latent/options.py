@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import concrete
-from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.keys import read_optional_key
 from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.glm.options import read_flag
@@ -40,7 +39,7 @@ class Options(NamedTuple):
         progress: Any,
     ) -> "Options":
         return cls(
-            read_request(jax.random.key(0) if key is None else key, ())[0],
+            read_optional_key(key),
             check_size("restarts", restarts, 1),
             read_number(pseudo_count, "pseudo_count", dtype),
             read_em_limits(tol, max_steps, dtype),
