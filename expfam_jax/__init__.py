@@ -11,6 +11,7 @@ from expfam_jax._src.core.fit import Fit
 from expfam_jax._src.core.prior import NormalPrior
 from expfam_jax._src.core.summary import Summary
 from expfam_jax._src.frontends.comparison import lr_test
+from expfam_jax._src.frontends.storage.files import load, save
 from expfam_jax._src.glm.diagnosis import AliasingWarning
 from expfam_jax._src.solve.status import ConvergenceWarning, Status
 
@@ -34,8 +35,10 @@ __all__ = [
     "graph",
     "kernel",
     "latent",
+    "load",
     "lr_test",
     "product",
+    "save",
     "sklearn",
     "special",
     "support",

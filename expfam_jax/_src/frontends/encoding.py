@@ -53,7 +53,7 @@ def _plain(values: Any, keep_integers: bool) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Module:
+class Module:
     """Stands for a module that a formula uses, since the module itself cannot be pickled."""
 
     name: str
@@ -69,7 +69,7 @@ def _look_up(name: str, called: bool, frame: Any, scope: Mapping[str, Any]) -> d
         if value is transforms.get(name):
             return {}
         imported = isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value
-        return {name: _Module(value.__name__) if imported else value}
+        return {name: Module(value.__name__) if imported else value}
     if name in transforms or hasattr(builtins, name):
         return {}
     if not called:
@@ -167,7 +167,7 @@ class Encoding:
         """Return formulaic's matrix, and each factor's values."""
         # formulaic's own Q fails inside a transform that keeps state.
         context = {"Q": data.__getitem__} | {
-            name: importlib.import_module(value.name) if isinstance(value, _Module) else value
+            name: importlib.import_module(value.name) if isinstance(value, Module) else value
             for name, value in self.context.items()
         }
         errors, materializer = formulaic("errors"), spec.get_materializer(data, context=context)

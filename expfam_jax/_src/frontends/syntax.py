@@ -36,6 +36,11 @@ def parse(formula: Any, frame: Any, taken: Collection[str], intercept: bool) -> 
     return left, right if intercept else formulaic().SimpleFormula([term for term in right if term.degree])
 
 
+def factors_in(formula: str, available: Collection[str]) -> list[Any]:
+    """Return the factors of both sides."""
+    return [factor for side in _sides(formula, available)[:2] for term in side for factor in term.factors]
+
+
 def _sides(formula: Any, available: Collection[str]) -> tuple[Any, Any, list[Any]]:
     """Return the two sides, and the tokens of a formula that is text."""
     library, spec, tokens = formulaic(), formula, []
@@ -98,7 +103,7 @@ def formula_column(frame: Any, name: str) -> Any:
     return column(frame, name, remedy=remedy)
 
 
-def _tree(factor: Any) -> tuple[ast.expr, dict[str, str]]:
+def tree_of(factor: Any) -> tuple[ast.expr, dict[str, str]]:
     """Return the Python of a factor, and the column behind each identifier that was made for one."""
     if factor.eval_method.value != "python":
         return ast.Name(factor.expr) if factor.eval_method.value == "lookup" else ast.Constant(1), {}
@@ -121,12 +126,12 @@ def _read_names(tree: ast.AST, aliases: dict[str, str]) -> tuple[list[str], set[
 
 def names_in(factor: Any) -> tuple[list[str], set[str]]:
     """Return the names that a factor reads, and those among them that it only calls."""
-    return _read_names(*_tree(factor))
+    return _read_names(*tree_of(factor))
 
 
 def names_under_powers(factor: Any) -> set[str]:
     """Return the names that a factor raises to a power, and refuse R's way to write one."""
-    (tree, aliases), found = _tree(factor), set()
+    (tree, aliases), found = tree_of(factor), set()
     for node in (node for node in ast.walk(tree) if isinstance(node, ast.BinOp)):
         if isinstance(node.op, ast.BitXor):
             raise ValueError(
@@ -140,7 +145,7 @@ def names_under_powers(factor: Any) -> set[str]:
 
 def is_sum(factor: Any) -> bool:
     """Return whether a factor is `I(a + b)` or `{a + b}`."""
-    tree = _tree(factor)[0]
+    tree = tree_of(factor)[0]
     if isinstance(tree, ast.Call) and ast.unparse(tree.func) == "I" and tree.args:
         tree = tree.args[0]
     return isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.Add)

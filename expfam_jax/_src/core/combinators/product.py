@@ -105,11 +105,12 @@ def _product(definitions: tuple[Definition, ...]) -> tuple[Family, list[Part]]:
         sample=sample,
         **hooks,
     )
-    family._form.definition.remember(_joined, definitions)
+    family._form.definition.remember(joined, definitions)
     return family, parts
 
 
-def _joined(definitions: tuple[Definition, ...]) -> Family:
+def joined(definitions: tuple[Definition, ...]) -> Family:
+    """Return a product from its recipe."""
     return _product(definitions)[0]
 
 

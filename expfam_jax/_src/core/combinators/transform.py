@@ -65,11 +65,12 @@ def transform(
     bijection = relate(form.definition, forward, inverse, support, shapes)
     check_on_probes(bijection, form.hyper | own)
     transformed = _transformed(bijection)
-    transformed._form.definition.remember(_mapped, form.definition, forward, inverse, support, shapes)
+    transformed._form.definition.remember(mapped, form.definition, forward, inverse, support, shapes)
     return transformed.with_hyper(**form.hyper, **own)._replace({}, family._unset)
 
 
-def _mapped(*relation: Any) -> Family:
+def mapped(*relation: Any) -> Family:
+    """Return a transformed family from its recipe, which is the arguments of `relate`."""
     return _transformed(relate(*relation))
 
 

@@ -128,9 +128,10 @@ def _truncated(definition: Definition, sides: tuple[str, ...]) -> tuple[Family, 
         name=f"truncated {definition.name or 'Family'}",
         **part.parameter_hooks(),
     )
-    family._form.definition.remember(_bounded, definition, sides)
+    family._form.definition.remember(bounded, definition, sides)
     return family, names
 
 
-def _bounded(definition: Definition, sides: tuple[str, ...]) -> Family:
+def bounded(definition: Definition, sides: tuple[str, ...]) -> Family:
+    """Return a truncated family from its recipe."""
     return _truncated(definition, sides)[0]

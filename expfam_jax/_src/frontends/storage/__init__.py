@@ -1,0 +1,1 @@
+"""`save` and `load`. docs/storage.md describes the format."""

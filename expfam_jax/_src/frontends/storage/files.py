@@ -1,0 +1,110 @@
+"""`save` and `load`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from expfam_jax._src.frontends.storage.archive import Refusal, blaming_the_file, read_archive, write_archive
+from expfam_jax._src.frontends.storage.codec import Reader, Writer
+from expfam_jax._src.frontends.storage.handed import fill, read_handed
+from expfam_jax._src.frontends.storage.table import KINDS, RESULTS
+from expfam_jax._src.glm.options import read_flag
+
+_BY_TAG = {kind.tag: kind for kind in KINDS}
+
+
+def save(path: str | os.PathLike[str], fit: Any) -> None:
+    """Write a fit, a posterior, a `Summary` or a fitted estimator to `path`, as arrays and JSON.
+
+    The file is replaced in one step, so a save that fails leaves the old one whole. Code of your own is not
+    stored: `load` is handed it.
+
+    >>> import tempfile
+    >>> fit = ef.families.Poisson().fit([1, 2, 6])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ef.save(f"{folder}/rate.ef", fit)
+    ...     bool(ef.load(f"{folder}/rate.ef").theta == fit.theta)
+    True
+
+    Raises:
+        TypeError: if `fit` is none of these, or holds a value that cannot be stored.
+        ValueError: if it is being traced, or is not fitted yet.
+    """
+    if _is_result(path):
+        raise TypeError("The path comes first: write ef.save(path, fit).")
+    path = _read_path(path)
+    if not _is_result(fit):
+        raise TypeError(
+            f"fit is a {type(fit).__name__}, but must be what one of the library's fits returned, a "
+            "Conjugate, a Summary or a fitted estimator, and not of a subclass. Save several one to a file."
+        )
+    writer = Writer(KINDS)
+    content = writer.write(fit)
+    write_archive(path, {"slots": writer.write(writer.slots), "fit": content}, writer.arrays)
+
+
+def load(
+    path: str | os.PathLike[str],
+    family: Any = None,
+    *,
+    link: Any = None,
+    kernel: Any = None,
+    log_base: Any = None,
+    context: Mapping[str, Any] | None = None,
+    formula: str | None = None,
+    allow_float32: bool = False,
+) -> Any:
+    """Read what `save` wrote. No code from the file is run, then or when the fit predicts.
+
+    What the library made needs only the path. Code of your own must be passed, and an error says which.
+    The first four kinds are checked against values that they gave when the fit was saved. Each may be a
+    list, if the fit has several, and for a Bayes net is a mapping by node. All numbers come from the file.
+
+    >>> import tempfile
+    >>> waits = ef.Family(T=lambda x: x, A=lambda t: -jnp.log(-t))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ef.save(f"{folder}/waits.ef", waits.summarize([1.0, 3.0]))
+    ...     float(ef.load(f"{folder}/waits.ef", family=waits).mean)
+    2.0
+
+    Args:
+        family: your own family, or the product, transform or truncation that contains it.
+        link: your `ef.glm.Link`, unless it is the `default_link` of `family`.
+        kernel: the function of an `ef.kernel.Custom`, or a kernel that contains it.
+        log_base: that of an `ef.Conjugate`.
+        context: by name, your functions that a formula calls. The file decides what they are called with.
+        formula: the fit's formula, if it has Python that is not known to be safe. That is then trusted.
+        allow_float32: whether a float64 fit may be rounded, if x64 is off.
+
+    Raises:
+        ValueError: if the file is damaged, foreign or of a newer format, if code is missing or is not the
+            fit's, or if the fit would be rounded.
+    """
+    path, allow_float32 = _read_path(path), read_flag(allow_float32, "allow_float32")
+    handed = read_handed(family=family, link=link, kernel=kernel, log_base=log_base)
+    context = {} if context is None else context
+    if not isinstance(context, Mapping):
+        raise TypeError(f"context is {context!r:.60}, but must be a dict from names to functions.")
+    if not isinstance(formula, str | None):
+        raise TypeError(f"formula is {formula!r:.60}, but must be the text of the fit's formula.")
+    try:
+        document, arrays = read_archive(path)
+        with blaming_the_file():
+            reader = Reader(_BY_TAG, dict(enumerate(arrays)), context, formula, allow_float32)
+            reader.code = fill(reader.read(document["slots"]), handed, context)
+            if not _is_result(fit := reader.read(document["fit"])):
+                raise ValueError(f"it holds a {type(fit).__name__}")
+    except Refusal as refusal:
+        raise ValueError(f"{str(path)!r} {refusal}") from refusal.__cause__
+    return fit
+
+
+def _is_result(value: Any) -> bool:
+    return any(kind.accepts(value) for kind in RESULTS)
+
+
+def _read_path(path: Any) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"path is a {type(path).__name__}, but must be a string or a pathlib.Path.")
+    return Path(os.fsdecode(path))

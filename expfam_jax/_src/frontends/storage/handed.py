@@ -1,0 +1,186 @@
+"""Fill a file's slots: with families made from their recipes, and with the code that `load` was handed."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from expfam_jax._src.base.frames import listed, show
+from expfam_jax._src.core.family import Family, form_of
+from expfam_jax._src.frontends.storage import probes
+from expfam_jax._src.frontends.storage.archive import Refusal
+from expfam_jax._src.frontends.storage.codec import Slot
+from expfam_jax._src.frontends.storage.probes import TOLERANCE, Difference
+from expfam_jax._src.frontends.storage.recipes import Maker, TooCostly, recipe_of
+from expfam_jax._src.kernel.kernels import Custom, Kernel
+from expfam_jax._src.regression.links import Link
+
+Handed = dict[tuple[str, tuple], list]
+"""(role, node) → the pieces of code."""
+
+_MISSING = object()
+_NOUNS = {"family": "family", "link": "link", "kernel": "kernel function", "log_base": "log_base"}
+
+
+def read_handed(**arguments: Any) -> Handed:
+    """Check the arguments of `load` that hand it code."""
+    handed = {}
+    for role, value in arguments.items():
+        by_node = {(node,): own for node, own in value.items()} if isinstance(value, Mapping) else {(): value}
+        for node, own in by_node.items():
+            if pieces := list(dict.fromkeys(_pieces(role, own))):
+                handed[role, node] = pieces
+    return handed
+
+
+def _pieces(role: str, value: Any) -> Iterator[Any]:
+    if value is None:
+        return
+    if isinstance(value, list | tuple):
+        yield from (piece for item in value for piece in _pieces(role, item))
+    elif role == "family":
+        form_of(value)
+        yield value
+    elif role == "kernel" and isinstance(value, Kernel):
+        yield from (part.f for part in value._parts() if isinstance(part, Custom))
+    elif role == "link" and (isinstance(value, Link) or callable(value)):
+        yield value if isinstance(value, Link) else Link(value)
+    elif callable(value):
+        yield value
+    else:
+        raise TypeError(
+            f"{role} is {value!r:.60}, but must be the {_NOUNS[role]} that you wrote for the fit. "
+            "Leave out one of the library's own, which the file names."
+        )
+
+
+def fill(slots: Sequence[Slot], handed: Handed, context: Mapping[str, Any]) -> list[Any]:
+    """Return the code for each slot. All that was handed must be what the fit used."""
+    groups: dict[tuple[str, tuple], list[int]] = collections.defaultdict(list)
+    for number, slot in enumerate(slots):
+        groups[slot.role, slot.node].append(number)
+    for role, node in (key for key in handed if key not in groups):
+        raise _unwanted(role, node, [own for other, own in groups if other == role])
+
+    maker, code = Maker(), [_MISSING] * len(slots)
+    for (role, node), numbers in groups.items():
+        own = [slots[number] for number in numbers]
+        if role == "context":
+            found = [context.get(slot.name, _MISSING) for slot in own]
+        else:
+            found = _match(own, handed.get((role, node), []), maker)
+        if role == "link" and (role, node) not in handed:
+            found = [_default_link(slot, handed.get(("family", node), [])) for slot in own]
+        for number, piece in zip(numbers, found, strict=True):
+            code[number] = piece
+    if missing := [slot for slot, piece in zip(slots, code, strict=True) if piece is _MISSING]:
+        raise _request(missing, groups)
+    return code
+
+
+def _match(slots: Sequence[Slot], pieces: Sequence[Any], maker: Maker) -> list[Any]:
+    """Give each slot the piece that behaves most like it."""
+    made = [_make(slot, maker) for slot in slots]
+    table = [[_compare(slot, own, piece) for piece in pieces] for slot, own in zip(slots, made, strict=True)]
+    for column in range(len(pieces)):
+        difference, slot = min(zip((row[column] for row in table), slots, strict=True), key=lambda p: p[0])
+        if difference.size > TOLERANCE:
+            raise _mismatch(slot, difference)
+    found = []
+    for slot, own, row in zip(slots, made, table, strict=True):
+        closest = min(range(len(row)), key=lambda column: row[column].size, default=None)
+        if own is _MISSING and closest is not None and row[closest].size <= TOLERANCE:
+            own = _renamed(pieces[closest], slot)
+        found.append(own)
+    return found
+
+
+def _make(slot: Slot, maker: Maker) -> Any:
+    try:
+        return _MISSING if slot.recipe is None else maker.make(slot.recipe)
+    except TooCostly:
+        return _MISSING
+
+
+def _compare(slot: Slot, made: Any, piece: Any) -> Difference:
+    if slot.role != "family":
+        compare: Any = {
+            "link": probes.compare_link,
+            "kernel": probes.compare_kernel,
+            "log_base": probes.compare_log_base,
+        }[slot.role]
+        return compare(slot.probes, piece)
+    definition = piece._form.definition
+    if slot.recipe is None:
+        return probes.compare_family(slot.probes, definition)
+    if (recipe := recipe_of(definition)) is not None or made is _MISSING:
+        return Difference(0.0 if recipe == slot.recipe else math.inf, f"it is {recipe or 'your own'}")
+    # The file's family is the one that is used, so a user's version of it needs none of its hooks.
+    unlike = probes.compare_traits(probes.shapes_of(made._form.definition), probes.shapes_of(definition))
+    if unlike.size:
+        return unlike
+    return probes.compare_family(probes.probe_family(made._form.definition)._replace(traits={}), definition)
+
+
+def _renamed(piece: Any, slot: Slot) -> Any:
+    """Give a link the name under which the fit prints it."""
+    return dataclasses.replace(piece, name=slot.name) if isinstance(piece, Link) else piece
+
+
+def _default_link(slot: Slot, families: Sequence[Family]) -> Any:
+    """Return the link that a family brings with it, if that is the slot's."""
+    for link in (family._form.definition.hooks.default_link for family in families):
+        if isinstance(link, Link) and probes.compare_link(slot.probes, link).size <= TOLERANCE:
+            return _renamed(link, slot)
+    return _MISSING
+
+
+def _describe(slot: Slot) -> str:
+    where = "".join(f" of node {show(node)}" for node in slot.node)
+    if slot.role == "context":
+        return repr(slot.name)
+    return f"the {_NOUNS[slot.role]} {slot.recipe or repr(slot.name)}{where}"
+
+
+def _mismatch(slot: Slot, difference: Difference) -> Refusal:
+    remedy = f"Pass the {_NOUNS[slot.role]} of the fit"
+    if slot.recipe is not None and not slot.recipe.parts:
+        remedy = "Leave it out, since the file names its family"
+    return Refusal(
+        f"was fitted with {_describe(slot)}, and the one passed is another: {difference.reason}. {remedy}."
+    )
+
+
+def _unwanted(role: str, node: tuple, nodes: Sequence[tuple]) -> Refusal:
+    if not nodes:
+        return Refusal(f"needs no {_NOUNS[role]} from you, so the one passed is not its. Leave out {role}=.")
+    if not any(nodes):
+        return Refusal(f"holds no Bayes net, so {role} cannot be a mapping. Pass the {_NOUNS[role]} itself.")
+    names = [name for own in nodes for name in own]
+    if not node:
+        return Refusal(f"holds a Bayes net, so pass a mapping by node: {role}={{{show(names[0])}: ...}}.")
+    return Refusal(f"has no {_NOUNS[role]} for a node {show(node[0])}, but only for {listed(names)}.")
+
+
+def _request(missing: Sequence[Slot], groups: Mapping[tuple[str, tuple], list[int]]) -> Refusal:
+    """Say all that must be passed, as a call."""
+    wanted: dict[str, dict[tuple, str]] = collections.defaultdict(dict)
+    for slot in missing:
+        if slot.role == "context":
+            wanted[slot.role][(slot.name,)] = "..."
+        else:
+            count = len(groups[slot.role, slot.node])
+            wanted[slot.role][slot.node] = "..." if count == 1 else f"[{', '.join(['...'] * count)}]"
+    arguments = [
+        f"{role}={own[()]}"
+        if () in own
+        else f"{role}={{{', '.join(f'{show(key[0])}: {value}' for key, value in own.items())}}}"
+        for role, own in wanted.items()
+    ]
+    large = any(slot.recipe is not None for slot in missing)
+    return Refusal(
+        f"needs code that a file cannot hold: {', '.join(map(_describe, missing))}. "
+        + "A combination this large is not made on a file's word. " * large
+        + f"Pass what the fit was given: ef.load(path, {', '.join(arguments)})."
+    )

@@ -1,0 +1,248 @@
+"""Know a user's code again by its values at a few points.
+
+The points are stored with the values, so that those chosen here may change. Both sides compute in float64
+whatever the fit's precision, which leaves between two machines only the rounding of constants.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import cast, in_float64, run_now
+from expfam_jax._src.core.combinators.supports import Region, ends_of
+from expfam_jax._src.core.definition import Definition, Function, call
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.start import guesses
+from expfam_jax._src.core.support import Finite
+from expfam_jax._src.regression.links import Link
+
+TOLERANCE = 1e-5
+_POINTS = 16
+_MOST_TRIED = 256
+# Beyond this size of θ, the file would be mostly probes, and the usual guesses would fill the memory.
+_LONG, _FEW_POINTS = 1024, 4
+_PREDICTORS = (-4.0, -1.7, -0.6, -0.15, 0.05, 0.3, 0.8, 1.9, 4.5, 11.0)
+
+
+class Probes(NamedTuple):
+    """Arguments and results, by name, with a row for each point. NaN is a result that is not compared."""
+
+    points: dict[str, Any]
+    values: dict[str, np.ndarray]
+    traits: dict[str, Any]
+    """What must be equal before values can be compared."""
+
+
+class Difference(NamedTuple):
+    """How far some code is from what was probed, relative to the values, and where."""
+
+    size: float
+    reason: str = ""
+
+
+Probe = Callable[[dict[str, Any]], dict[str, Array]]
+"""One point → the results there."""
+
+
+@in_float64
+def _evaluate(probe: Probe, points: dict[str, Any]) -> dict[str, np.ndarray]:
+    points = cast(points, np.float64)
+    return cast(run_now(functools.partial(jax.lax.map, probe), points)(points), np.float64)
+
+
+def _rows(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def _difference(saved: Probes, probe: Probe) -> Difference:
+    if any(len(leaf) > _POINTS for leaf in jax.tree.leaves(saved.points)):
+        raise ValueError("there are too many probes")
+    try:
+        found = _evaluate(probe, saved.points)
+    except Exception as error:
+        return Difference(
+            math.inf, f"calling it as the fit did raises {type(error).__name__}: {error!s:.200}"
+        )
+    differences = [Difference(0.0)]
+    for name, expected in saved.values.items():
+        if name not in found:
+            continue
+        if found[name].shape != expected.shape:
+            return Difference(math.inf, f"its {name} has another shape")
+        known = np.isfinite(expected)
+        expected, actual = expected[known], found[name][known]
+        floor = min(np.abs(expected).max(initial=0), 1) or 1
+        gaps = np.nan_to_num(np.abs(actual - expected) / (np.abs(expected) + floor), nan=np.inf)
+        for at in np.argsort(gaps)[-1:]:
+            reason = f"its {name} is {actual[at]:.7g} at a point where the fit's was {expected[at]:.7g}"
+            differences.append(Difference(gaps[at], reason))
+    return max(differences)
+
+
+def _family_probe(definition: Definition) -> Probe:
+    def probe(point: dict[str, Any]) -> dict[str, Array]:
+        form, theta, x = Form(point["hyper"], definition), point["theta"], point["x"]
+        A = form.cumulant(theta) if definition.A is None else definition.evaluate_A(theta, form.hyper)
+        values = {"A": A, "T": form.statistic(x), "log h": form.log_base(x)}
+        if definition.support is not None:
+            values["support"] = form.in_support(x)
+        if definition.hooks.translate is not None:
+            values["translate"] = form.translate(theta, x)
+        if definition.hooks.dispersed is not None:
+            eta = jax.tree.leaves(form.layout.unravel(theta))[0]
+            values["dispersed"] = form.layout.ravel(
+                form.call(definition.hooks.dispersed, eta, jnp.array(1.7))
+            )
+        return values
+
+    return probe
+
+
+def shapes_of(definition: Definition) -> dict[str, Any]:
+    """Return the shapes that a fit's arrays follow."""
+    layout = definition.layout
+    return {
+        "shape of an observation": definition.event_shape,
+        "shape of θ": layout.structure.unflatten([list(shape) for shape in layout.shapes]),
+        "hyperparameters": dict(definition.hyper_shapes),
+    }
+
+
+def _traits(definition: Definition) -> dict[str, Any]:
+    """Return the shapes, and the hooks that decide what a fit's numbers mean."""
+    hooks = definition.hooks
+    given = {"dispersed": hooks.dispersed, "translate": hooks.translate}
+    given["conjugate.log_base"] = getattr(hooks.conjugate, "log_base", None)
+    return shapes_of(definition) | {"hooks": [name for name, hook in given.items() if hook is not None]}
+
+
+def _thetas(definition: Definition, rng: np.random.Generator) -> np.ndarray:
+    """Return θ near the simple ones that a fit starts from, at several distances."""
+    layout = definition.layout
+    starts = np.zeros((1, layout.size)) if layout.size > _LONG else guesses(layout)
+    starts = starts if definition.init is None else np.array([definition.init])
+    count = _POINTS if layout.size > _LONG else _MOST_TRIED
+    starts = starts[np.arange(count) % len(starts)]
+    spread = rng.choice([0.03, 0.3, 1.0], (count, 1))
+    noise = spread * rng.normal(size=starts.shape) * np.where(starts, 1, rng.choice([0.3, 3.0], (count, 1)))
+    return np.where(starts, starts * np.exp(noise), noise)
+
+
+def _observations(definition: Definition, hyper: Mapping[str, Any], rng: np.random.Generator) -> np.ndarray:
+    """Return an x of the kind that some family takes: real, positive, whole, on a simplex and so on."""
+    shape, support = definition.event_shape, definition.support
+    if isinstance(support, Finite):
+        return np.broadcast_to(rng.choice(support.values), shape)
+    real, share, whole = rng.normal(size=shape), rng.uniform(0.02, 0.98, shape), rng.integers(0, 7, shape)
+    kinds = [3 * real, share, np.exp(2 * real), whole, whole % 2, whole**2]
+    if shape:
+        kinds += [share / share.sum(), real / np.linalg.norm(real), share == share.max()]
+    if len(shape) == 2 and shape[0] == shape[1]:
+        kinds.append(real @ real.T + np.eye(shape[0]))
+    low, high = (np.max(hyper[end]) if isinstance(end, str) else end for end in ends_of(support) or (0, 1))
+    with np.errstate(invalid="ignore"):
+        kinds += [low + whole, high - whole, low + share * (high - low)]
+    return np.nan_to_num(np.asarray(kinds[rng.integers(len(kinds))], float), posinf=0, neginf=0)
+
+
+def _family_points(definition: Definition) -> dict[str, Any]:
+    rng = np.random.default_rng(0)
+    thetas = _thetas(definition, rng)
+    usual = cast(dict(definition.example_hyper), np.float64)
+    # The usual value is often 0 or 1, at which a hyperparameter changes nothing.
+    other = {name: np.where(value, 2 * value, 0.25) for name, value in usual.items()}
+    hyper = [other if row % 2 else usual for row in range(len(thetas))]
+    x = np.array([_observations(definition, own, rng) for own in hyper])
+    return {"theta": thetas, "x": x, "hyper": jax.tree.map(lambda *rows: np.array(rows), *hyper)}
+
+
+def _best(points: dict[str, Any], values: dict[str, np.ndarray], count: int) -> tuple[Any, Any]:
+    """Keep the points that tell most: at first those with finite values of every kind."""
+    finite = [np.isfinite(value).reshape(len(value), -1).all(axis=1) for value in values.values()]
+    return _rows((points, values), np.argsort(-np.sum(finite, axis=0), kind="stable")[:count])
+
+
+@functools.lru_cache(64)
+def probe_family(definition: Definition) -> Probes:
+    """Return A, T, log h and the hooks that a fit depends on, inside the domain and the support."""
+    points, probe = _family_points(definition), _family_probe(definition)
+
+    def with_domain(point: dict[str, Any]) -> dict[str, Array]:
+        return probe(point) | {"domain": Form(point["hyper"], definition).in_domain(point["theta"])}
+
+    values = _evaluate(with_domain, points)
+    values["A"] = np.where(values.pop("domain"), values["A"], np.nan)
+    # Few points lie in a region by chance, and its parts' T and h are defined beyond it.
+    if "support" in values and values["support"].any() and not isinstance(definition.support, Region):
+        for name in ("T", "log h"):
+            values[name] = np.where(values["support"], values[name].T, np.nan).T
+    count = _FEW_POINTS if definition.layout.size > _LONG else _POINTS
+    return Probes(*_best(points, values, count), _traits(definition))
+
+
+def compare_traits(saved: Mapping[str, Any], found: Mapping[str, Any]) -> Difference:
+    for name in (name for name in saved if saved[name] != found[name]):
+        return Difference(math.inf, f"it has {found[name]!s:.80} for the {name}, and not {saved[name]!s:.80}")
+    return Difference(0.0)
+
+
+def compare_family(saved: Probes, definition: Definition) -> Difference:
+    unlike = compare_traits(saved.traits, _traits(definition))
+    return unlike if unlike.size else _difference(saved, _family_probe(definition))
+
+
+def _link_probe(link: Link) -> Probe:
+    return lambda point: {"mean": link.inverse(point["eta"]), "log mean": link._log_mean(point["eta"])}
+
+
+def probe_link(link: Link) -> Probes:
+    points = {"eta": np.array(_PREDICTORS)}
+    return Probes(points, _evaluate(_link_probe(link), points), {})
+
+
+def compare_link(saved: Probes, link: Link) -> Difference:
+    return _difference(saved, _link_probe(link))
+
+
+def _kernel_probe(function: Function) -> Probe:
+    return lambda point: {"value": jnp.ravel(function(point["x"], point["z"], **point["parameters"]))}
+
+
+def probe_kernel(function: Function, parameters: Mapping[str, Any], X: Any) -> Probes:
+    """Probe a kernel on pairs of the rows that a fit keeps; in a batch, those of the first fit."""
+    first = (0,) * (np.ndim(X) - 2)
+    X, parameters = _rows(jax.tree.map(np.asarray, (X, dict(parameters))), first)
+    X = np.unique(X, axis=0)
+    rows, others = np.random.default_rng(0).integers(len(X), size=(2, _POINTS))
+    # A short lengthscale gives 0 between distinct rows, so the second point is at times near the first.
+    share = (
+        np.resize([0.0, 1.0, 1.0, 0.03], (_POINTS, 1)) if np.any(X % 1) else np.resize([0, 1], (_POINTS, 1))
+    )
+    repeated = {name: np.repeat(np.asarray(value)[None], _POINTS, 0) for name, value in parameters.items()}
+    points = {"x": X[rows], "z": (1 - share) * X[rows] + share * X[others], "parameters": repeated}
+    return Probes(points, _evaluate(_kernel_probe(function), points), {})
+
+
+def compare_kernel(saved: Probes, function: Function) -> Difference:
+    return _difference(saved, _kernel_probe(function))
+
+
+def _base_probe(function: Function) -> Probe:
+    return lambda point: {"value": jnp.asarray(call(function, point["hyper"], point["theta"]))}
+
+
+def probe_log_base(function: Function, definition: Definition) -> Probes:
+    """Probe a term of a prior's log density. θ is stored in its parts, so no family is needed to compare."""
+    points = _family_points(definition)
+    points = {"theta": definition.layout.unravel(points["theta"]), "hyper": points["hyper"]}
+    return Probes(*_best(points, _evaluate(_base_probe(function), points), _POINTS), {})
+
+
+def compare_log_base(saved: Probes, function: Function) -> Difference:
+    return _difference(saved, _base_probe(function))

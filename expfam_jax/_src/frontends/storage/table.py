@@ -1,0 +1,117 @@
+"""The table of kinds: every result, and the records inside it.
+
+The tags and the names of the fields are the format. Where an attribute is renamed, write `old:new` here.
+"""
+
+from typing import Any
+
+from expfam_jax._src.bayesnet.net import BayesNet
+from expfam_jax._src.bayesnet.node import Node
+from expfam_jax._src.bayesnet.result import BayesNetFit
+from expfam_jax._src.core.fit import Fit
+from expfam_jax._src.core.matching import Target
+from expfam_jax._src.core.summary import Summary
+from expfam_jax._src.core.tally import Tally
+from expfam_jax._src.crf.field_result import FieldCRFFit
+from expfam_jax._src.crf.result import CRFFit
+from expfam_jax._src.frontends.formula_fit import FormulaFit
+from expfam_jax._src.frontends.host import HostFit
+from expfam_jax._src.frontends.outcome import Outcome
+from expfam_jax._src.frontends.sample import Sample
+from expfam_jax._src.frontends.storage.codec import Kind, Reader, Writer, exactly, record
+from expfam_jax._src.frontends.storage.estimators import ESTIMATOR_PARTS, ESTIMATORS
+from expfam_jax._src.frontends.storage.formulas import FORMULA_PARTS
+from expfam_jax._src.frontends.storage.labels import PLAIN
+from expfam_jax._src.frontends.storage.parts import CONJUGATE, PARTS
+from expfam_jax._src.glm.model import Model
+from expfam_jax._src.glm.path import Path
+from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.graph.loopy import Beliefs
+from expfam_jax._src.graph.structure import Graph, read_graph
+from expfam_jax._src.kernel.density_fit import DensityFit
+from expfam_jax._src.kernel.gain import GainRoots
+from expfam_jax._src.kernel.grid import Base
+from expfam_jax._src.kernel.model import Flat, KernelModel
+from expfam_jax._src.kernel.primal import Block, PrimalPosterior
+from expfam_jax._src.kernel.result import KernelFit
+from expfam_jax._src.latent.hmm import HMMFit
+from expfam_jax._src.latent.mixtures import GLMMixtureFit, MixtureFit
+from expfam_jax._src.latent.model import Restarts
+
+_MODEL = "link intercepts dispersion used estimate firth natural"
+_GLM = (
+    "family coef se hyper_se deviance null_deviance loglik log_evidence dispersion aliased nobs df_resid edf "
+    "status steps _shared _root _rank _penalised _selected _model _names _levels"
+)
+_CRF = "coef transition start end objective status steps _features _columns loss"
+_LATENT = "loglik objective nobs collapsed status steps restarts"
+_NET_TOTALS = ("loglik", "nobs", "status", "steps")
+
+
+def _split_net(fit: BayesNetFit, writer: Writer) -> dict[str, Any]:
+    nodes = fit.net.nodes
+    return {
+        "names": list(nodes),
+        "nodes": list(map(writer.within, nodes, nodes.values())),
+        "fitted": list(map(writer.within, nodes, fit._fitted)),
+        "states": list(fit._states),
+    } | {name: getattr(fit, name) for name in _NET_TOTALS}
+
+
+def _join_net(_: Reader, names: list, nodes: list, fitted: list, states: list, **totals: Any) -> BayesNetFit:
+    if not len(names) == len(fitted) == len(states):
+        raise ValueError("a node has no fit")
+    net = BayesNet(dict(zip(names, nodes, strict=True)))
+    return BayesNetFit(net, _fitted=tuple(fitted), _states=tuple(states), **totals)
+
+
+RESULTS = [
+    record("fit", Fit, "family theta params loglik nobs status steps hyper_se _target _centred _joint_cov"),
+    record("summary", Summary, "_form _tally _rounding _centre"),
+    CONJUGATE,
+    record("glm_fit", GLMFit, _GLM),
+    record("glm_path", Path, "penalties fits cv_loss cv_se"),
+    record(
+        "formula_fit", FormulaFit, "formula missing dropped _fit _outcome _design _sources _sample", host=True
+    ),
+    record(
+        "kernel_fit",
+        KernelFit,
+        "family kernel dispersion log_evidence labels nobs status steps "
+        "_posterior _centre _origin _model _columns _names",
+    ),
+    record(
+        "density_fit",
+        DensityFit,
+        "kernel log_evidence nobs status steps _base _features _coefs _log_partitions _root",
+    ),
+    record("crf_fit", CRFFit, _CRF),
+    record("field_crf_fit", FieldCRFFit, f"{_CRF} _theta _graph"),
+    record("mixture_fit", MixtureFit, f"{_LATENT} family theta weights"),
+    record("hmm_fit", HMMFit, f"{_LATENT} family theta start transition"),
+    record("glm_mixture_fit", GLMMixtureFit, f"{_LATENT} weights _fits"),
+    Kind("bayes_net_fit", exactly(BayesNetFit), _split_net, _join_net, host=True),
+    record("loopy_beliefs", Beliefs, "padded log_partition mode residual status steps _graph"),
+    *ESTIMATORS,
+]
+"""What a file may hold."""
+
+_RECORDS = [
+    record("target", Target, "form mean nobs prior centre"),
+    record("tally", Tally, "nobs mean log_base low high valid"),
+    record("glm_model", Model, _MODEL),
+    record("formula_glm", HostFit, _GLM),
+    record("outcome", Outcome, "encoding event_shape levels totals"),
+    record("sample", Sample, "count dropped totals"),
+    record("kernel_model", KernelModel, f"{_MODEL} rank tuned impute progress"),
+    record("unpenalised_columns", Flat, "transform intercept"),
+    record("gain_roots", GainRoots, "scales roots shares tie"),
+    record("primal_posterior", PrimalPosterior, "blocks point loadings"),
+    record("primal_block", Block, "flat features metric start columns"),
+    record("base_density", Base, "support centre scale reach"),
+    record("restarts", Restarts, "objective status steps"),
+    record("node", Node, "family parents link l1 l2 prior pseudo_count states dispersion estimate"),
+    record("graph", Graph, "cardinalities cliques")._replace(join=lambda _, **fields: read_graph(**fields)),
+]
+
+KINDS = [*PLAIN, *PARTS, *_RECORDS, *FORMULA_PARTS, *ESTIMATOR_PARTS, *RESULTS]
