@@ -38,6 +38,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python bench/bayes_nets.py
 	$(BIN)/python bench/latent.py
 	$(BIN)/python bench/tagging.py
+	$(BIN)/python bench/gradients.py
 
 clean:
 	rm -rf $(VENV)

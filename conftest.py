@@ -1,5 +1,6 @@
 """Settings shared by the tests and the docstring examples."""
 
+import gc
 import os
 import re
 from pathlib import Path
@@ -15,8 +16,13 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 # The suite's time is nearly all compilation. Setting XLA_FLAGS, even to nothing, restores the defaults.
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault(
-        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+        "XLA_FLAGS",
+        "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 "
+        "--xla_cpu_opt_preset=FAST_COMPILE --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_parallel_codegen_split_count=1",
     )
+# Tracing makes millions of objects that live on, and collecting among them would take a quarter of its time.
+gc.set_threshold(100_000, 50, 100)
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 

@@ -11,6 +11,7 @@ from expfam_jax._src.core.fit import Fit
 from expfam_jax._src.core.prior import NormalPrior
 from expfam_jax._src.core.summary import Summary
 from expfam_jax._src.frontends.comparison import lr_test
+from expfam_jax._src.frontends.sensitivity import Derived, delta_method, row_influence
 from expfam_jax._src.frontends.storage.files import load, save
 from expfam_jax._src.glm.diagnosis import AliasingWarning
 from expfam_jax._src.solve.status import ConvergenceWarning, Status
@@ -21,6 +22,7 @@ __all__ = [
     "AliasingWarning",
     "Conjugate",
     "ConvergenceWarning",
+    "Derived",
     "Family",
     "Fit",
     "NormalPrior",
@@ -30,6 +32,7 @@ __all__ = [
     "chain",
     "check",
     "crf",
+    "delta_method",
     "families",
     "glm",
     "graph",
@@ -38,6 +41,7 @@ __all__ = [
     "load",
     "lr_test",
     "product",
+    "row_influence",
     "save",
     "sklearn",
     "special",

@@ -7,6 +7,7 @@ from expfam_jax._src.glm.fitting import fit, fit_many, fit_natural
 from expfam_jax._src.glm.online import step
 from expfam_jax._src.glm.path import Path, fit_path
 from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.glm.ridges import TunedPenalties, tune_penalties
 from expfam_jax._src.regression.links import Link
 
 __all__ = [
@@ -15,10 +16,12 @@ __all__ = [
     "Influence",
     "Link",
     "Path",
+    "TunedPenalties",
     "fit",
     "fit_many",
     "fit_natural",
     "fit_path",
     "from_formula",
     "step",
+    "tune_penalties",
 ]

@@ -108,9 +108,26 @@ def full_precision(function: Callable[_Args, _Result]) -> Callable[_Args, _Resul
     return wrapped
 
 
-def in_float64(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
-    """Run `function` with 64-bit types, whatever the user's setting."""
+def untraced(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Explain the error that `function`, which needs NumPy's arrays, meets if it is traced."""
 
+    @functools.wraps(function)
+    def wrapped(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        try:
+            return function(*args, **kwargs)
+        except jax.errors.TracerArrayConversionError as error:
+            raise TypeError(
+                "Formulas, Bayes nets, taggers and scikit-learn estimators work on the host, so jax.grad, "
+                "jit and vmap cannot pass through. Give arrays to ef.glm.fit, ef.crf.fit or a MarkovField."
+            ) from error
+
+    return wrapped
+
+
+def in_float64(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Run `function` on the host with 64-bit types, whatever the user's setting."""
+
+    @untraced
     @functools.wraps(function)
     def wrapped(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
         with jax.enable_x64(True):

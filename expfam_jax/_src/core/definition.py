@@ -33,6 +33,7 @@ class Hooks:
     to_params: Function | None = None
     from_params: Function | None = None
     sample: Function | None = None
+    pathwise: bool = False
     log_prob: Function | None = None
     natural: Function | None = None
     translate: Function | None = None
@@ -205,7 +206,9 @@ def read_hooks(given: Mapping[str, Any]) -> Hooks:
             close = difflib.get_close_matches(name, known, 1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The hooks are {', '.join(known)}."
             raise TypeError(f"Family has no argument or hook {name!r}. {hint}")
-        if name not in ("default_link", "conjugate") and hook is not None and not callable(hook):
+        if name == "pathwise" and not isinstance(hook, bool):
+            raise TypeError(f"pathwise is {hook!r}, but must be True or False.")
+        if name not in ("default_link", "conjugate", "pathwise") and hook is not None and not callable(hook):
             raise TypeError(f"The hook {name} is {hook!r}, but must be a function; see help(ef.Family).")
     hooks = Hooks(**given)
     try:

@@ -12,6 +12,7 @@ from jax import Array
 from expfam_jax._src.base.arrays import full_precision
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK, broadcast_map, grouped_map
 from expfam_jax._src.core.definition import Natural
+from expfam_jax._src.core.distribution import LANES
 from expfam_jax._src.core.divergence import divergence
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
@@ -46,6 +47,33 @@ def over_batch(
     if lanes and others:
         return grouped_map(one, args, ranks, FACTORISATION_BLOCK, lanes)
     return broadcast_map(one, args, ranks, lanes or (form.block if blocked else None))
+
+
+@functools.partial(jax.jit, static_argnames=("function", "ranks", "blocked", "lanes"))
+def draws(
+    function: Callable[..., Any],
+    form: Form,
+    thetas: tuple,
+    keys: tuple,
+    ranks: tuple,
+    blocked: bool,
+    lanes: int | None,
+) -> Any:
+    """Do as `over_batch`, but in blocks if differentiated: a draw's derivative may hold a quadrature."""
+    hooks = form.definition.hooks
+
+    def run(lanes: int | None, form: Form, thetas: tuple, keys: tuple) -> Any:
+        return over_batch(function, form, thetas, keys, ranks, blocked, lanes)
+
+    if lanes or hooks.cdf or hooks.pathwise:
+        return run(lanes, form, thetas, keys)
+    whole = jax.custom_jvp(functools.partial(run, None))
+
+    @whole.defjvp
+    def in_blocks(primals: tuple, tangents: tuple) -> Any:
+        return jax.jvp(lambda form, thetas: run(LANES, form, thetas, primals[2]), primals[:2], tangents[:2])
+
+    return whole(form, thetas, keys)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.core.definition import Definition, scalar
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.integration import inversion, measure
+from expfam_jax._src.core.reparameterisation import at_fixed_level, is_continuous
 from expfam_jax._src.core.support import ZeroOrPositive
 from expfam_jax._src.special.products import inner
 from expfam_jax._src.special.quadrature import error_limit
@@ -106,9 +107,13 @@ def quantile(form: Form, theta: Array, q: Array) -> Array:
 
 def sample(form: Form, theta: Array, key: Array) -> Array:
     hooks = form.definition.hooks
-    if hooks.sample is not None:
-        return jnp.asarray(form.call(hooks.sample, key, form.layout.unravel(theta)))
-    if hooks.quantile is not None:
+    if hooks.sample is None and hooks.quantile is not None:
         return inversion.as_observation(form, quantile(form, theta, inversion.uniform(key, theta.dtype)))
-    _require_support(form.definition, "sampler", "sample=lambda key, theta: ...")
-    return inversion.as_observation(form, inversion.draw(form, theta, key))
+    by_cdf = is_continuous(form.definition) and not (hooks.sample and hooks.pathwise)
+    own, at = lax.stop_gradient((form, theta)) if by_cdf else (form, theta)
+    if hooks.sample is not None:
+        x = jnp.asarray(own.call(hooks.sample, key, own.layout.unravel(at)))
+    else:
+        _require_support(form.definition, "sampler", "sample=lambda key, theta: ...")
+        x = inversion.as_observation(own, inversion.draw(own, at, key))
+    return at_fixed_level(form, theta, x) if by_cdf and jnp.issubdtype(x.dtype, jnp.floating) else x

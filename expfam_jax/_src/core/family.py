@@ -273,6 +273,7 @@ class Family:
         """Draw observations: `shape`, then θ's leading axes, then the event's.
 
         Without a `sample` hook this inverts the cdf, which needs a one-dimensional or finite support.
+        A continuous draw of one number has derivatives in θ and the hyperparameters, at a fixed cdf.
 
         >>> ef.families.Poisson().sample(jax.random.key(0), [0.0, 1.0], (5,)).shape
         (5, 2)
@@ -280,7 +281,10 @@ class Family:
         key, shape = read_request(key, shape)
         batch = jax.eval_shape(self.log_partition, self._form.layout.read(theta, "theta")).shape
         keys = jax.random.split(key, shape + batch)
-        return self._derive(distribution.sample, {"theta": theta}, keys=keys, lanes=self._lanes("sample"))
+        lanes = self._lanes("sample")
+        return self._derive(
+            distribution.sample, {"theta": theta}, keys=keys, lanes=lanes, mapper=derived.draws
+        )
 
     def to_params(self, theta: Natural) -> dict[str, Array]:
         """Return θ in the family's usual parameters, or {'theta': θ} if it names none."""
@@ -353,15 +357,14 @@ class Family:
         x: Any = None,
         keys: Any = None,
         lanes: int | None = None,
+        mapper: Function = derived.over_batch,
     ) -> Any:
         """Map a function of one θ over a batch, and reject any θ outside a declared domain."""
         thetas = tuple(self._form.layout.read(theta, name) for name, theta in named.items())
         form, thetas, x = cast((self._form, thetas, x), float_type(thetas, x))
         others = {len(self.event_shape): x} if x is not None else {0: keys} if keys is not None else {}
         checked = derived.Checked(function, len(thetas))
-        result, rejected = derived.over_batch(
-            checked, form, thetas, (*others.values(),), (*others,), not others, lanes
-        )
+        result, rejected = mapper(checked, form, thetas, (*others.values(),), (*others,), not others, lanes)
         for name, outside in zip(named, rejected, strict=True) if form.definition.domain else ():
             if (outside := concrete(outside)) is not None and outside.any():
                 raise ValueError(

@@ -30,11 +30,11 @@ from expfam_jax._src.core.summary import (
     raise_for_sample,
     read_sample,
     summarize,
+    total_loglik,
 )
 from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.solve.status import Status, is_converged, stalled_advice, tally, warn
 from expfam_jax._src.special.matrices import inverse_and_logdet
-from expfam_jax._src.special.products import inner
 
 if TYPE_CHECKING:
     from expfam_jax._src.core.family import Family
@@ -219,7 +219,7 @@ def _fit(
     converged, centred = is_converged(found.status), found.theta
     form, mean, count = shield(converged, (Form(form.hyper | found.hyper, form.definition), mean, count))
     if isinstance(x, Summary) or (form.definition.hooks.log_prob is None and not names):
-        loglik = count * (inner(centred, mean) - form.cumulant(centred)) + summary._tally.log_base
+        loglik = total_loglik(form, centred, count, mean) + summary._tally.log_base
     else:
         loglik = log_likelihood(form, centred, centre, *shield(converged, (x, weights)))
     theta = form.translate(centred, centre)

@@ -3,7 +3,7 @@
 Every θ is then valid, so no study of A is needed, and conjugate gradients take Newton's steps.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -33,12 +33,10 @@ def is_matrix_free(form: Form) -> bool:
 @jax.jit  # Traced once, for all its uses.
 def _slopes(target: "Target", theta: Array) -> tuple[Array, Array, Array]:
     """Return the objective over its weight, its gradient, and the part of that which is ∇A."""
-    whole = target.weight()
-    share = 1 if target.prior is None else target.nobs / whole
+    whole, (share, seen) = target.weight(), target.data()
     value, mean = jax.value_and_grad(target.form.cumulant)(theta)
     penalty, pull = jax.value_and_grad(lambda t: jnp.asarray(target.penalty(t) / whole, t.dtype))(theta)
-    loss = value - jnp.sum(theta * target.mean)
-    return share * loss + penalty, share * (mean - target.mean) + pull, share * mean
+    return share * value - jnp.sum(theta * seen) + penalty, share * mean - seen + pull, share * mean
 
 
 def _expand(target: "Target", theta: Array) -> tuple[Array, Array, Curvature]:
@@ -68,9 +66,19 @@ def match_indicators(target: "Target", valid: Array) -> tuple[Array, Array, Arra
 
     converged = is_converged(status)
     live, divide = shield(converged, target), _expand(fixed, point)[2].solver(None)
-    return (
-        implicit_root(lambda theta: _slopes(live, theta)[1], divide, point, converged),
-        status,
-        steps,
-        decrement,
-    )
+    theta = implicit_root(lambda theta: _slopes(live, theta)[1], divide, point, converged)
+    if target.prior is None or isinstance(target.prior, Belief):
+        theta = _shortest(fixed.form, theta)
+    return theta, status, steps, decrement
+
+
+def _shortest(form: Form, theta: Array) -> Array:
+    """Return the shortest θ of the same distribution. Which one the search finds depends on its path."""
+    _, times = jax.linearize(jax.grad(form.cumulant), jnp.zeros_like(theta))
+    fisher = Curvature(times, jnp.ones_like(theta))
+
+    def project(_: Any, vector: Array) -> Array:
+        return fisher.divide(times(vector), None, 4 * epsilon(theta) ** 0.9)[0]
+
+    # A projection is its own transpose, which a loop could not tell JAX.
+    return lax.custom_linear_solve(lambda vector: vector, theta, project, symmetric=True)

@@ -13,6 +13,7 @@ from expfam_jax._src.core.form import Form, expand
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.horizon import resistance
 from expfam_jax._src.core.indicators import is_matrix_free, match_indicators
+from expfam_jax._src.core.tally import total_of
 from expfam_jax._src.solve.detours import newton_with_detours
 from expfam_jax._src.solve.implicit import implicit, shield
 from expfam_jax._src.solve.newton import Expansion, newton
@@ -72,6 +73,12 @@ class Target(NamedTuple):
             return 1
         return jnp.maximum(self.nobs + (self.prior.totals.n0 if isinstance(self.prior, Belief) else 0), 1)
 
+    def data(self) -> tuple[Array | float, Array]:
+        """Return n and ΣT(x), each divided by the weight."""
+        if self.prior is None:
+            return 1, self.mean
+        return self.nobs / self.weight(), total_of(self.nobs, self.mean / self.weight())
+
     def magnitude(self) -> Array:
         """Return the size of the statistics that ∇A is to match, which sets the gradient's rounding."""
         if not isinstance(self.prior, Belief):
@@ -85,13 +92,12 @@ class Target(NamedTuple):
 
     def expand(self, point: Array) -> Expansion:
         """Expand the objective, divided by its weight."""
-        shape, whole = geometry(self.form.definition), self.weight()
-        share = self.nobs / whole if self.prior is not None else 1
+        shape, whole, (share, pull) = geometry(self.form.definition), self.weight(), self.data()
 
         def objective(point: Array) -> Array:
             z = point[: shape.rank]
-            loss = shape.cumulant(self.form)(z) - jnp.sum(z * shape.restrict(self.mean))
-            return share * loss + self.penalty(self.theta(point)) / whole
+            loss = share * shape.cumulant(self.form)(z) - jnp.sum(z * shape.restrict(pull))
+            return loss + self.penalty(self.theta(point)) / whole
 
         return expand(objective, point)
 
@@ -131,7 +137,7 @@ def _pooled(
         return target, valid, constant
     tau, n0, _ = prior.about(target.centre).totals
     count = target.nobs + n0
-    mean = (target.nobs * target.mean + tau) / jnp.where(count > 0, count, jnp.nan)
+    mean = (total_of(target.nobs, target.mean) + tau) / jnp.where(count > 0, count, jnp.nan)
     agrees = tau == n0 * target.mean
     return Target(target.form, mean), valid, None if constant is None else constant & agrees
 

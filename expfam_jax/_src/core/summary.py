@@ -204,7 +204,8 @@ def displacement(form: Form, total: Array, count: Array | float, by: Array) -> A
 def _recentre(summary: Summary, by: Array) -> Exact:
     """Return the tally of x + `by`."""
     tally, (nobs, lost, log_base) = summary._tally, summary._rounding
-    mean, lost = add_exactly(tally.mean, lost, displacement(summary._form, tally.mean, 1, by))
+    rows = jnp.where(tally.nobs > 0, 1, tally.nobs)
+    mean, lost = add_exactly(tally.mean, lost, displacement(summary._form, tally.mean, rows, by))
     return tally._replace(mean=mean), (nobs, lost, log_base)
 
 
@@ -245,6 +246,12 @@ def raise_for_sample(form: Form, x: Any, weights: Any) -> None:
     usable = map_blocks(jax.vmap(lambda one: is_usable(form, one)), jnp.asarray(x), block_rows(form))
     for row in np.flatnonzero(~np.asarray(usable) & (weights > 0))[:1]:
         raise ValueError(observations.explain_observation(form, x[row], f"x[{row}]"))
+
+
+def total_loglik(form: Form, theta: Array, count: Array | float, mean: Array) -> Array:
+    """Return the log-likelihood of a tally, without log h."""
+    linear, cumulant = inner(theta, mean), form.cumulant(theta)
+    return jnp.where(count > 0, count * (linear - cumulant), linear - count * cumulant)
 
 
 def log_likelihood(form: Form, theta: Array, centre: Array | None, x: Array, weights: Array | None) -> Array:

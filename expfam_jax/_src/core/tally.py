@@ -21,6 +21,7 @@ class Tally(NamedTuple):
 
     nobs: Array
     mean: Array
+    """With no weight at all this is the sum, which is 0 but has derivatives in the weights."""
     log_base: Array
     """Σ weight · log h(x)."""
     low: Array
@@ -100,6 +101,11 @@ def _share(part: Array, whole: Array) -> Array:
     return part / jnp.where(whole > 0, whole, 1)
 
 
+def total_of(count: Array | float, mean: Array) -> Array:
+    """Return the sum that a tally's mean stands for."""
+    return jnp.where(count > 0, count, 1) * mean
+
+
 def blend(a: Array, a_count: Array, b: Array, b_count: Array) -> Array:
     """Return the weighted mean of two means. Starting from the heavier keeps its digits."""
     count = a_count + b_count
@@ -112,9 +118,12 @@ def merge(first: Exact, second: Exact) -> Exact:
     """Add the lighter tally to the heavier, so that a million small steps lose no digits."""
     (a, lost), (b, missing) = choose(first[0].nobs >= second[0].nobs, (first, second), (second, first))
     gap = (b.mean - a.mean) + (missing[1] - lost[1])
+    # An empty tally adds nothing but its derivatives.
+    count, idle = a.nobs + b.nobs, b.mean - jnp.where(a.nobs > 0, b.nobs, 0) * a.mean
+    move = jnp.where(b.nobs > 0, _share(b.nobs, count) * gap, _share(idle, count))
     sums, rounding = zip(
         add_exactly(a.nobs, lost[0] + missing[0], b.nobs),
-        add_exactly(a.mean, lost[1], _share(b.nobs, a.nobs + b.nobs) * gap),
+        add_exactly(a.mean, lost[1], move),
         add_exactly(a.log_base, lost[2] + missing[2], b.log_base),
         strict=True,
     )

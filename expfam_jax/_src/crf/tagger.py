@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from expfam_jax._src.base.arrays import float_type
+from expfam_jax._src.base.arrays import float_type, untraced
 from expfam_jax._src.base.text import Text, check_choice, number, table
 from expfam_jax._src.chain.constraints import Constraints
 from expfam_jax._src.core.support import check_size
@@ -78,6 +78,7 @@ class Tagger(Estimator):
         self.min_freq, self.max_steps, self.cost, self.margin = min_freq, max_steps, cost, margin
         self.tol, self.progress = tol, progress
 
+    @untraced
     def fit(self, sentences: Any, labels: Any, *, progress: bool | None = None) -> Self:
         """Train on the sentences and a list of labels for each. `progress` overrides the constructor's."""
         dtype, params = float_type(), self.get_params() | ({} if progress is None else {"progress": progress})

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Circle, Sphere, check_size
+from expfam_jax._src.families.draws import without_gradient
 from expfam_jax._src.special.bessel import length, log_bessel_of_length
 
 Pair = tuple[Array, Array]
@@ -86,7 +87,7 @@ _SPHERICAL: dict[str, Any] = {
     "from_params": _from_params,
     "log_prob": lambda theta, x: _log_prob(theta, _unit(x)),
     "entropy": _entropy,
-    "sample": _sample,
+    "sample": lambda key, theta: without_gradient("VonMisesFisher", _sample(key, theta), theta),
 }
 
 
@@ -95,7 +96,7 @@ def VonMisesFisher(d: int) -> Family:
     """Unit vectors of `d` entries, with parameters `location`, a unit vector, and `concentration`.
 
     T = x and θ = concentration · location. The density is with respect to area on the sphere, and θ = 0 is
-    uniform. Draws carry no gradient.
+    uniform. Draws have no gradient.
 
     >>> sphere = ef.families.VonMisesFisher(3)
     >>> sphere.from_params(location=[0, 0, 1], concentration=5.0).tolist()
@@ -135,7 +136,7 @@ def VonMises() -> Family:
     """Angles in radians, with parameters `location` and `concentration`.
 
     T = (cos x, sin x) and θ = concentration · (cos location, sin location); θ = 0 is uniform.
-    Draws lie in [−π, π] and carry no gradient.
+    Draws lie in [−π, π].
 
     >>> float(ef.families.VonMises().to_params((3.0, 4.0))["concentration"].round(10))
     5.0

@@ -1,6 +1,5 @@
 """Samplers that stay exact at extreme parameters, and whose draws lie inside the support."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.solve.implicit import refuse_derivatives
 from expfam_jax._src.special.saddlepoint import log_poisson
 
 # The edges of an envelope's steps, as shares of a stretch. They crowd where the density is high.
@@ -26,6 +26,15 @@ def as_count(whole: Array, offset: Array | int = 0) -> Array:
     """Return `whole` + `offset` as an integer, or −1 if it would overflow."""
     fits = whole + offset < float(jnp.iinfo(jnp.result_type(int)).max)
     return jnp.where(fits, whole.astype(int) + jnp.asarray(offset).astype(int), -1)
+
+
+def without_gradient(name: str, x: Array, parameters: Any) -> Array:
+    """Return a draw that does not move smoothly with its parameters. Its gradient is an error, and not 0."""
+    message = (
+        f"Draws from {name} have no gradient. Pass them through jax.lax.stop_gradient, "
+        "and differentiate log_prob at them."
+    )
+    return refuse_derivatives(message, x, parameters)
 
 
 def gamma_factors(key: Array, shape: Array) -> tuple[Array, Array]:
@@ -55,20 +64,6 @@ def falling(key: Array, height: Callable[[Array], Array], starts: Array, stops: 
     usable = jnp.isfinite(running[-1])
     _, x, _ = jax.lax.while_loop(lambda state: state[2], propose, (key, corners[0], usable))
     return jnp.where(usable, x, jnp.nan)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def with_slope(cdf: Callable[[Any, Array], Array], parameters: Any, x: Array) -> Array:
-    """Return the draw x, with the derivative in `parameters` that keeps cdf(parameters, x) fixed."""
-    return x
-
-
-@with_slope.defjvp
-def _slope(cdf: Callable[[Any, Array], Array], primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    parameters, x = primals[0], with_slope(cdf, *primals)
-    _, rise = jax.jvp(lambda moved: cdf(moved, x), (parameters,), tangents[:1])
-    density = jax.grad(cdf, 1)(parameters, x)
-    return x, rise * (-1 / density)
 
 
 def log_concave_count(

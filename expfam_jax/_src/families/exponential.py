@@ -36,6 +36,7 @@ def _waiting_time(
         cdf=cdf,
         quantile=lambda theta, q, **hyper: inverse(jnp.log1p(-q) / theta, **hyper),
         sample=sample,
+        pathwise=True,
         **arguments,
     )
 
@@ -170,6 +171,7 @@ _LAPLACE = Family(
     cdf=_laplace_cdf,
     quantile=_laplace_quantile,
     sample=lambda key, theta, location: location + jax.random.laplace(key, (), theta.dtype) / theta,
+    pathwise=True,
 )
 
 

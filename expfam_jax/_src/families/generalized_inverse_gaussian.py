@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Positive
-from expfam_jax._src.families.draws import as_positive, falling, with_slope
+from expfam_jax._src.families.draws import as_positive, falling
 from expfam_jax._src.families.ranges import is_positive
 from expfam_jax._src.special.humps import reach
 
@@ -75,16 +75,11 @@ def _log_prob(theta: Triple, x: Array) -> Array:
     return _height(theta, peak, t) - log_mass - jnp.log(x)
 
 
-def _cdf(theta: Triple, x: Array) -> Array:
-    return _GENERALIZED_INVERSE_GAUSSIAN.cdf(theta, x)
-
-
 def _sample(key: Array, theta: Triple) -> Array:
-    fixed = lax.stop_gradient(theta)
-    peak, (below, above) = _extent(fixed)
+    peak, (below, above) = _extent(theta)
     stops = jnp.stack([-below, above])
-    t = falling(key, functools.partial(_height, fixed, peak), jnp.zeros_like(stops), stops)
-    return with_slope(_cdf, theta, as_positive(peak * jnp.exp(t)))
+    t = falling(key, functools.partial(_height, theta, peak), jnp.zeros_like(stops), stops)
+    return as_positive(peak * jnp.exp(t))
 
 
 _GENERALIZED_INVERSE_GAUSSIAN: Family = Family(

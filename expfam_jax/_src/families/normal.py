@@ -66,6 +66,7 @@ _INDEPENDENT: dict[str, Any] = {
     "log_prob": _log_prob,
     "entropy": lambda theta: theta[0].size * jnp.mean(1 + LOG_2PI - jnp.log(-2 * theta[1])) / 2,
     "sample": _sample,
+    "pathwise": True,
 }
 
 _NORMAL = Family(

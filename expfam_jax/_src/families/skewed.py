@@ -56,6 +56,7 @@ _LOG_NORMAL = Family(
     cdf=lambda theta, x: jnp.where(x <= 0, 0, ndtr(_standardise(theta, jnp.where(x <= 0, 1, x)))),
     quantile=lambda theta, q: _unstandardise(theta, ndtri(q)),
     sample=lambda key, theta: as_positive(_unstandardise(theta, jax.random.normal(key, (), theta[0].dtype))),
+    pathwise=True,
 )
 
 

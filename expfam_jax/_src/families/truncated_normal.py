@@ -16,7 +16,7 @@ from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.family import Family, catalogued
 from expfam_jax._src.core.support import Interval
-from expfam_jax._src.families.draws import falling, with_slope
+from expfam_jax._src.families.draws import falling
 from expfam_jax._src.families.ranges import if_positive, resolved_difference
 from expfam_jax._src.special.humps import DEPTH
 
@@ -84,10 +84,9 @@ def _cdf(theta: Pair, x: Array, low: Array, high: Array) -> Array:
 
 
 def _sample(key: Array, theta: Pair, low: Array, high: Array) -> Array:
-    fixed = lax.stop_gradient((theta, low, high))
-    peak, origins, signs, lengths = _stretches(*fixed)
-    x = peak + falling(key, lambda step: _rise(fixed[0], peak, step), origins, origins + signs * lengths)
-    return with_slope(lambda own, x: _cdf(own[0], x, *own[1:]), (theta, low, high), jnp.clip(x, *fixed[1:]))
+    peak, origins, signs, lengths = _stretches(theta, low, high)
+    x = peak + falling(key, lambda step: _rise(theta, peak, step), origins, origins + signs * lengths)
+    return jnp.clip(x, low, high)
 
 
 def _domain(theta: Pair, low: Array, high: Array) -> Array:

@@ -40,14 +40,15 @@ def _natural(mean: Array, power: Array, dispersion: Array) -> Array:
 
 def _compound_sample(key: Array, theta: Array, power: Array, dispersion: Array) -> Array:
     # The number of jumps has no derivative, so that of their sizes alone would mislead.
-    theta, power, dispersion = jax.lax.stop_gradient((theta, power, dispersion))
+    theta, power, dispersion = jax.lax.stop_gradient(given := (theta, power, dispersion))
     count_key, normal_key, key = jax.random.split(key, 3)
     rate = _cumulant(theta, power, dispersion)
     count = draws.poisson(count_key, jnp.log(rate))
     # A count too large for an integer is normal, to the precision of a float of that width.
     jumps = jnp.where(count < 0, rate + jnp.sqrt(rate) * jax.random.normal(normal_key, (), rate.dtype), count)
     bulk, log_rest = draws.gamma_factors(key, jnp.maximum(jumps, 1) * (2 - power) / (power - 1))
-    return jnp.where(count == 0, 0, draws.as_positive(bulk / -theta * jnp.exp(log_rest)))
+    x = jnp.where(count == 0, 0, draws.as_positive(bulk / -theta * jnp.exp(log_rest)))
+    return draws.without_gradient("Tweedie with a power between 1 and 2", x, given)
 
 
 def _tweedie(height: Callable[..., Array], admits: Callable[[Any], Any], power: float, **rest: Any) -> Family:

@@ -111,9 +111,9 @@ def _residuals(cases: Cases, kind: str) -> tuple[Array, Array]:
     return errors, valid
 
 
-def _influence(cases: Cases) -> tuple[Influence, Array]:
-    cases, likelihood, valid = cases.screened()
-    fit, eta = cases.fit, cases.predictors()
+def leave_one_out(cases: Cases, likelihood: Likelihood) -> tuple[Array, Array, Array]:
+    """Return each row's leverage, and how a scoring step without it moves the coefficients and its own η."""
+    eta = cases.predictors()
     _, slopes, informations = likelihood.without_idle_rows().expand(eta, observed=False)
 
     def one(slope: Array, information: Array, loadings: Array) -> tuple[Array, Array, Array]:
@@ -130,6 +130,11 @@ def _influence(cases: Cases) -> tuple[Influence, Array]:
 
     rows = slopes, informations, jnp.arange(cases.rows)
     limit = cases.block_rows() if eta.shape[1] == 1 else min(cases.block_rows(), FACTORISATION_BLOCK)
-    hat, distance, shift = map_blocks(block, rows, limit)
+    return map_blocks(block, rows, limit)
+
+
+def _influence(cases: Cases) -> tuple[Influence, Array]:
+    cases, likelihood, valid = cases.screened()
+    fit, eta, (hat, distance, shift) = cases.fit, cases.predictors(), leave_one_out(cases, likelihood)
     found = Influence(hat, distance / (fit.dispersion * fit.edf), _log_probs(cases, likelihood, eta + shift))
     return jax.tree.map(lambda part: jnp.where(fit.converged, part, jnp.nan), found), valid

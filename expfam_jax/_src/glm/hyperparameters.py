@@ -1,6 +1,7 @@
 """Fit a family's hyperparameters together with a GLM's coefficients."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -16,11 +17,12 @@ from expfam_jax._src.regression.minimize import Limits, search
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve import nuisance
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.implicit import on_demand, shield
 from expfam_jax._src.solve.newton import Solution
-from expfam_jax._src.solve.profile import Joint
+from expfam_jax._src.solve.profile import Joint, eliminate
 from expfam_jax._src.solve.proximal import subgradient
 from expfam_jax._src.solve.status import is_converged
+from expfam_jax._src.special.matrices import identity_outside, inverse_and_logdet
 
 
 class Estimates(NamedTuple):
@@ -86,6 +88,13 @@ class _Joint:
         return jax.vmap(solver, 1, 1)(columns) * self.count * self.spread(values)
 
 
+def _standard_errors(model: Model, parts: tuple, known: Array) -> Array:
+    """Return those of the nuisance parameters, from the curvature of their profile."""
+    own, (point, values) = _Joint(model, *parts[:3]), jnp.split(parts[3], [-len(known)])
+    hessian = eliminate(Joint(own.loss, None, own.slope, own.divide), point, values)[3]  # type: ignore[arg-type]
+    return jnp.sqrt(jnp.diag(inverse_and_logdet(identity_outside(known, hessian))[0]) / own.count)
+
+
 def estimate_jointly(
     model: Model, objective: Objective, y: Array, dispersion: Array, start: Array, limits: Limits
 ) -> Estimates:
@@ -116,7 +125,11 @@ def estimate_jointly(
     converged = is_converged(found.status)
     safe = _Joint(model, objective.settle(solution), *shield(converged, (y, dispersion)))
     both = nuisance.differentiable_by_blocks(safe.loss, joint, found, objective.penalty.free(point))
-    se = jnp.where(converged & ~found.held, found.spread / jnp.sqrt(fixed.count), jnp.nan)
+    known, parts = converged & ~found.held, (safe.objective, safe.y, safe.dispersion, both)
+    se = on_demand(
+        functools.partial(_standard_errors, model), parts, known, found.spread / jnp.sqrt(fixed.count)
+    )
+    se = jnp.where(known, se, jnp.nan)
     final = _Joint(model, objective, shield(converged, y), dispersion).at(both[len(point) :])
     se = fixed.layout.unravel(se[: fixed.layout.size])
     return Estimates(solution._replace(point=both[: len(point)]), final, se, found.smooth | ~converged)

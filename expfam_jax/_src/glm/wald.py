@@ -29,19 +29,27 @@ def pvalue(fit: "GLMFit", coef: Array, se: Array) -> Array:
     # Where the standard error is NaN, no NaN may enter the arithmetic that a masked gradient passes through.
     known = ~jnp.isnan(se)
     lower = -jnp.abs(jnp.where(known, coef, 1) / jnp.where(known, se, 1))
-    tail = ndtr(lower) if fit._model.dispersion == "fixed" else _student(stdtr, fit, lower)
+    tail = ndtr(lower) if (df := degrees_of_freedom(fit)) is None else _student(stdtr, df, lower)
     return jnp.where(known, 2 * tail, se)
 
 
 def critical_value(fit: "GLMFit", level: Any) -> Array:
     """Return, for each model, how many standard errors an interval extends to each side."""
     tail = jnp.full(fit.status.shape, (1 - level) / 2, fit.dispersion.dtype)
-    return -(ndtri(tail) if fit._model.dispersion == "fixed" else _student(stdtrit, fit, tail))
+    return -quantile(degrees_of_freedom(fit), tail)
 
 
-def _student(function: Callable[..., Any], fit: "GLMFit", values: Array) -> Array:
-    df = jnp.where(fit._spare > 0, fit._spare, 1).astype(values.dtype)
-    df = jnp.broadcast_to(jnp.expand_dims(df, range(fit.status.ndim, values.ndim)), values.shape)
+def degrees_of_freedom(fit: "GLMFit") -> Array | None:
+    """Return those of Student's t, or None for the normal."""
+    return None if fit._model.dispersion == "fixed" else jnp.where(fit._spare > 0, fit._spare, 1)
+
+
+def quantile(df: Array | None, tail: Array) -> Array:
+    return ndtri(tail) if df is None else _student(stdtrit, df, tail)
+
+
+def _student(function: Callable[..., Any], df: Array, values: Array) -> Array:
+    df = jnp.broadcast_to(jnp.expand_dims(df.astype(values.dtype), range(df.ndim, values.ndim)), values.shape)
     return _from_scipy(function, df, values)
 
 

@@ -12,12 +12,10 @@ from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import epsilon, full_precision
 from expfam_jax._src.base.batching import choose
 from expfam_jax._src.core.family import Family
-from expfam_jax._src.glm.diagnostics import deviances
 from expfam_jax._src.glm.estimation import Aside, estimate
-from expfam_jax._src.glm.goodness import log_likelihood
+from expfam_jax._src.glm.held_out import held_out_loss
 from expfam_jax._src.glm.model import Data, Model, Plan, Settings
 from expfam_jax._src.glm.result import GLMFit
-from expfam_jax._src.glm.rows import Cases
 
 # A ridge never reaches 0, so its path starts at this multiple of the largest curvature.
 _STIFFEST_RIDGE = 100
@@ -67,7 +65,7 @@ def walk(
     def fit_at(fold: Array, state: tuple[Array, Array], place: Array) -> tuple[Any, tuple[GLMFit, Array]]:
         penalties, warm = state
         kept = True if schedule.folds is None else schedule.folds != fold
-        share = lax.stop_gradient(jnp.sum(sizes, where=kept) / jnp.sum(sizes))
+        share = jnp.sum(sizes, where=kept) / jnp.sum(sizes)
         penalty = jnp.where(place < 0, 0, penalties[place]) * share * schedule.factors
         l1 = jnp.where(
             (place < 0) & (schedule.factors > 0), jnp.finfo(dtype).max ** 0.5, penalty * schedule.l1_ratio
@@ -81,7 +79,7 @@ def walk(
             penalties = jnp.where((place < 0) & (fold < 0), chosen, penalties)
         if plan.progress:
             progress.tick("fits", (folds + 1) * len(places))
-        loss = _held_out_loss(fit, data._replace(weights=jnp.where(kept, 0, weights))) if folds else share
+        loss = held_out_loss(fit, data._replace(weights=jnp.where(kept, 0, weights))) if folds else share
         return (penalties, lax.stop_gradient(jnp.where(fit.converged, fit.coef, warm))), (fit, loss)
 
     @jax.jit  # Traced once, for both the fits' shapes and the loop.
@@ -108,14 +106,6 @@ def walk(
     if not folds:
         return (penalties, fits, None, None), status
     return (penalties, fits, *_pool(losses[1:], jax.ops.segment_sum(sizes, schedule.folds, folds))), status
-
-
-def _held_out_loss(fit: GLMFit, data: Data) -> Array:
-    cases, likelihood, _ = Cases(fit, data).screened()
-    eta, likelihood = cases.predictors(), likelihood.without_idle_rows()
-    if likelihood.response.dispersed or fit._model.dispersion != "fixed":
-        return jnp.sum(deviances(cases, likelihood, eta))
-    return -2 * log_likelihood(likelihood, eta, data.y)
 
 
 def _pool(losses: Array, sizes: Array) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import cast, check_row_order, concrete, epsilon, float_type, full_precision
@@ -18,18 +18,18 @@ from expfam_jax._src.core.observations import explain_weight, is_weight
 from expfam_jax._src.core.support import Support, check_size
 from expfam_jax._src.glm.inputs import read_rows
 from expfam_jax._src.glm.options import read_flag
-from expfam_jax._src.kernel import tuning
 from expfam_jax._src.kernel.cholesky import Cholesky
 from expfam_jax._src.kernel.covariance import unexplained
 from expfam_jax._src.kernel.density_fit import DensityFit, deviations, read_sample
 from expfam_jax._src.kernel.diagnosis import failure_advice, raise_for_kernels, tuning_advice
-from expfam_jax._src.kernel.distances import column_spreads
+from expfam_jax._src.kernel.distances import column_spreads, tame_points
 from expfam_jax._src.kernel.features import FeatureMap, choose_landmarks
 from expfam_jax._src.kernel.grid import Base, as_points, count_nodes, read_support
 from expfam_jax._src.kernel.inputs import read_key
 from expfam_jax._src.kernel.kernels import Kernel, read_kernel
 from expfam_jax._src.kernel.laplace import MAX_STEPS
 from expfam_jax._src.kernel.origin import warn_of_rounding
+from expfam_jax._src.regression import tuning
 from expfam_jax._src.regression.coupled import Coupled
 from expfam_jax._src.regression.minimize import Limits, minimize
 from expfam_jax._src.regression.penalty import Penalty, Ridge
@@ -145,16 +145,14 @@ def _estimate(
     inputs, usable = (given, x, weights), support.contains(x)
     valid = given._is_valid() & jnp.all(is_weight(weights) & (usable | (weights == 0))) & jnp.any(weights > 0)
     kernel, live = choose(valid, given, jax.tree.map(jnp.ones_like, given)), valid & (weights > 0)
+    points = jnp.where((valid & usable)[:, None], as_points(support, x), jnp.nan)
+    points, usable, _ = tame_points(points, weights)
     weights = jnp.where(valid, jnp.where(usable, weights, 0), 1)
-    points = as_points(support, x)
-    points = jnp.where(
-        live[:, None], points, lax.stop_gradient(jnp.where(valid, points[jnp.argmax(live)], 0))[None]
-    )
     base = Base.of(support, points, weights / jnp.sum(weights))
     rule = base.rule(nodes)
     spread = jnp.all(jnp.isfinite(rule[1]))
     # Landmarks go where the data are, and where the density must be pressed down.
-    places = lax.stop_gradient(jnp.vstack([points, rule[0]]))
+    places = jnp.vstack([points, rule[0]])
     chosen = choose_landmarks(places, jnp.append(live, jnp.ones(len(rule[0]), bool)), rank, key)
     task = _Task(points, weights, base, rule, places[chosen], valid & spread, shown)
 

@@ -23,7 +23,7 @@ from expfam_jax._src.kernel.labels import read_allowed
 from expfam_jax._src.kernel.laplace import Task, approximate, likelihood_of, mean_offset, set_up
 from expfam_jax._src.kernel.model import Flat, KernelModel, Parameters, has_labels, parts_of
 from expfam_jax._src.kernel.result import KernelFit
-from expfam_jax._src.kernel.tuning import Tuned, tune
+from expfam_jax._src.regression.tuning import Tuned, tune
 from expfam_jax._src.solve.implicit import mark_failure
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 

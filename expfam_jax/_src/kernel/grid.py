@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.support import Circle, Counts, Finite, Interval, Positive, Reals, Support
@@ -71,7 +71,7 @@ class Base:
         centre, scales = share @ x, _NORMAL_REACH if math.isinf(low) and math.isinf(high) else _SECH_REACH
         scale = jnp.sqrt(share @ (x - centre) ** 2 + 0.25 * isinstance(support, Counts))
         farthest = jnp.max(jnp.where(share > 0, jnp.abs(x - centre), 0))
-        reach = lax.stop_gradient(jnp.maximum(scales * scale, farthest + 3 * scale))
+        reach = jnp.maximum(scales * scale, farthest + 3 * scale)
         return cls(support, centre, scale, reach)
 
     def log_density(self, points: Array) -> Array:
@@ -86,7 +86,7 @@ class Base:
         support, dtype, count = self.support, self.scale.dtype, count_nodes(self.support, nodes)
         if isinstance(support, Finite):
             return jnp.asarray(sorted(set(support.values)), dtype).reshape(count, -1), jnp.zeros(count, dtype)
-        (low, high), centre = _ends(support), lax.stop_gradient(self.centre)
+        (low, high), centre = _ends(support), self.centre
         reach = stretch * self.reach + (0 if math.isinf(high - low) else math.inf)
         start, end = jnp.maximum(low, centre - reach), jnp.minimum(high, centre + reach)
         length = end - start

@@ -71,7 +71,7 @@ def mean_offset(likelihood: Likelihood) -> Array:
     weights, offset = likelihood.weights(), likelihood.rows.offset
     if offset is None:
         return jnp.zeros_like(likelihood.anchor)
-    return lax.stop_gradient(weights @ offset / jnp.where(jnp.any(weights > 0), jnp.sum(weights), 1))
+    return weights @ offset / jnp.where(jnp.any(weights > 0), jnp.sum(weights), 1)
 
 
 def set_up(model: KernelModel, task: Task, parameters: Parameters) -> Setup:

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import epsilon, full_precision
+from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.solve.fixed_point import implicit_fixed_point
-from expfam_jax._src.solve.implicit import mark_failure, shield, with_derivatives_of
+from expfam_jax._src.solve.implicit import mark_failure, on_demand, shield
 from expfam_jax._src.solve.limits import read_limits
 from expfam_jax._src.solve.status import Status, as_status, is_converged, stalled_advice, warn
 
@@ -27,6 +27,8 @@ _STEPS = 3000
 _PATIENCE, _NEAR = 60, 1e-6
 # A run that has not converged must be this much better to beat one that has.
 _HANDICAP = 0.01
+# With few weights it is cheap to go on from the usual float64 `tol`, to what a finite difference needs.
+_FEW_WEIGHTS, _USUAL, _POLISHED = 20_000, 1e-14, 1e-25
 
 
 class Alternation(Protocol):
@@ -69,7 +71,7 @@ class _State(NamedTuple):
 
 def read_em_limits(tol: Any, max_steps: Any, dtype: np.dtype) -> tuple[Any, Any]:
     """Check `tol` and `max_steps`, which may be None."""
-    return read_limits(tol, max_steps, dtype, 1e-9 if dtype == np.float32 else 1e-14, _STEPS)
+    return read_limits(tol, max_steps, dtype, 1e-9 if dtype == np.float32 else _USUAL, _STEPS)
 
 
 def em(
@@ -87,6 +89,9 @@ def em(
     It ends when a step moves the roots of the weights by a squared distance of `tol` times their total.
     """
     model, weights, blank, tol = lax.stop_gradient((model, weights, blank, tol))
+
+    few = sum(leaf.size for leaf in jax.tree.leaves(weights)) <= _FEW_WEIGHTS
+    goal = jnp.where(few & (tol == _USUAL), _POLISHED, tol)
 
     def turn(state: _State) -> _State:
         if tick is not None:
@@ -107,7 +112,8 @@ def em(
         status = jnp.where(last.steps + 1 >= max_steps, as_status(Status.MAX_STEPS), _RUNNING)
         status = jnp.where(idle > _PATIENCE, as_status(Status.STALLED), status)
         # The weights stand still while a component collapses, but the objective does not.
-        arrived = accepted & (residual <= tol) & (gain <= 0.01 + 100 * rounding)
+        enough = jnp.where(last.steps + 3 >= max_steps, tol, goal)
+        arrived = accepted & (residual <= enough) & (gain <= 0.01 + 100 * rounding)
         status = jnp.where(
             arrived | ((idle > _PATIENCE) & (least <= _NEAR)), as_status(Status.CONVERGED), status
         )
@@ -170,29 +176,17 @@ def warn_unless_converged(status: Any, steps: Any, dtype: np.dtype, collapse: st
         warn(stalled_advice(dtype))
 
 
-@jax.custom_jvp
 def settle(model: Alternation, run: Run) -> tuple[Any, Array, Array]:
     """Return a run's parameters, log-likelihood and objective, with a fixed point's derivatives."""
-    return run.params, run.loglik, run.objective
+    return on_demand(_at_fixed_point, model, run, (run.params, run.loglik, run.objective))
 
 
-@settle.defjvp
-@full_precision
-def _settle_jvp(primals: tuple[Any, Run], tangents: tuple[Any, Any]) -> Any:
-    run = lax.stop_gradient(primals[1])
+def _at_fixed_point(given: Alternation, run: Run) -> tuple[Any, Array, Array]:
     converged = is_converged(run.status)
-
-    def outputs(given: Alternation) -> Any:
-        model = shield(converged, given)
-        free = jax.tree.map(lambda leaf: (leaf > 0) & converged, run.weights)
-        weights = implicit_fixed_point(
-            lambda w: model.expect(model.maximise(w, run.params)[0])[1], run.weights, free
-        )
-        params = model.maximise(weights, run.params)[0]
-        loglik = model.expect(params)[0]
-        moving = params, loglik, loglik - model.penalty(params)
-        return mark_failure(
-            converged, with_derivatives_of(moving, (run.params, run.loglik, run.objective)), given
-        )
-
-    return jax.jvp(outputs, primals[:1], tangents[:1])
+    model, free = shield(converged, given), jax.tree.map(lambda leaf: (leaf > 0) & converged, run.weights)
+    weights = implicit_fixed_point(
+        lambda w: model.expect(model.maximise(w, run.params)[0])[1], run.weights, free
+    )
+    params = model.maximise(weights, run.params)[0]
+    loglik = model.expect(params)[0]
+    return mark_failure(converged, (params, loglik, loglik - model.penalty(params)), given)

@@ -1,5 +1,6 @@
 """The one rule for differentiating through a fit."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -7,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from expfam_jax._src.base.arrays import full_precision
 from expfam_jax._src.solve.newton import Expansion
 from expfam_jax._src.special.matrices import factorise
 
@@ -75,9 +77,45 @@ def with_derivatives_of(moving: _Tree, values: _Tree) -> _Tree:
     return jax.tree.map(lambda a, b: b + _only_derivatives(a) if _is_float(b) else b, moving, values)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def on_demand(function: Callable[[Any, Any], _Tree], inputs: Any, fixed: Any, values: _Tree) -> _Tree:
+    """Return `values`, with the derivatives in `inputs` of `function(inputs, fixed)`, which gives them too.
+
+    That function is traced only if they are wanted. It must close over no array.
+    """
+    return values
+
+
+@on_demand.defjvp
+@full_precision
+def _on_demand_jvp(function: Callable[[Any, Any], Any], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    fixed, values = lax.stop_gradient(primals[1:])
+    return jax.jvp(
+        lambda inputs: with_derivatives_of(function(inputs, fixed), values), primals[:1], tangents[:1]
+    )
+
+
 def shield(keep: Array, tree: _Tree) -> _Tree:
     """Return `tree`, with no derivative unless `keep`, so that NaN arising later cannot flow back."""
     return jax.tree.map(lambda leaf: jnp.where(keep, leaf, lax.stop_gradient(leaf)), tree)
+
+
+def shielded(function: Callable[[_Tree], Any], is_valid: Callable[[Any], Array], inputs: _Tree) -> Any:
+    """Return `function(inputs)`, with the inputs shielded if the result turns out not to be valid."""
+    guarded = jax.custom_jvp(function)
+
+    @guarded.defjvp
+    @full_precision
+    def rule(primals: tuple[_Tree], tangents: tuple[_Tree]) -> tuple[Any, Any]:
+        result, along = jax.linearize(function, *primals)
+        valid = is_valid(result)
+        return result, along(
+            jax.tree.map(
+                lambda at, move: jnp.where(valid, move, 0) if _is_float(at) else move, *primals, *tangents
+            )
+        )
+
+    return guarded(inputs)
 
 
 def shield_row(keep: Array, shared: _Tree, row: Array) -> tuple[_Tree, Array]:
@@ -117,6 +155,32 @@ def mark_failure(converged: Array, outputs: _Tree, inputs: Any) -> _Tree:
         return shield(converged, leaf) + _spread(jnp.broadcast_to(alarm.astype(leaf.dtype), leaf.shape))
 
     return jax.tree.map(mark, outputs)
+
+
+def refuse_derivatives(message: str, outputs: _Tree, inputs: Any) -> _Tree:
+    """Return `outputs`, and raise if a gradient flows from them towards `inputs`.
+
+    One that is stopped on the way, as a score-function estimator stops that of its draws, is no error.
+    """
+    return _refuse(message, lax.stop_gradient(outputs), inputs)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _refuse(message: str, outputs: Any, inputs: Any) -> Any:
+    return outputs
+
+
+def _refuse_forward(message: str, outputs: Any, inputs: Any) -> tuple[Any, None]:
+    return custom_vjp_primal_tree_values(outputs), None
+
+
+def _refuse_backward(message: str, _: None, cotangents: Any) -> tuple[None, None]:
+    if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(cotangents)):
+        raise TypeError(message)
+    return None, None
+
+
+_refuse.defvjp(_refuse_forward, _refuse_backward, symbolic_zeros=True)
 
 
 def _is_float(leaf: Any) -> bool:

@@ -116,6 +116,7 @@ def _transformed(bijection: Bijection) -> Family:
         name=f"transformed {definition.name or 'Family'}",
         log_prob=log_prob,
         sample=sample,
+        pathwise=True,
         default_link=definition.hooks.default_link,
         **arguments,
     )

@@ -11,8 +11,8 @@ from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.definition import Function, scalar
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.summary import Summary, displacement, mean_about
-from expfam_jax._src.core.tally import blend
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.core.tally import blend, total_of
+from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.special.products import inner
 from expfam_jax._src.special.sums import add_exactly
 
@@ -120,13 +120,17 @@ class Belief:
         if self.centre is not None and summary._centre is not None:
             centre = blend(self.centre, jnp.maximum(self.totals.n0, 0), summary._centre, count)
             belief = self.about(lax.stop_gradient(centre))
-        return belief._plus(count * mean_about(summary, belief.centre), count).only_if(summary._tally.valid)
+        return belief._plus(total_of(count, mean_about(summary, belief.centre)), count).only_if(
+            summary._tally.valid
+        )
 
     def only_if(self, valid: Array) -> "Belief":
         """Return the belief, with τ and n₀ NaN unless `valid`."""
         live, poison = shield(valid, self), jnp.where(valid, 0, jnp.nan)
         tau, n0, extra = live.totals
-        return dataclasses.replace(live, totals=Totals(tau + poison, n0 + poison, extra))
+        return dataclasses.replace(
+            live, totals=Totals(*mark_failure(valid, (tau + poison, n0 + poison), self), extra)
+        )
 
     def _plus(self, tau: Array, n0: Array | float) -> "Belief":
         tau, tau_rounding = add_exactly(self.totals.tau, self.rounding.tau, tau)

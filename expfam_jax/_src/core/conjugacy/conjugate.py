@@ -1,5 +1,6 @@
 """`Conjugate`: a conjugate prior, or a posterior, as users write and call it."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ from expfam_jax._src.core.conjugacy.inputs import (
 )
 from expfam_jax._src.core.definition import Function, Natural, check_trailing_shape
 from expfam_jax._src.core.summary import Summary
+from expfam_jax._src.solve.implicit import mark_failure, shield, shielded
 from expfam_jax._src.solve.status import warn
 
 if TYPE_CHECKING:
@@ -141,7 +143,7 @@ class Conjugate:
         belief = self._one()
         summary, rows = read_data(belief, x, weights)
         before, after = _normalise(belief), _normalise(_update(belief, summary, None), "The posterior")
-        return inference.log_evidence(before, after, summary, rows)
+        return inference.log_evidence(before, after, summary, rows, (belief, summary))
 
     def log_predictive(self, x_new: Any) -> Array:
         """Return log ∫ p(θ) p(x; θ) dθ for each point by itself. It is −inf outside the support.
@@ -152,7 +154,7 @@ class Conjugate:
         """
         belief, x = self._one(), as_numbers(x_new, "x_new")
         check_trailing_shape(x, self.family.event_shape, "x_new", "the shape of one observation")
-        values = inference.log_predictive(_normalise(belief), cast(x, self.n0.dtype))
+        values = inference.log_predictive(_normalise(belief), belief, cast(x, self.n0.dtype))
         if (found := concrete(values)) is not None and (points := concrete(x)) is not None:
             failed = np.isnan(found) & ~np.isnan(points).any(axis=tuple(range(found.ndim, points.ndim)))
             for index in np.argwhere(failed)[:1]:
@@ -170,7 +172,7 @@ class Conjugate:
         """
         belief = self._one()
         thetas = cast(belief.form.layout.read(theta, "theta"), self.n0.dtype)
-        return inference.log_prob(_normalise(belief), thetas)
+        return inference.log_prob(_normalise(belief), belief, thetas)
 
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Natural:
         """Draw θ, with leading axes `shape`. Unless `exact`, the draws are from Laplace's approximation.
@@ -179,7 +181,7 @@ class Conjugate:
         (2, 3)
         """
         belief, (key, shape) = self._one(), read_request(key, shape)
-        draws = inference.sample(_normalise(belief), key, int(math.prod(shape)))
+        draws = inference.sample(_normalise(belief), belief, key, int(math.prod(shape)))
         return belief.form.layout.unravel(draws.reshape(*shape, draws.shape[1]))
 
     def __repr__(self) -> str:
@@ -209,7 +211,7 @@ class Conjugate:
     def _describe(self, quantity: Callable[[Law], Array], failure: str) -> Natural:
         """Return a quantity shaped like θ. In a batch, one bad lane is NaN and does not stop the rest."""
         law = inference.normalise(self._belief) if jnp.ndim(self.n0) else _normalise(self._belief)
-        value = inference.describe(quantity, law)
+        value = inference.describe(quantity, law, self._belief)
         if is_false(law.valid):
             warn(
                 f"{np.sum(~np.asarray(law.valid)):,} of this batch are improper or invalid, and so give NaN."
@@ -239,19 +241,28 @@ def _normalise(belief: Belief, subject: str = "This Conjugate") -> Law:
 @jax.jit
 @full_precision
 def _update(belief: Belief, summary: Summary, decay: Decay | None) -> Belief:
-    return (belief if decay is None else belief.discounted(decay)).observe(summary)
+    def updated(inputs: tuple[Belief, Summary, Decay | None]) -> Belief:
+        belief, summary, decay = inputs
+        return (belief if decay is None else belief.discounted(decay)).observe(summary)
+
+    found = shielded(updated, Belief.is_valid, inputs := (belief, summary, decay))
+    return dataclasses.replace(found, totals=mark_failure(found.is_valid(), found.totals, inputs))
+
+
+def _of_each(function: Callable[[Belief], Any], belief: Belief) -> Any:
+    def one(given: Belief) -> Any:
+        return mark_failure(given.is_valid(), function(shield(given.is_valid(), given)), given)
+
+    return map_lanes(one, belief, belief.totals.n0.ndim)
 
 
 @jax.jit
 @full_precision
 def _tau(belief: Belief) -> Natural:
-    def tau(one: Belief) -> Array:
-        return one.uncentred(one.totals.tau, one.totals.n0)
-
-    return belief.form.layout.unravel(map_lanes(tau, belief, belief.totals.n0.ndim))
+    return belief.form.layout.unravel(_of_each(lambda one: one.uncentred(*one.totals[:2]), belief))
 
 
 @jax.jit
 @full_precision
 def _params(belief: Belief) -> dict[str, Array]:
-    return map_lanes(lambda one: closed_form.Closed.of(one).params, belief, belief.totals.n0.ndim)
+    return _of_each(lambda one: closed_form.Closed.of(one).params, belief)

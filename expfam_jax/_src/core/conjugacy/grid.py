@@ -13,7 +13,7 @@ from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.conjugacy.peak import NO_PEAK, Peak, minimal
 from expfam_jax._src.core.conjugacy.rays import follow
-from expfam_jax._src.solve.implicit import mark_failure
+from expfam_jax._src.solve.implicit import refuse_derivatives
 
 RAYS = {1: 2, 2: 128}
 NODES = 129
@@ -23,6 +23,10 @@ _SPACING = 2 * _END / (NODES - 1)
 _RIM = 112
 _BLOCK = 2048
 _MOVES = 12
+_NO_GRADIENT = (
+    "Draws from a Conjugate that is normalised by quadrature have no gradient. Pass them through "
+    "jax.lax.stop_gradient and differentiate log_prob at them, or use mean_theta and moments."
+)
 
 
 @pytree
@@ -114,7 +118,7 @@ class Grid:
         indices = jax.random.choice(choice_key, len(grid.weights), (count,), p=grid.weights)
         rows = jax.random.split(key, count), indices
         draws = map_blocks(lambda rows: jax.vmap(draw)(*rows), rows, _block(self.belief))
-        return mark_failure(jnp.array(False), draws, self.belief)
+        return refuse_derivatives(_NO_GRADIENT, draws, self.belief)
 
 
 def _block(belief: Belief) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,16 @@ from expfam_jax._src.core.conjugacy.peak import Laplace, Peak, find_mode
 from expfam_jax._src.core.definition import Natural
 from expfam_jax._src.core.divergence import with_value
 from expfam_jax._src.core.geometry import geometry
-from expfam_jax._src.core.summary import Summary, block_rows, is_usable, log_likelihood, mean_about, summarize
-from expfam_jax._src.solve.implicit import mark_failure, shield
-from expfam_jax._src.special.products import inner
+from expfam_jax._src.core.summary import (
+    Summary,
+    block_rows,
+    is_usable,
+    log_likelihood,
+    mean_about,
+    summarize,
+    total_loglik,
+)
+from expfam_jax._src.solve.implicit import mark_failure, shield, shielded
 from expfam_jax._src.special.quadrature import error_limit
 
 Law = Closed | Grid | Laplace
@@ -41,23 +49,24 @@ def _law(belief: Belief) -> Law:
 @jax.jit
 @full_precision
 def normalise(belief: Belief) -> Law:
-    """Normalise a belief, or each of a batch."""
-    return map_lanes(_law, belief, belief.totals.n0.ndim, belief.form.block)
+    """Normalise a belief, or each of a batch. No derivative passes through one that is not valid."""
+    one = functools.partial(shielded, _law, lambda law: law.valid)
+    return map_lanes(one, belief, belief.totals.n0.ndim, belief.form.block)
 
 
-def _unless_invalid(valid: Array, value: Array, belief: Belief) -> Array:
-    return mark_failure(valid, jnp.where(valid, value, jnp.nan), belief)
+def _unless_invalid(valid: Array, value: Array, inputs: Any) -> Array:
+    return mark_failure(valid, jnp.where(valid, value, jnp.nan), inputs)
 
 
 @functools.partial(jax.jit, static_argnames="quantity")
 @full_precision
-def describe(quantity: Callable[[Law], Array], law: Law) -> Natural:
+def describe(quantity: Callable[[Law], Array], law: Law, given: Belief) -> Natural:
     """Return a quantity that is shaped like θ, for a law or each of a batch."""
 
-    def one(law: Law) -> Array:
-        return _unless_invalid(law.valid, quantity(law), law.belief)
+    def one(both: tuple[Law, Belief]) -> Array:
+        return _unless_invalid(both[0].valid, quantity(both[0]), both[1])
 
-    return law.belief.form.layout.unravel(map_lanes(one, law, law.valid.ndim, law.belief.form.block))
+    return law.belief.form.layout.unravel(map_lanes(one, (law, given), law.valid.ndim, law.belief.form.block))
 
 
 def mode(law: Law) -> Array:
@@ -91,7 +100,7 @@ def moments(law: Law) -> Array:
 
 @jax.jit
 @full_precision
-def log_prob(law: Law, thetas: Natural) -> Array:
+def log_prob(law: Law, given: Belief, thetas: Natural) -> Array:
     """Return the log density at each θ, which is −inf outside the domain."""
     form = law.belief.form
 
@@ -105,30 +114,33 @@ def log_prob(law: Law, thetas: Natural) -> Array:
         return jnp.where(inside, value, jnp.where(unknown, jnp.nan, -jnp.inf))
 
     values = broadcast_map(one, (thetas,), (form.layout.ranks,), form.block)
-    return _unless_invalid(law.valid, values, law.belief)
+    return _unless_invalid(law.valid, values, given)
 
 
 @functools.partial(jax.jit, static_argnames="count")
 @full_precision
-def sample(law: Law, key: Array, count: int) -> Array:
+def sample(law: Law, given: Belief, key: Array, count: int) -> Array:
     """Return `count` flat draws of θ."""
     belief = law.belief
     draws = jax.vmap(lambda theta: belief.form.translate(theta, belief.centre))(law.sample(key, count))
-    return _unless_invalid(law.valid, draws, belief)
+    return _unless_invalid(law.valid, draws, given)
 
 
 @jax.jit
 @full_precision
-def log_evidence(before: Law, after: Law, summary: Summary, rows: tuple[Array, Array | None] | None) -> Array:
+def log_evidence(
+    before: Law, after: Law, summary: Summary, rows: tuple[Array, Array | None] | None, given: Any
+) -> Array:
     """Return log p(x) = log p(x | θ) + log p(θ) − log p(θ | x), which holds at any θ.
 
     At the middle of the posterior no term is of the size of n₀, as each normaliser is.
     """
-    valid, given = before.valid & after.valid, before.belief
+    valid = before.valid & after.valid
     before, after, summary = shield(valid, (before, after, summary))
     form, centre, theta = after.belief.form, after.belief.centre, lax.stop_gradient(after.anchor())
-    linear = inner(theta, mean_about(summary, centre)) - form.cumulant(theta)
-    likelihood = summary.nobs * linear + summary._tally.log_base
+    likelihood = (
+        total_loglik(form, theta, summary.nobs, mean_about(summary, centre)) + summary._tally.log_base
+    )
     if rows is not None and form.definition.hooks.log_prob is not None:
         likelihood = with_value(likelihood, log_likelihood(*lax.stop_gradient((form, theta, centre, *rows))))
     value = likelihood + (before.log_prob(before.belief.centred(theta, centre)) - after.log_prob(theta))
@@ -137,7 +149,7 @@ def log_evidence(before: Law, after: Law, summary: Summary, rows: tuple[Array, A
 
 @jax.jit
 @full_precision
-def log_predictive(law: Law, x: Array) -> Array:
+def log_predictive(law: Law, given: Belief, x: Array) -> Array:
     """Return the evidence of each point alone."""
     belief, form = law.belief, law.belief.form
 
@@ -149,10 +161,10 @@ def log_predictive(law: Law, x: Array) -> Array:
         else:
             rows = shield(usable, point)[None], usable.astype(x.dtype)[None]
             summary = summarize(form, *rows)
-            value = log_evidence(law, _law(belief.observe(summary)), summary, rows)
+            value = log_evidence(law, _law(belief.observe(summary)), summary, rows, belief)
         return jnp.where(usable, value, jnp.where(jnp.any(jnp.isnan(point)), jnp.nan, -jnp.inf))
 
     block = _NODES_AT_ONCE // (len(law.reach) * NODES) if isinstance(law, Grid) else block_rows(form)
     block = max(1, block // form.layout.size) if isinstance(law, Laplace) else block
     values = broadcast_map(one, (x,), (len(form.definition.event_shape),), block)
-    return _unless_invalid(law.valid, values, belief)
+    return _unless_invalid(law.valid, values, given)

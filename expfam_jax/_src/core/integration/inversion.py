@@ -75,7 +75,10 @@ def _narrow(line: Continuum | Lattice, density: Integrand, whole: _Table, q: Arr
 
 
 def _invert(form: Form, theta: Array, q: Array, tails: bool) -> Array:
-    """Return the least x with P(X ≤ x) ≥ q, for q in (0, 1). With `tails`, a tiny q keeps its digits."""
+    """Return the least x with P(X ≤ x) ≥ q, for q in (0, 1).
+
+    With `tails`, a tiny q keeps its digits, and on a continuous support x has derivatives.
+    """
     fixed, fixed_theta, level = lax.stop_gradient((form, theta, q))
     space, density = space_of(fixed, theta.dtype), density_of(fixed, fixed_theta)
     if isinstance(space, Listed):
@@ -99,7 +102,7 @@ def _invert(form: Form, theta: Array, q: Array, tails: bool) -> Array:
     # An empty panel ends the search at once where there is nothing to find.
     start, stop = table.start[index], jnp.where(table.accurate, table.stop[index], table.start[index])
     x = jnp.where(table.accurate, space.locate(within, start, stop, share), jnp.nan)
-    if isinstance(space, Lattice):
+    if isinstance(space, Lattice) or not tails:
         return x
     return lax.custom_root(
         lambda x: cumulative(form, theta, x) - q,

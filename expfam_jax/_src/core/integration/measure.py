@@ -116,6 +116,8 @@ class Weighed(NamedTuple):
     terms: Array
     accurate: Array
     ceiling: Array
+    ends: tuple[Array, Array] | None
+    """On a line, where each panel of nodes starts and stops."""
 
 
 def weigh(space: Space, integrand: Integrand, up_to: Array | None = None) -> Weighed:
@@ -125,7 +127,7 @@ def weigh(space: Space, integrand: Integrand, up_to: Array | None = None) -> Wei
         points, evaluate = space.values, jax.vmap(integrand.terms)
         exponent = lax.stop_gradient(integrand.values(evaluate(points)).exponent)
         weights, ceiling = jnp.ones_like(exponent), jnp.max(exponent)
-        accurate = jnp.isfinite(ceiling)
+        accurate, ends = jnp.isfinite(ceiling), None
     else:
         edges = space.edges()
         edges = edges if up_to is None else jnp.clip(up_to, edges[0], edges)
@@ -133,7 +135,7 @@ def weigh(space: Space, integrand: Integrand, up_to: Array | None = None) -> Wei
         stops = jnp.where((panels.stop == edges[-1]) & (panels.stop > panels.start), edges[-1], panels.stop)
         points, rules = jax.vmap(space.nodes)(panels.start, panels.stop if up_to is None else stops)
         points, weights, exponent = points.ravel(), rules[:, 0].ravel(), panels.exponent.ravel()
-        evaluate = space.evaluator(integrand.terms)
+        evaluate, ends = space.evaluator(integrand.terms), (panels.start, panels.stop)
 
     # Everything is measured from the heaviest node, so no large terms cancel in A or in its derivatives.
     heights = jnp.where(weights != 0, exponent, -jnp.inf)
@@ -150,7 +152,7 @@ def weigh(space: Space, integrand: Integrand, up_to: Array | None = None) -> Wei
     ratios = jnp.where(lost, 0, scaled) * jnp.exp(integrand.exponent(terms - terms[best][None]))
     rest = jnp.sum(jnp.where(jnp.arange(len(ratios)) == best, 0, ratios))
     log_total = integrand.exponent(terms[best][None])[0] + jnp.log(weights[best]) + jnp.log1p(rest)
-    return Weighed(log_total, ratios / (1 + rest), terms, accurate, ceiling)
+    return Weighed(log_total, ratios / (1 + rest), terms, accurate, ceiling, ends)
 
 
 def or_nan(accurate: Array, value: Array) -> Array:
@@ -204,3 +206,36 @@ def cumulative(form: "Form", theta: Array, x: Array) -> Array:
     log_share = jnp.where(inside & ~nothing, part.log_total - whole.log_total, 0)
     share = jnp.exp(log_share - lax.stop_gradient(jnp.maximum(log_share, 0)))
     return or_nan(whole.accurate & (part.accurate | nothing) & ~jnp.isnan(x), jnp.where(nothing, 0, share))
+
+
+def nearer_tail(form: "Form", theta: Array, x: Array) -> Array:
+    """Return the cdf at a draw from a continuous family, less 1 above the median.
+
+    It takes one panel for each x, beside those that all share. That is enough only where draws fall.
+    """
+    space, density = space_of(form, theta.dtype), density_of(form, theta)
+    whole = weigh(space, density)
+    assert isinstance(space, Continuum)
+    assert whole.ends is not None
+    (starts, stops), inside = whole.ends, (x > space.low) & (x < space.high)
+    masses, used = whole.shares.reshape(space.slots, -1).sum(axis=1), stops > starts
+    u = jnp.where(inside, space.up_to(x), 0)
+    start = jnp.max(jnp.where(used & (starts <= u), starts, -jnp.inf))
+    stop = jnp.min(jnp.where(used & (stops > u), stops, jnp.inf))
+    below, above = (
+        jnp.sum(jnp.where(stops <= start, masses, 0)),
+        jnp.sum(jnp.where(starts >= stop, masses, 0)),
+    )
+    edge = jnp.where(below < above, start, stop)
+    points, rules = space.nodes(jnp.where(jnp.isfinite(edge), edge, u), u)
+
+    def log_shares(points: Array) -> Array:
+        return density.exponent(space.evaluator(density.terms)(points)) - whole.log_total
+
+    live = lax.stop_gradient(log_shares(points)) > math.log(jnp.finfo(x.dtype).tiny)
+    part = jnp.sum(jnp.where(live, rules[0], 0) * jnp.exp(log_shares(jnp.where(live, points, u))))
+    tail = part + jnp.where(below < above, below, -above)
+    # A draw that has rounded to an end moves with that end.
+    return or_nan(
+        whole.accurate, jnp.where(inside, tail, x - jnp.where(x > space.low, space.high, space.low))
+    )

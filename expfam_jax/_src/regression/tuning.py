@@ -1,4 +1,4 @@
-"""Maximise an evidence over the logarithms of its parameters' sizes.
+"""Minimise a function of a fit, such as minus its evidence, over the logarithms of parameters' sizes.
 
 The Newton loop runs with BFGS's estimate of the Hessian, which needs one gradient through the fit a step.
 """
@@ -12,21 +12,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from expfam_jax._src.base.arrays import epsilon, full_precision
+from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.core.form import expand
-from expfam_jax._src.solve.implicit import implicit, shield
+from expfam_jax._src.solve.implicit import implicit, on_demand, shield
 from expfam_jax._src.solve.newton import Expansion, newton_with_memory
 from expfam_jax._src.solve.status import Status, as_status
 from expfam_jax._src.solve.steps import Problem
 from expfam_jax._src.special.matrices import factorise
 
 Loss = Callable[[Any, Any, Array | None], tuple[Array, Array]]
-"""(inputs, parameters, an earlier mode or None) → minus the log evidence, and the mode."""
+"""(inputs, parameters, an earlier mode or None) → the loss, on the scale of −log p, and the fit's mode."""
 
 MAX_STEPS = 200
 _LONGEST_STEP = 2.0
 _PATIENCE = 8
+_POLISHED = 1e-17
 # Up to this many rows every start is followed to its end. Beyond it, only the best is.
 _FEW_ROWS = 500
 
@@ -49,10 +50,20 @@ class _Memory(NamedTuple):
     mode: Array
 
 
-def tune(loss: Loss, inputs: Any, starts: Any, mode: Array, rows: int, valid: Array) -> Tuned:
+def tune(
+    loss: Loss,
+    inputs: Any,
+    starts: Any,
+    mode: Array,
+    rows: int,
+    valid: Array,
+    stiffness: float | None = None,
+    screened: bool = False,
+) -> Tuned:
     """Return the best parameters, differentiable in `inputs`. `starts` has a leading axis of candidates.
 
-    A parameter keeps the sign that it has in the first, and stays 0 if it is 0 there.
+    A parameter keeps the sign that it has in the first, and stays 0 if it is 0 there. `stiffness` is a guess
+    at the loss's curvature, by default √rows. If `screened`, only the best start is followed.
     """
     fixed, starts = lax.stop_gradient((inputs, starts))
     first, unravel = ravel_pytree(jax.tree.map(lambda leaf: leaf[0], starts))
@@ -65,7 +76,7 @@ def tune(loss: Loss, inputs: Any, starts: Any, mode: Array, rows: int, valid: Ar
     def of_logs(inputs: Any, signs: Array, point: Array, mode: Array | None) -> tuple[Array, Array]:
         return loss(inputs, unravel(signs * jnp.exp(point)), mode)
 
-    def visit(point: Array, last: _Memory) -> tuple[Expansion, _Memory]:
+    def visit(tol: Array, point: Array, last: _Memory) -> tuple[Expansion, _Memory]:
         (value, mode), gradient = only_if(
             jnp.any(point != last.point) | (last.value == jnp.inf),
             lambda: jax.value_and_grad(of_logs, 2, has_aux=True)(fixed, signs, point, last.mode),
@@ -74,37 +85,41 @@ def tune(loss: Loss, inputs: Any, starts: Any, mode: Array, rows: int, valid: Ar
         gradient = jnp.where(signs == 0, 0, gradient)
         # The first guess at the Hessian grows with the data, and moves the steepest logarithm by at most 1.
         steepness = jnp.sqrt(jnp.abs(gradient)) * jnp.sqrt(jnp.max(jnp.abs(gradient)))
-        guess = jnp.diag(jnp.maximum(steepness, rows**0.5))
+        guess = jnp.diag(jnp.maximum(steepness, stiffness or rows**0.5))
         last = last._replace(estimate=jnp.where(last.value == jnp.inf, guess, last.estimate))
         here = _learn(last, point, value, gradient, mode)
         # An estimate never settles as a true Hessian does, so the loop is told when there is no more to gain.
-        done = (here.decrement <= tol) & (value <= last.value + tol)
+        done = (here.decrement <= tol) & (value <= last.value + tol + 64 * epsilon(value) * jnp.abs(value))
         here = here._replace(reported=jnp.where(done, last.reported, here.reported))
         return Expansion(value, jnp.where(done, 0, here.gradient), here.reported), here
 
     identity, highest = jnp.eye(len(first), dtype=first.dtype), jnp.array(jnp.inf, first.dtype)
     blank = _Memory(points[0], highest, jnp.zeros_like(first), identity, identity, highest, mode)
-    problem = Problem(visit, jnp.zeros_like(first), convex=False, hills=True, patience=_PATIENCE)
 
     def run(state: tuple[_Memory, Array, Array], plan: tuple[Array, Array, Array]) -> tuple[tuple, None]:
         (best, status, steps), (point, limit, resume) = state, plan
+        # Where it is cheap, the winner gets the digits that a finite difference of the result needs.
+        goal = jnp.where(resume & polished, _POLISHED, tol).astype(first.dtype)
+        still = jnp.zeros_like(first)
+        problem = Problem(functools.partial(visit, goal), still, convex=False, hills=True, patience=_PATIENCE)
         memory = choose(resume, best, blank._replace(point=point, mode=best.mode))
         solution, end = newton_with_memory(
-            problem, memory.point, memory, max_steps=limit, tol=tol, valid=valid
+            problem, memory.point, memory, max_steps=limit, tol=goal, valid=valid
         )
         # Of equal optima the first is kept, which is the one nearest the user's kernel.
         better = resume | (end.value < best.value - 100 * tol)
         return (*choose(better, (end, solution.status), (best, status)), steps + solution.steps), None
 
-    count, screened = len(points), rows > _FEW_ROWS and len(points) > 1
-    last = jnp.arange(count + screened) == count
+    count, polished = len(points), rows <= _FEW_ROWS and not single
+    screened = count > 1 and (screened or rows > _FEW_ROWS)
+    last = jnp.arange(count + (screened or polished)) == count
     plans = jnp.vstack([points, points])[: len(last)], jnp.where(screened & ~last, 0, MAX_STEPS), last
     (best, status, steps), _ = lax.scan(run, (blank, as_status(Status.STALLED), jnp.int32(0)), plans)
 
-    # Where rounding in the evidence stops the search, what is left to gain may still be of no account.
+    # Where rounding in the loss stops the search, what is left to gain may still be of no account.
     arrived = best.decrement <= (0.2 if single else 1e-2)
     failure = jnp.where(status == Status.MAX_STEPS.value, status, as_status(Status.STALLED))
-    point = _with_derivatives(of_logs, inputs, signs, best.point, arrived)
+    point = on_demand(functools.partial(_optimum, of_logs), inputs, (signs, best.point, arrived), best.point)
     status = jnp.where(arrived, as_status(Status.CONVERGED), failure)
     return Tuned(unravel(signs * jnp.exp(point)), status, steps)
 
@@ -127,24 +142,13 @@ def _learn(last: _Memory, point: Array, value: Array, gradient: Array, mode: Arr
     return _Memory(point, value, gradient, estimate, excess * estimate, gradient @ step / excess, mode)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_derivatives(loss: Callable, inputs: Any, signs: Array, point: Array, converged: Array) -> Array:
-    """Return `point`. The gradient rule needs the evidence's Hessian, so it is traced only on demand."""
-    return point
+def _optimum(loss: Callable, inputs: Any, fixed: tuple[Array, Array, Array]) -> Array:
+    """Return the point that was found, with derivatives. They need the true Hessian."""
+    signs, point, converged = fixed
 
+    # A faint ridge holds the parameters that the loss does not decide.
+    def held(moved: Array) -> Array:
+        ridge = epsilon(point) ** 0.6 * 16 * jnp.sum((moved - point) ** 2)
+        return loss(shield(converged, inputs), signs, moved, None)[0] + ridge
 
-@_with_derivatives.defjvp
-@full_precision
-def _with_derivatives_jvp(loss: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    inputs, signs, point, converged = primals
-    point = lax.stop_gradient(point)
-
-    def optimum(inputs: Any) -> Array:
-        # A faint ridge holds the parameters that the evidence does not decide.
-        def held(moved: Array) -> Array:
-            ridge = 16 * epsilon(point) ** 0.5 * jnp.sum((moved - point) ** 2)
-            return loss(shield(converged, inputs), signs, moved, None)[0] + ridge
-
-        return implicit(jax.jit(functools.partial(expand, held)), point, converged)
-
-    return jax.jvp(optimum, (inputs,), (tangents[0],))
+    return implicit(jax.jit(functools.partial(expand, held)), point, converged)

@@ -1,0 +1,256 @@
+"""`tune_penalties`: a ridge penalty for each column, by the gradient of a held-out loss through the fit."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base import progress
+from expfam_jax._src.base.arrays import cast, concrete, full_precision
+from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.base.text import Text, number, table
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.glm.diagnosis import explain_invalid, report
+from expfam_jax._src.glm.estimation import Aside, estimate
+from expfam_jax._src.glm.held_out import has_dispersion, held_out_loss
+from expfam_jax._src.glm.inputs import Inputs, read
+from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data, Model, Plan, Settings
+from expfam_jax._src.glm.options import read_positive
+from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.glm.screening import effective_weights, screen
+from expfam_jax._src.glm.start import pooled_fit, pooled_predictor
+from expfam_jax._src.regression.sparse import SparseMatrix
+from expfam_jax._src.regression.tuning import tune
+from expfam_jax._src.solve.implicit import mark_failure
+from expfam_jax._src.solve.status import Status, as_status, is_converged, warn
+
+# The search keeps a matrix with a row and a column for each penalty.
+_MOST_COLUMNS = 2048
+# It starts from the best of these multiples of each column's curvature.
+_STARTS = 10.0 ** np.arange(1, -6, -1)
+_MOST_SHOWN = 40
+
+
+@pytree
+class TunedPenalties:
+    """The result of `tune_penalties`."""
+
+    l2: Array
+    """The penalty for each column of X."""
+    fit: GLMFit
+    """The fit to the training rows at `l2`."""
+    loss: Array
+    """The mean held-out loss of an observation. The penalties were chosen by it, so it is optimistic."""
+    status: Array
+    """How the search ended, or how the fit did if that is worse."""
+    steps: Array
+
+    @property
+    def converged(self) -> Array:
+        return is_converged(self.status)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.l2, jax.Array | np.ndarray) or concrete(self.l2) is None or self.l2.ndim > 1:
+            return "TunedPenalties(...)"
+        names, slopes = self.fit.columns[-len(self.l2) :], np.asarray(self.fit.slopes)
+        rows = [
+            [name, number(l2), number(w)]
+            for name, l2, w in zip(names, np.asarray(self.l2), slopes, strict=True)
+        ]
+        ending = f"{Status(int(self.status)).name} in {self.steps} steps, held-out loss {number(self.loss)}"
+        more = "\n..." * (len(rows) > _MOST_SHOWN)
+        return f"Tuned penalties: {ending}\n{table(['', 'l2', 'Estimate'], rows[:_MOST_SHOWN])}{more}"
+
+    def _repr_html_(self) -> str:
+        return Text(repr(self))._repr_html_()
+
+
+class _Task(NamedTuple):
+    family: Family
+    data: Data
+    settings: Settings
+    validation: Data | None
+    spread: Array
+    variances: Array
+    """Each column's, which is the unit of its penalty."""
+
+
+def tune_penalties(
+    family: Family,
+    X: Any,
+    y: Any,
+    *,
+    validation: Any = None,
+    spread: Any = 2.0,
+    weights: Any = None,
+    freq_weights: Any = None,
+    offset: Any = None,
+    trials: Any = None,
+    **options: Any,
+) -> TunedPenalties:
+    """Choose an `l2` for each column of X, so that the fit does best on rows that it has not seen.
+
+    Each step takes one fit and one gradient through it, however many columns there are.
+
+    >>> X = jax.random.normal(jax.random.key(0), (100, 3))
+    >>> y = X[:, 0] + jax.random.normal(jax.random.key(1), (100,))
+    >>> tuned = ef.glm.tune_penalties(ef.families.Normal(), X, y)
+    >>> int(tuned.l2.argmin())
+    0
+
+    Args:
+        validation: `(X, y)`, or a dict of those and any of `weights`, `freq_weights`, `offset` and `trials`.
+            None uses the training rows, by approximate leave-one-out.
+        spread: the standard deviation of a normal prior on log(l2 / the column's variance), about the mean
+            over the columns. It keeps many penalties from overfitting the held-out rows.
+        **options: those of `fit`, without `l2` and `init`.
+    """
+    for name in {"l2", "init", "many", "natural"} & set(options):
+        raise TypeError(f"tune_penalties takes no {name}. It finds l2 itself, from several starts.")
+    inputs = read(family, Data(X, y, weights, freq_weights, offset, trials), l2=1.0, **options)
+    columns, dtype = inputs.shared.X[0].shape[1], inputs.settings.dispersion.dtype
+    if not 1 <= columns <= _MOST_COLUMNS:
+        raise ValueError(
+            f"X has {columns:,} columns, but tune_penalties takes from 1 to {_MOST_COLUMNS:,}. For more, "
+            "take jax.grad of a loss through ef.glm.fit, and use an Optax optimiser."
+        )
+    if validation is None and not inputs.plan.covariance:
+        raise ValueError(
+            "Leave-one-out needs the information matrix, which this solver does not form for so many "
+            "coefficients. Pass solver='irls', or validation=(X, y)."
+        )
+    held = None if validation is None else _read_validation(inputs, family, validation, options)
+    given = inputs.family, inputs.shared, inputs.settings, held and held.shared
+    tuned, moving = _tune(inputs.model, inputs.plan, *given, read_positive(spread, "spread", dtype))
+    tuned = dataclasses.replace(tuned, fit=dataclasses.replace(tuned.fit, _names=inputs.names))
+
+    report(inputs, tuned.fit, moving)
+    if (status := concrete(tuned.status)) is None or is_converged(status):
+        return tuned
+    if status == Status.INVALID_DATA and held is not None:
+        raise ValueError(f"In validation, {explain_invalid(held, 0)}")
+    if concrete(tuned.fit.converged):
+        warn(
+            f"Tuning ended short of the least held-out loss ({Status(int(status)).name}), at the best "
+            f"penalties found. Lower spread{', or use float64' * (dtype == np.float32)}. If X predicts y "
+            "exactly, no penalty is best."
+        )
+    return tuned
+
+
+def _read_validation(inputs: Inputs, family: Family, given: Any, options: dict[str, Any]) -> Inputs:
+    if isinstance(given, tuple | list) and len(given) == 2:
+        given = {"X": given[0], "y": given[1]}
+    if not isinstance(given, Mapping) or not {"X", "y"} <= set(given) <= {"X", "y", *ROW_ARGUMENTS}:
+        raise TypeError(
+            f"validation must be (X, y), or a dict of X, y and any of {', '.join(ROW_ARGUMENTS)}."
+        )
+    try:
+        held = read(family, Data(**given), l2=1.0, link=options.get("link"))
+    except ValueError as error:
+        raise ValueError(f"In validation, {error}") from error
+    for name in {"offset", "trials"} & (set(inputs.model.used) - set(held.model.used)):
+        raise ValueError(
+            f"The fit uses {name}, so validation needs it too: {{'X': ..., 'y': ..., {name!r}: ...}}."
+        )
+    (own,), (theirs,) = inputs.names, held.names
+    if (count := held.shared.X[0].shape[1]) != inputs.shared.X[0].shape[1] or (
+        own and theirs and own != theirs
+    ):
+        raise ValueError(
+            f"In validation, X has {count} columns, but must have the training X's, in the same order."
+        )
+    dtype = inputs.settings.dispersion.dtype
+    return held._replace(
+        shared=jax.tree.map(lambda a: cast(a, dtype) if a.dtype.kind == "f" else a, held.shared)
+    )
+
+
+def _variances(X: Any, live: Array) -> Array:
+    """Return each column's variance over these rows; for a constant one, its square or else 1."""
+    share = live / jnp.maximum(jnp.sum(live), 1)
+    if isinstance(X, SparseMatrix):
+        square = X.transposed_times(share[:, None], squared=True)[:, 0]
+        variance = square - X.transposed_times(share[:, None])[:, 0] ** 2
+    else:
+        X = jnp.where((live > 0)[:, None] & jnp.isfinite(X), X, 0)
+        square, variance = share @ X**2, share @ (X - (share @ X)[None]) ** 2
+    varies = (
+        variance > (100 * jnp.finfo(share.dtype).eps) ** (1 if isinstance(X, SparseMatrix) else 2) * square
+    )
+    return jnp.where(varies, variance, jnp.where(square > 0, square, 1))
+
+
+def _fit(
+    model: Model, plan: Plan, task: _Task, factors: Array, warm: Array | None
+) -> tuple[GLMFit, Aside, Array, Array]:
+    """Return the fit, what it does not keep, its mean held-out loss, and how many rows that is over."""
+    settings = task.settings._replace(l2=(factors * task.variances,))
+    fit, aside = estimate(model, plan, task.family, task.data, settings, warm=warm)
+    rows = task.data if task.validation is None else task.validation
+    weights = effective_weights(rows)
+    weights = jnp.ones(len(rows.y), factors.dtype) if weights is None else weights
+    loss = held_out_loss(fit, rows, fitted=task.validation is None) / jnp.sum(weights)
+    if has_dispersion(model, model.response(task.family)):
+        weights = jnp.where(weights > 0, 1 if rows.freq_weights is None else rows.freq_weights, 0 * weights)
+    return fit, aside, jnp.where(fit.converged, loss, jnp.nan), jnp.sum(weights)
+
+
+def _criterion(
+    model: Model, plan: Plan, task: _Task, factors: Array, warm: Array | None
+) -> tuple[Array, Array]:
+    """Return −log of the penalties' posterior, with any dispersion at its best, and the coefficients."""
+    if plan.progress:
+        progress.tick("fits")
+    fit, _, loss, count = _fit(model, dataclasses.replace(plan, progress=False), task, factors, warm)
+    loss = jnp.log(loss) if has_dispersion(model, model.response(task.family)) else loss
+    logs = jnp.log(factors)
+    return (count * loss + jnp.sum((logs - jnp.mean(logs)) ** 2) / task.spread**2) / 2, fit.coef
+
+
+@functools.partial(jax.jit, static_argnames=("model", "plan"))
+@full_precision
+def _tune(
+    model: Model,
+    plan: Plan,
+    family: Family,
+    data: Data,
+    settings: Settings,
+    validation: Data | None,
+    spread: Array,
+) -> tuple[TunedPenalties, Array]:
+    response, (X,) = model.response(family), data.X
+
+    def screened(rows: Data) -> Any:
+        (X,) = rows.X
+        usable = X.usable if isinstance(X, SparseMatrix) else jnp.all(jnp.isfinite(X), axis=1)
+        return screen(*lax.stop_gradient((response, rows)), usable, model.is_quasi(response))
+
+    likelihood, valid = screened(data)
+    level = pooled_predictor(likelihood, pooled_fit(likelihood, valid))
+    centred = dataclasses.replace(likelihood, rows=likelihood.rows._replace(offset=None))
+    curvature = jnp.sum(
+        centred.expand(jnp.broadcast_to(level, (len(data.y), len(level))), False).hessian[:, 0, 0]
+    )
+    curvature = jnp.where((curvature > 0) & (curvature < jnp.inf), curvature, len(data.y))
+    starts = curvature * jnp.asarray(np.outer(_STARTS, np.ones(X.shape[1])), curvature.dtype)
+    valid &= (spread > 0) & (validation is None or screened(validation)[1])
+
+    variances = _variances(X, (likelihood.weights() > 0).astype(spread.dtype))
+    task = _Task(family, data, settings, validation, spread, variances)
+    cold = jnp.full((X.shape[1] + model.intercepts[0], *response.coef_shape), jnp.nan, spread.dtype)
+    score = functools.partial(_criterion, model, plan)
+    factors, status, steps = tune(score, task, starts, cold, len(data.y), valid, stiffness=0.5, screened=True)
+    if plan.progress:
+        progress.finish("fits", steps)
+
+    fit, aside, loss, _ = _fit(model, dataclasses.replace(plan, progress=False), task, factors, None)
+    status = jnp.where(valid, jnp.maximum(status, fit.status), as_status(Status.INVALID_DATA))
+    numbers = jax.tree.map(lambda value: jnp.where(valid, value, jnp.nan), (factors * variances, loss))
+    (l2, mean), fit = mark_failure(is_converged(status), (numbers, fit), task)
+    return TunedPenalties(l2, fit, mean, status, steps), aside.moving
