@@ -62,9 +62,9 @@ def test_a_draw_moves_as_its_quantile_does(family, params, reference):
     slopes, x = jax.jit(jax.jacrev(draws, has_aux=True))(point)
     levels = reference(**params).cdf(x)
     expected = finite_differences(
-        lambda at: reference(**jax.tree.map(float, unravel(at))).ppf(levels), point, 1e-6
+        lambda at: np.log(np.abs(reference(**jax.tree.map(float, unravel(at))).ppf(levels))), point, 1e-6
     )
-    close(slopes / np.abs(x)[:, None], expected / np.abs(x)[:, None], rtol=1e-5, atol=1e-7)
+    close(slopes / x[:, None], expected, rtol=1e-5, atol=1e-7)
 
 
 @slow
@@ -75,7 +75,7 @@ def test_a_draw_moves_as_its_quantile_does(family, params, reference):
         (F.GeneralizedInverseGaussian(), (-1.0, -2.0, -0.5)),
         (F.TruncatedNormal(0.0, 2.0), (1.0, -1.0)),
         (F.ContinuousBernoulli(), 0.0),
-        (ef.product(F.InverseGaussian(), F.Exponential()), (-1.0, -2.0, -1.5)),
+        (ef.product(F.InverseGaussian(), F.Exponential()), ((-1.0, -2.0), -1.5)),
     ],
     ids=["von mises", "gig", "truncated", "flat", "product"],
 )

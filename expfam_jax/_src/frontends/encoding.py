@@ -136,7 +136,9 @@ class Encoding:
         for name, (_, state) in matrix.model_spec.encoder_state.items():
             if "categories" in state:
                 known = pandas().Index(state["categories"], tupleize_cols=False)
-                levels[name] = known[known.isin(pandas().Series(factors[name]).unique())]
+                # pandas finds no date or period in a categorical, but does among objects.
+                seen = pandas().Series(factors[name]).drop_duplicates().to_numpy(object)
+                levels[name] = known[known.isin(seen)]
         learnt = dataclasses.replace(self, spec=matrix.model_spec, dtypes=dict(data.dtypes), levels=levels)
         return learnt, learnt._checked(matrix, factors, rows)
 

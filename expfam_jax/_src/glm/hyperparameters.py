@@ -90,7 +90,7 @@ class _Joint:
 
 def _standard_errors(model: Model, parts: tuple, known: Array) -> Array:
     """Return those of the nuisance parameters, from the curvature of their profile."""
-    own, (point, values) = _Joint(model, *parts[:3]), jnp.split(parts[3], [-len(known)])
+    own, (point, values) = _Joint(model, *parts[:3]), jnp.split(parts[3], [len(parts[3]) - len(known)])
     hessian = eliminate(Joint(own.loss, None, own.slope, own.divide), point, values)[3]  # type: ignore[arg-type]
     return jnp.sqrt(jnp.diag(inverse_and_logdet(identity_outside(known, hessian))[0]) / own.count)
 

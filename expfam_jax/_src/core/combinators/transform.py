@@ -64,14 +64,15 @@ def transform(
     shapes = tuple((name, value.shape) for name, value in sorted(own.items()))
     bijection = relate(form.definition, forward, inverse, support, shapes)
     check_on_probes(bijection, form.hyper | own)
-    transformed = _transformed(bijection)
-    transformed._form.definition.remember(mapped, form.definition, forward, inverse, support, shapes)
+    transformed = mapped(form.definition, forward, inverse, support, shapes)
     return transformed.with_hyper(**form.hyper, **own)._replace({}, family._unset)
 
 
 def mapped(*relation: Any) -> Family:
     """Return a transformed family from its recipe, which is the arguments of `relate`."""
-    return _transformed(relate(*relation))
+    family = _transformed(relate(*relation))
+    family._form.definition.remember(mapped, *relation)
+    return family
 
 
 @functools.lru_cache(REMEMBERED)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ VERSION = 1
 
 _FORMAT = "expfam_jax"
 _HEADER, _DOCUMENT = "format.json", "fit.json"
+_SPARE = 2**16
 _OPENINGS = {b"\x80": "a pickle", b"\x93NUMPY": "one NumPy array", b"\x1f\x8b": "compressed with gzip"}
 # The header is the first member, and its name follows the 30 bytes that open any member of a zip.
 _NAME_AT = slice(30, 30 + len(_HEADER))
@@ -81,7 +83,11 @@ def read_archive(path: Path) -> tuple[Any, list[np.ndarray]]:
         members += (_member(archive, _array_name(index)) for index in range(header["arrays"]))
         if _checksum(members) != header["sha256"]:
             raise _damaged("it was changed after it was saved, so its checksum is wrong")
-        return json.loads(members[0]), [_read_npy(data) for data in members[1:]]
+        arrays = [_read_npy(data) for data in members[1:]]
+        # An empty array takes no bytes whatever its other axes, yet a loop over it runs their length.
+        if sum(math.prod(n or 1 for n in array.shape) for array in arrays) > _SPARE + sum(map(len, members)):
+            raise _damaged("its arrays claim more entries than it has bytes")
+        return json.loads(members[0]), arrays
 
 
 def _open(file: BinaryIO) -> zipfile.ZipFile:

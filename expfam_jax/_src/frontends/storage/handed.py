@@ -20,6 +20,8 @@ Handed = dict[tuple[str, tuple], list]
 """(role, node) → the pieces of code."""
 
 _MISSING = object()
+# Each comparison may compile, so a file must not be able to ask for many more than the user has pieces.
+_MOST_UNMATCHED = 8
 _NOUNS = {"family": "family", "link": "link", "kernel": "kernel function", "log_base": "log_base"}
 
 
@@ -40,7 +42,8 @@ def _pieces(role: str, value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple):
         yield from (piece for item in value for piece in _pieces(role, item))
     elif role == "family":
-        form_of(value)
+        # A family that cannot be traced raises here, where the file is not blamed for it.
+        probes.shapes_of(form_of(value).definition)
         yield value
     elif role == "kernel" and isinstance(value, Kernel):
         yield from (part.f for part in value._parts() if isinstance(part, Custom))
@@ -70,7 +73,7 @@ def fill(slots: Sequence[Slot], handed: Handed, context: Mapping[str, Any]) -> l
             found = [context.get(slot.name, _MISSING) for slot in own]
         else:
             found = _match(own, handed.get((role, node), []), maker)
-        if role == "link" and (role, node) not in handed:
+        if role == "link" and (role, node) not in handed and len(own) == 1:
             found = [_default_link(slot, handed.get(("family", node), [])) for slot in own]
         for number, piece in zip(numbers, found, strict=True):
             code[number] = piece
@@ -82,6 +85,8 @@ def fill(slots: Sequence[Slot], handed: Handed, context: Mapping[str, Any]) -> l
 def _match(slots: Sequence[Slot], pieces: Sequence[Any], maker: Maker) -> list[Any]:
     """Give each slot the piece that behaves most like it."""
     made = [_make(slot, maker) for slot in slots]
+    if len(slots) > len(pieces) + _MOST_UNMATCHED and pieces:
+        return [_MISSING] * len(slots)
     table = [[_compare(slot, own, piece) for piece in pieces] for slot, own in zip(slots, made, strict=True)]
     for column in range(len(pieces)):
         difference, slot = min(zip((row[column] for row in table), slots, strict=True), key=lambda p: p[0])
@@ -166,6 +171,7 @@ def _unwanted(role: str, node: tuple, nodes: Sequence[tuple]) -> Refusal:
 def _request(missing: Sequence[Slot], groups: Mapping[tuple[str, tuple], list[int]]) -> Refusal:
     """Say all that must be passed, as a call."""
     wanted: dict[str, dict[tuple, str]] = collections.defaultdict(dict)
+    missing = sorted(missing, key=lambda slot: slot.role != "family")
     for slot in missing:
         if slot.role == "context":
             wanted[slot.role][(slot.name,)] = "..."

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import fractions
+import operator
 import re
 import uuid
 import zoneinfo
@@ -15,6 +16,7 @@ from expfam_jax._src.base.frames import pandas
 from expfam_jax._src.frontends.storage.codec import Kind, Reader, exactly, optional, record
 from expfam_jax._src.frontends.storage.values import VALUES
 
+_MOST_DIGITS = 4000
 # Other names can give an item any size, or make pandas read a file.
 _NUMPY_TYPES = re.compile(r"bool|object|(u?int|float|complex)\d+|(datetime|timedelta)64\[\w+\]")
 _PANDAS_TYPES = re.compile(r"boolean|str|string|(U?Int|Float)\d+|period\[[\w-]+\]")
@@ -32,6 +34,12 @@ def _kind(tag: str, accepts: Callable[[Any], bool], attributes: str, make: Calla
 
 def _text(tag: str, cls: type, parse: Callable[[str], Any]) -> Kind:
     return Kind(tag, exactly(cls), lambda value, _: {"text": str(value)}, lambda _, text: parse(text))
+
+
+def _decimal(text: str) -> decimal.Decimal:
+    if abs((value := decimal.Decimal(text)).adjusted()) > _MOST_DIGITS:
+        raise ValueError(f"{text!r} has too many digits")
+    return value
 
 
 def _is_named_type(value: Any) -> bool:
@@ -100,13 +108,13 @@ PLAIN = [
         lambda zone, _: {"name": _zone_name(zone)},
         lambda _, name: zoneinfo.ZoneInfo(name),
     ),
-    _text("decimal", decimal.Decimal, decimal.Decimal),
+    _text("decimal", decimal.Decimal, _decimal),
     _text("uuid", uuid.UUID, uuid.UUID),
     _kind(
         "fraction",
         exactly(fractions.Fraction),
         "numerator denominator",
-        lambda numerator, denominator: fractions.Fraction(int(numerator), int(denominator)),
+        lambda numerator, denominator: fractions.Fraction(numerator, operator.index(denominator)),
     ),
     Kind(
         "timestamp",

@@ -6,7 +6,7 @@ whatever the fit's precision, which leaves between two machines only the roundin
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,15 +16,16 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import cast, in_float64, run_now
 from expfam_jax._src.core.combinators.supports import Region, ends_of
-from expfam_jax._src.core.definition import Definition, Function, call
+from expfam_jax._src.core.definition import Definition, Function, Layout, call
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.start import guesses
 from expfam_jax._src.core.support import Finite
+from expfam_jax._src.core.ties import ties
 from expfam_jax._src.regression.links import Link
 
 TOLERANCE = 1e-5
 _POINTS = 16
-_MOST_TRIED = 256
+_TRIED = 256
 # Beyond this size of θ, the file would be mostly probes, and the usual guesses would fill the memory.
 _LONG, _FEW_POINTS = 1024, 4
 _PREDICTORS = (-4.0, -1.7, -0.6, -0.15, 0.05, 0.3, 0.8, 1.9, 4.5, 11.0)
@@ -46,25 +47,33 @@ class Difference(NamedTuple):
     reason: str = ""
 
 
-Probe = Callable[[dict[str, Any]], dict[str, Array]]
-"""One point → the results there."""
+Probe = Callable[[Any, dict[str, Any]], dict[str, Array]]
+"""(code, one point) → the results there."""
 
 
 @in_float64
-def _evaluate(probe: Probe, points: dict[str, Any]) -> dict[str, np.ndarray]:
-    points = cast(points, np.float64)
-    return cast(run_now(functools.partial(jax.lax.map, probe), points)(points), np.float64)
+def _evaluate(probe: Probe, code: Hashable, points: dict[str, Any]) -> dict[str, np.ndarray]:
+    # Outside a domain the results are meant to be NaN.
+    with jax.debug_nans(False), jax.debug_infs(False):
+        points = cast(points, np.float64)
+        return cast(_compiled(probe, code, Layout.of(points))(points), np.float64)
+
+
+@functools.lru_cache(256)
+def _compiled(probe: Probe, code: Hashable, layout: Layout) -> Function:
+    examples = layout.structure.unflatten([np.zeros(shape) for shape in layout.shapes])
+    return run_now(lambda points: jax.lax.map(functools.partial(probe, code), points), examples)
 
 
 def _rows(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def _difference(saved: Probes, probe: Probe) -> Difference:
+def _difference(saved: Probes, probe: Probe, code: Hashable, computed: str = "") -> Difference:
     if any(len(leaf) > _POINTS for leaf in jax.tree.leaves(saved.points)):
         raise ValueError("there are too many probes")
     try:
-        found = _evaluate(probe, saved.points)
+        found = _evaluate(probe, code, saved.points)
     except Exception as error:
         return Difference(
             math.inf, f"calling it as the fit did raises {type(error).__name__}: {error!s:.200}"
@@ -76,6 +85,9 @@ def _difference(saved: Probes, probe: Probe) -> Difference:
         if found[name].shape != expected.shape:
             return Difference(math.inf, f"its {name} has another shape")
         known = np.isfinite(expected)
+        # Where a quadrature gives up may differ between machines and releases.
+        if name == computed and 2 * np.sum(shared := known & ~np.isnan(found[name])) >= np.sum(known):
+            known = shared
         expected, actual = expected[known], found[name][known]
         floor = min(np.abs(expected).max(initial=0), 1) or 1
         gaps = np.nan_to_num(np.abs(actual - expected) / (np.abs(expected) + floor), nan=np.inf)
@@ -85,23 +97,18 @@ def _difference(saved: Probes, probe: Probe) -> Difference:
     return max(differences)
 
 
-def _family_probe(definition: Definition) -> Probe:
-    def probe(point: dict[str, Any]) -> dict[str, Array]:
-        form, theta, x = Form(point["hyper"], definition), point["theta"], point["x"]
-        A = form.cumulant(theta) if definition.A is None else definition.evaluate_A(theta, form.hyper)
-        values = {"A": A, "T": form.statistic(x), "log h": form.log_base(x)}
-        if definition.support is not None:
-            values["support"] = form.in_support(x)
-        if definition.hooks.translate is not None:
-            values["translate"] = form.translate(theta, x)
-        if definition.hooks.dispersed is not None:
-            eta = jax.tree.leaves(form.layout.unravel(theta))[0]
-            values["dispersed"] = form.layout.ravel(
-                form.call(definition.hooks.dispersed, eta, jnp.array(1.7))
-            )
-        return values
-
-    return probe
+def _family_probe(definition: Definition, point: dict[str, Any]) -> dict[str, Array]:
+    form, theta, x = Form(point["hyper"], definition), point["theta"], point["x"]
+    A = form.cumulant(theta) if definition.A is None else definition.evaluate_A(theta, form.hyper)
+    values = {"A": A, "T": form.statistic(x), "log h": form.log_base(x), "domain": form.in_domain(theta)}
+    if definition.support is not None:
+        values["support"] = form.in_support(x)
+    if definition.hooks.translate is not None:
+        values["translate"] = form.translate(theta, x)
+    if definition.hooks.dispersed is not None:
+        eta = jax.tree.leaves(form.layout.unravel(theta))[0]
+        values["dispersed"] = form.layout.ravel(form.call(definition.hooks.dispersed, eta, jnp.array(1.7)))
+    return values
 
 
 def shapes_of(definition: Definition) -> dict[str, Any]:
@@ -127,11 +134,13 @@ def _thetas(definition: Definition, rng: np.random.Generator) -> np.ndarray:
     layout = definition.layout
     starts = np.zeros((1, layout.size)) if layout.size > _LONG else guesses(layout)
     starts = starts if definition.init is None else np.array([definition.init])
-    count = _POINTS if layout.size > _LONG else _MOST_TRIED
+    count = _POINTS if layout.size > _LONG else max(len(starts), _TRIED)
     starts = starts[np.arange(count) % len(starts)]
     spread = rng.choice([0.03, 0.3, 1.0], (count, 1))
     noise = spread * rng.normal(size=starts.shape) * np.where(starts, 1, rng.choice([0.3, 3.0], (count, 1)))
-    return np.where(starts, starts * np.exp(noise), noise)
+    # A is only ever called with equal entries where T has them, as in a symmetric matrix.
+    tied = ties(definition)
+    return np.where(starts, starts * np.exp(noise), noise)[:, tied.first[tied.group]]
 
 
 def _observations(definition: Definition, hyper: Mapping[str, Any], rng: np.random.Generator) -> np.ndarray:
@@ -171,12 +180,8 @@ def _best(points: dict[str, Any], values: dict[str, np.ndarray], count: int) -> 
 @functools.lru_cache(64)
 def probe_family(definition: Definition) -> Probes:
     """Return A, T, log h and the hooks that a fit depends on, inside the domain and the support."""
-    points, probe = _family_points(definition), _family_probe(definition)
-
-    def with_domain(point: dict[str, Any]) -> dict[str, Array]:
-        return probe(point) | {"domain": Form(point["hyper"], definition).in_domain(point["theta"])}
-
-    values = _evaluate(with_domain, points)
+    points = _family_points(definition)
+    values = _evaluate(_family_probe, definition, points)
     values["A"] = np.where(values.pop("domain"), values["A"], np.nan)
     # Few points lie in a region by chance, and its parts' T and h are defined beyond it.
     if "support" in values and values["support"].any() and not isinstance(definition.support, Region):
@@ -194,24 +199,26 @@ def compare_traits(saved: Mapping[str, Any], found: Mapping[str, Any]) -> Differ
 
 def compare_family(saved: Probes, definition: Definition) -> Difference:
     unlike = compare_traits(saved.traits, _traits(definition))
-    return unlike if unlike.size else _difference(saved, _family_probe(definition))
+    return (
+        unlike if unlike.size else _difference(saved, _family_probe, definition, "A" * (definition.A is None))
+    )
 
 
-def _link_probe(link: Link) -> Probe:
-    return lambda point: {"mean": link.inverse(point["eta"]), "log mean": link._log_mean(point["eta"])}
+def _link_probe(link: Link, point: dict[str, Any]) -> dict[str, Array]:
+    return {"mean": link.inverse(point["eta"]), "log mean": link._log_mean(point["eta"])}
 
 
 def probe_link(link: Link) -> Probes:
     points = {"eta": np.array(_PREDICTORS)}
-    return Probes(points, _evaluate(_link_probe(link), points), {})
+    return Probes(points, _evaluate(_link_probe, link, points), {})
 
 
 def compare_link(saved: Probes, link: Link) -> Difference:
-    return _difference(saved, _link_probe(link))
+    return _difference(saved, _link_probe, link)
 
 
-def _kernel_probe(function: Function) -> Probe:
-    return lambda point: {"value": jnp.ravel(function(point["x"], point["z"], **point["parameters"]))}
+def _kernel_probe(function: Function, point: dict[str, Any]) -> dict[str, Array]:
+    return {"value": jnp.ravel(function(point["x"], point["z"], **point["parameters"]))}
 
 
 def probe_kernel(function: Function, parameters: Mapping[str, Any], X: Any) -> Probes:
@@ -226,23 +233,23 @@ def probe_kernel(function: Function, parameters: Mapping[str, Any], X: Any) -> P
     )
     repeated = {name: np.repeat(np.asarray(value)[None], _POINTS, 0) for name, value in parameters.items()}
     points = {"x": X[rows], "z": (1 - share) * X[rows] + share * X[others], "parameters": repeated}
-    return Probes(points, _evaluate(_kernel_probe(function), points), {})
+    return Probes(points, _evaluate(_kernel_probe, function, points), {})
 
 
 def compare_kernel(saved: Probes, function: Function) -> Difference:
-    return _difference(saved, _kernel_probe(function))
+    return _difference(saved, _kernel_probe, function)
 
 
-def _base_probe(function: Function) -> Probe:
-    return lambda point: {"value": jnp.asarray(call(function, point["hyper"], point["theta"]))}
+def _base_probe(function: Function, point: dict[str, Any]) -> dict[str, Array]:
+    return {"value": jnp.asarray(call(function, point["hyper"], point["theta"]))}
 
 
 def probe_log_base(function: Function, definition: Definition) -> Probes:
     """Probe a term of a prior's log density. θ is stored in its parts, so no family is needed to compare."""
     points = _family_points(definition)
     points = {"theta": definition.layout.unravel(points["theta"]), "hyper": points["hyper"]}
-    return Probes(*_best(points, _evaluate(_base_probe(function), points), _POINTS), {})
+    return Probes(*_best(points, _evaluate(_base_probe, function, points), _POINTS), {})
 
 
 def compare_log_base(saved: Probes, function: Function) -> Difference:
-    return _difference(saved, _base_probe(function))
+    return _difference(saved, _base_probe, function)

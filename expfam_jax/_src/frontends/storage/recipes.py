@@ -80,7 +80,7 @@ SUPPORTS = [
 ]
 
 # A catalogue family is made without computing. A combination compiles each distinct part and takes Hessians.
-_MOST_EFFORT, _MOST_ENTRIES = 48, 1024
+_MOST_EFFORT, _PARTS_PER_EFFORT, _MOST_ENTRIES = 64, 32, 1024
 
 
 class Recipe(NamedTuple):
@@ -144,6 +144,7 @@ class Maker:
     def __init__(self) -> None:
         self.make = functools.cache(self._make)
         self._studied: set[Recipe] = set()
+        self._spent = 0
 
     def _make(self, recipe: Recipe) -> Family:
         arguments = dict(recipe.arguments)
@@ -154,8 +155,10 @@ class Maker:
                     "Upgrade with: pip install --upgrade expfam-jax"
                 )
             return CATALOGUE[recipe.name](**arguments)
-        self._studied.update(_nested_parts(recipe))
-        if sum(map(_effort, self._studied)) > _MOST_EFFORT:
+        new = set(recipe.parts) - self._studied
+        self._studied |= new
+        self._spent += 1 + len(recipe.parts) // _PARTS_PER_EFFORT + sum(map(_effort, new))
+        if self._spent > _MOST_EFFORT:
             raise TooCostly
         parts = tuple(self.make(part)._form.definition for part in recipe.parts)
         observed = sum(math.prod(part.event_shape) for part in parts)
@@ -172,10 +175,6 @@ class Maker:
         if within is not None and math.prod(within.event_shape) > _MOST_ENTRIES:
             raise TooCostly
         return mapped(part, _MAPS[arguments["forward"]], _MAPS[arguments["inverse"]], within, ())
-
-
-def _nested_parts(recipe: Recipe) -> set[Recipe]:
-    return {nested for part in recipe.parts for nested in (part, *_nested_parts(part))}
 
 
 def _effort(recipe: Recipe) -> int:

@@ -26,6 +26,7 @@ from expfam_jax._src.frontends.storage.parts import CONJUGATE, PARTS
 from expfam_jax._src.glm.model import Model
 from expfam_jax._src.glm.path import Path
 from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.glm.ridges import TunedPenalties
 from expfam_jax._src.graph.loopy import Beliefs
 from expfam_jax._src.graph.structure import Graph, read_graph
 from expfam_jax._src.kernel.density_fit import DensityFit
@@ -71,6 +72,7 @@ RESULTS = [
     CONJUGATE,
     record("glm_fit", GLMFit, _GLM),
     record("glm_path", Path, "penalties fits cv_loss cv_se"),
+    record("tuned_penalties", TunedPenalties, "l2 fit loss status steps"),
     record(
         "formula_fit", FormulaFit, "formula missing dropped _fit _outcome _design _sources _sample", host=True
     ),

@@ -13,11 +13,12 @@ from expfam_jax._src.frontends.storage.archive import Refusal
 from expfam_jax._src.frontends.storage.codec import Kind, Reader, Unstorable, Writer, exactly
 from expfam_jax._src.solve.status import Status
 
+_ARRAY_KINDS, _FROM_ANOTHER_PACKAGE = "biufcmMSU", 2
 _UNBOUNDED = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 
 
 def _keep(array: np.ndarray, writer: Writer) -> dict[str, Any]:
-    if array.dtype.kind not in "biufcmMSU" or array.dtype.type not in np.sctypeDict.values():
+    if array.dtype.kind not in _ARRAY_KINDS or array.dtype.isbuiltin == _FROM_ANOTHER_PACKAGE:
         raise Unstorable(f"The fit holds an array of {array.dtype}, which cannot be stored. Convert it.")
     writer.arrays.append(array)
     return {"array": len(writer.arrays) - 1}
@@ -33,7 +34,8 @@ def _split_jax(array: jax.Array, writer: Writer) -> dict[str, Any]:
 
 
 def _take(reader: Reader, index: int) -> np.ndarray:
-    array = reader.arrays.pop(index)
+    if (array := reader.arrays.pop(index)).dtype.kind not in _ARRAY_KINDS:
+        raise ValueError(f"an array has the type {array.dtype}")
     return array.astype(array.dtype.newbyteorder("="))
 
 
@@ -73,6 +75,8 @@ def _join_jax(reader: Reader, array: int, weak: bool) -> jax.Array:
 
 
 def _join_objects(_: Reader, shape: list[int], items: list) -> np.ndarray:
+    if math.prod(size or 1 for size in shape) > max(len(items), 1):
+        raise ValueError(f"an array of {len(items)} objects has the shape {shape}")
     return np.fromiter(items, object).reshape(shape)
 
 
