@@ -11,7 +11,8 @@ from expfam_jax._src.core.fit import Fit
 from expfam_jax._src.core.prior import NormalPrior
 from expfam_jax._src.core.summary import Summary
 from expfam_jax._src.frontends.comparison import lr_test
-from expfam_jax._src.frontends.sensitivity import Derived, delta_method, row_influence
+from expfam_jax._src.frontends.delta import Derived, delta_method
+from expfam_jax._src.frontends.influence import row_influence
 from expfam_jax._src.frontends.storage.files import load, save
 from expfam_jax._src.glm.diagnosis import AliasingWarning
 from expfam_jax._src.solve.status import ConvergenceWarning, Status

@@ -1,5 +1,7 @@
 """Every kind of fit as a function from its arguments to its results, for the tests of derivatives."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -277,11 +279,10 @@ add("kernel-low-rank", kernel(F.Poisson(), COUNTS, rank=6), ROWS, SCALES)
 add("kernel-classes", kernel(F.Categorical(3), CLASSES), SCALES, X=X, weights=WEIGHTS)
 add(
     "kernel-tuned",
-    kernel(F.Normal(), tune=True),
+    functools.partial(kernel(F.Normal(), tune=True), lengthscale=1.0, variance=1.0),
     X=X,
     y=np.sin(1.5 * X[:, 0]) + 0.2 * REALS,
-    lengthscale=1.0,
-    variance=1.0,
+    weights=WEIGHTS,
 )
 add("kernel-shape", kernel(F.NegativeBinomial(), SPREAD, intercept=True), ROWS, lengthscale=1.0, variance=0.1)
 add(

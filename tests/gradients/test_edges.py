@@ -28,6 +28,19 @@ def test_rows_that_all_weigh_nothing_have_their_influence(function):
     close(np.reshape(jax.jacrev(function)(np.zeros(3)), near.shape), near, rtol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_tuned_kernel_does_not_follow_its_start():
+    x = np.linspace(0, 6, 30)
+
+    def tuned(start):
+        y = np.sin(x) + 0.1 * np.cos(20 * x)
+        return ef.kernel.fit(F.Normal(), ef.kernel.RBF(start), x, y, tune=True).kernel.lengthscale
+
+    value, slope = jax.value_and_grad(tuned)(1.0)
+    assert slope == 0
+    close(tuned(1.2), value, rtol=1e-8)
+
+
 def test_a_spoiled_stream_has_nan_gradients_unless_masked():
     def total(shared, streams, keep):
         def follow(stream):

@@ -64,6 +64,16 @@ def test_a_hundred_penalties_beat_the_best_single_one(validated):
 
 
 @slow
+def test_a_narrow_spread_gives_one_penalty_in_float32():
+    single = X.astype(np.float32)
+    tuned = ef.glm.tune_penalties(F.Poisson(), single, COUNTS, spread=1e-3)
+    assert tuned.converged
+    assert np.ptp(np.log(tuned.l2 / X.var(axis=0))) < 1e-3
+    with pytest.warns(ef.ConvergenceWarning):
+        assert ef.glm.tune_penalties(F.Poisson(), single, 0 * COUNTS).status == ef.Status.NO_MLE
+
+
+@slow
 def test_validation_with_offsets_weights_and_sparse_rows():
     offset, weights = 0.1 * X[:, 1], np.r_[0, np.ones(19), 2]
     held = {"X": scipy.sparse.csr_array(X[19:]), "y": np.r_[np.nan, COUNTS[20:]], "offset": offset[19:]}
@@ -139,8 +149,38 @@ def test_the_delta_method_for_a_family():
     fit = F.Poisson().fit(COUNTS)
     close(ef.delta_method(jnp.exp, fit).se, np.sqrt(COUNTS.mean() / 40))
     normal = F.Normal()
-    found = ef.delta_method(lambda theta: normal.to_params(theta)["variance"], normal.fit(Y))
-    close(found.se, Y.var() * np.sqrt(2 / 40))
+    found = ef.delta_method(normal.to_params, normal.fit(Y))
+    close([found.se["mean"], found.se["variance"]], [Y.std() / np.sqrt(40), Y.var() * np.sqrt(2 / 40)])
+    assert found.conf_int()["mean"].shape == (2,)
+    assert "\nvariance " in repr(found)
+
+
+@slow
+def test_the_delta_method_keeps_its_digits_far_from_the_origin():
+    normal = F.Normal()
+    found = ef.delta_method(normal.to_params, normal.fit((Y + 3000).astype(np.float32)))
+    close(found.se["mean"], Y.std() / np.sqrt(40), rtol=2e-3)
+
+
+@slow
+def test_estimated_hyperparameters_move_in_the_delta_method():
+    counts = RNG.negative_binomial(2, 0.2, 100)
+    fit = F.NegativeBinomial(1.0).fit(counts, estimate="shape")
+    found = ef.delta_method(lambda theta, family: family.to_params(theta) | family.hyper, fit)
+    mean, shape = counts.mean(), fit.family.hyper["shape"]
+    close(found.se["mean"], np.sqrt((mean + mean**2 / shape) / 100))
+    close(found.se["shape"], fit.hyper_se["shape"])
+    with pytest.raises(TypeError, match="must take the family too"):
+        ef.delta_method(fit.family.to_params, fit)
+
+
+def test_one_infinite_value_leaves_the_others_their_errors():
+    fit = ef.glm.fit(F.Normal(), X, Y)
+    close(ef.delta_method(lambda coef: coef[:2] / jnp.array([1.0, 0.0]), fit).se, [fit.se[0], np.nan])
+    with pytest.raises(ValueError, match="ignores its argument"):
+        ef.delta_method(lambda _: fit.coef[1], fit)
+    with pytest.raises(TypeError, match=r"Write it with jax\.numpy"):
+        ef.delta_method(np.exp, fit)
 
 
 @slow
@@ -163,3 +203,7 @@ def test_the_delta_method_for_a_formula_is_in_float64():
         found = ef.delta_method(lambda coef: 3 * coef["a"], fit)
         close(found.se, 3 * fit.se["a"], rtol=1e-12)
         close(found.conf_int(), 3 * fit.conf_int().loc["a"], rtol=1e-12)
+        shuffled = ef.delta_method(lambda coef: coef, fit, fit.cov.iloc[::-1, [1, 2, 0]])
+        close(shuffled.se["b"], fit.se["b"], rtol=1e-12)
+        with pytest.raises(KeyError, match=r"labelled \['Intercept', 'a', 'b'\]"):
+            ef.delta_method(lambda coef: coef["c"], fit)

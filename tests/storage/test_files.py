@@ -169,6 +169,18 @@ def test_a_missing_file_or_folder(path, fit):
         ef.save(path / "inside", fit)
     with pytest.raises(ValueError, match="is a folder"):
         ef.save(path.parent, fit)
+    with pytest.raises(ValueError, match="is a folder"):
+        ef.save(f"{path}/", fit)
+
+
+def test_the_home_folder_and_a_read_only_file(path, fit, monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(path.parent))
+    ef.save("~/model", fit)
+    cases.assert_same(ef.load(path), fit)
+    monkeypatch.setattr(os, "access", lambda asked, _: asked != path.resolve())
+    with pytest.raises(PermissionError, match="model' is read-only"):
+        ef.save(path, fit)
 
 
 def test_the_path_is_used_as_given_and_the_bytes_are_always_the_same(path, fit):

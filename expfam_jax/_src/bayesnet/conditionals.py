@@ -134,7 +134,8 @@ def without_inference(fitted: Any) -> Any:
     if isinstance(fitted, np.ndarray):
         return fitted
     if isinstance(fitted, Fit):
-        return dataclasses.replace(fitted, _joint_cov=np.asarray(fitted.cov) * np.nan)
+        size = sum(map(np.size, jax.tree.leaves((fitted.theta, fitted.hyper_se))))
+        return dataclasses.replace(fitted, _joint_cov=np.full((size, size), np.nan))  # type: ignore[arg-type]
     names = "se", "hyper_se", "_root"
     return dataclasses.replace(
         fitted, **jax.tree.map(lambda a: a * np.nan, {n: vars(fitted)[n] for n in names})

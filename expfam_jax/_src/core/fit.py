@@ -95,7 +95,7 @@ class Fit(Estimate):
     _centred: Array
     """The flat θ that matches `_target`."""
     _joint_cov: Array | None
-    """The covariance of θ, if hyperparameters were estimated. It needs the rows, which no fit keeps."""
+    """The covariance of θ and then any estimated hyperparameters. It needs the rows, which no fit keeps."""
 
     def _parameter_count(self) -> int:
         form = self._target.form
@@ -111,7 +111,9 @@ class Fit(Estimate):
         It is a scalar for a scalar θ, and a pseudo-inverse where the Fisher matrix is singular.
         It allows for the uncertainty of any hyperparameters that were estimated.
         """
-        return _covariance(self) if self._joint_cov is None else self._joint_cov
+        layout = self._target.form.layout
+        cov = _covariance(self) if self._joint_cov is None else self._joint_cov
+        return cov[..., 0, 0] if layout.is_scalar else cov[..., : layout.size, : layout.size]
 
     def __repr__(self) -> str:
         status = concrete(self.status) if isinstance(self.status, jax.Array | np.ndarray) else None
@@ -263,8 +265,10 @@ def params_of(form: Form, theta: Array) -> dict[str, Array]:
 
 @jax.jit
 @full_precision
-def _covariance(fits: Fit) -> Array:
-    def covariance(fit: Fit) -> Array:
+def covariance_factors(fits: Fit) -> tuple[Array, Array]:
+    """Return A and M, where θ's covariance is A M Aᵀ. Far from the origin that product loses digits."""
+
+    def factors(fit: Fit) -> tuple[Array, Array]:
         target, centred = shield(fit.converged, (fit._target, fit._centred))
         form = target.form
         basis = jax.jacfwd(target.theta)(jnp.zeros(target.size(), centred.dtype))
@@ -274,8 +278,16 @@ def _covariance(fits: Fit) -> Array:
             return target.nobs * form.cumulant(theta) + target.penalty(theta)
 
         inverse, _ = inverse_and_logdet(expand(objective, jnp.zeros(target.size(), centred.dtype)).hessian)
-        moved = jax.vmap(form.translate, (1, None), 1)(basis, target.centre)
-        cov = jnp.where(fit.converged, moved @ inverse @ moved.T, jnp.nan)
-        return mark_failure(fit.converged, cov[0, 0] if form.layout.is_scalar else cov, fit._centred)
+        return jax.vmap(form.translate, (1, None), 1)(basis, target.centre), inverse
 
-    return map_lanes(covariance, fits, fits.status.ndim, fits._target.form.block)
+    return map_lanes(factors, fits, fits.status.ndim, fits._target.form.block)
+
+
+@jax.jit
+@full_precision
+def _covariance(fits: Fit) -> Array:
+    def product(parts: tuple) -> Array:
+        (moved, inverse), converged, centred = parts
+        return mark_failure(converged, jnp.where(converged, moved @ inverse @ moved.T, jnp.nan), centred)
+
+    return map_lanes(product, (covariance_factors(fits), fits.converged, fits._centred), fits.status.ndim)

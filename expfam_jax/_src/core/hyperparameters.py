@@ -38,6 +38,7 @@ class Estimates(NamedTuple):
     steps: Array
     smooth: Array | bool = True
     cov: Array | None = None
+    """That of θ, followed by the hyperparameters."""
     se: dict[str, Array] | None = None
 
 
@@ -145,7 +146,8 @@ def estimate_jointly(
     inverse = jnp.where(held[:, None] | held[None, :], 0, inverse)
 
     def reported(both: Array) -> Array:
-        return sample.at(both[size:]).form.translate(target.theta(both[:size]), target.centre)
+        theta = sample.at(both[size:]).form.translate(target.theta(both[:size]), target.centre)
+        return jnp.concatenate([theta, both[size:]])
 
     moved = jax.jacfwd(reported)(optimum)
     cov = jnp.where(converged, moved @ inverse @ moved.T, jnp.nan)
@@ -154,7 +156,6 @@ def estimate_jointly(
     # The joint Hessian holds 1 / θ², which leaves the range of floats long before θ does.
     se = jnp.where(known, jnp.where(se > 0, se, found.spread / jnp.sqrt(sample.whole)), jnp.nan)
     hyper, se = sample.layout.unravel(optimum[size:]), sample.layout.unravel(se)
-    cov = cov[0, 0] if target.form.layout.is_scalar else cov
     return Estimates(hyper, target.theta(optimum[:size]), status, found.steps, found.smooth, cov, se)
 
 

@@ -182,7 +182,7 @@ class Arrangement(NamedTuple):
     def matrix(self, weights: tuple[Array, Array]) -> sparse.csr_array:
         """Return the weights by attribute and state, without those that are 0."""
         common = np.repeat(self.is_common, np.diff(self.pairs.indptr))
-        table, values = self.pairs[self.is_common].tocoo(), np.zeros(self.pairs.nnz)
+        table, values = self.pairs[self.is_common].tocoo(), np.zeros(self.pairs.nnz, weights[0].dtype)
         values[common] = np.asarray(weights[0])[table.row, table.col]
         values[~common] = np.asarray(weights[1])[: np.sum(~common)]
         found = sparse.csr_array((values, self.pairs.indices, self.pairs.indptr), self.pairs.shape, copy=True)

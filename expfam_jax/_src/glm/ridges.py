@@ -47,7 +47,7 @@ class TunedPenalties:
     loss: Array
     """The mean held-out loss of an observation. The penalties were chosen by it, so it is optimistic."""
     status: Array
-    """How the search ended, or how the fit did if that is worse."""
+    """How the search ended, or how the fit did if it failed."""
     steps: Array
 
     @property
@@ -201,16 +201,23 @@ def _fit(
     return fit, aside, jnp.where(fit.converged, loss, jnp.nan), jnp.sum(weights)
 
 
+def _drawn_in(searched: Array, spread: Array) -> Array:
+    """Return the factors that the search's own stand for. In these a narrow prior is no stiffer than 1."""
+    level = jnp.mean(jnp.log(searched))
+    return jnp.exp(level + lax.stop_gradient(jnp.minimum(spread, 1)) * (jnp.log(searched) - level))
+
+
 def _criterion(
-    model: Model, plan: Plan, task: _Task, factors: Array, warm: Array | None
+    model: Model, plan: Plan, task: _Task, searched: Array, warm: Array | None
 ) -> tuple[Array, Array]:
     """Return −log of the penalties' posterior, with any dispersion at its best, and the coefficients."""
     if plan.progress:
         progress.tick("fits")
+    factors = _drawn_in(searched, task.spread)
     fit, _, loss, count = _fit(model, dataclasses.replace(plan, progress=False), task, factors, warm)
     loss = jnp.log(loss) if has_dispersion(model, model.response(task.family)) else loss
-    logs = jnp.log(factors)
-    return (count * loss + jnp.sum((logs - jnp.mean(logs)) ** 2) / task.spread**2) / 2, fit.coef
+    logs = jnp.log(searched) * (lax.stop_gradient(jnp.minimum(task.spread, 1)) / task.spread)
+    return (count * loss + jnp.sum((logs - jnp.mean(logs)) ** 2)) / 2, fit.coef
 
 
 @functools.partial(jax.jit, static_argnames=("model", "plan"))
@@ -245,12 +252,14 @@ def _tune(
     task = _Task(family, data, settings, validation, spread, variances)
     cold = jnp.full((X.shape[1] + model.intercepts[0], *response.coef_shape), jnp.nan, spread.dtype)
     score = functools.partial(_criterion, model, plan)
-    factors, status, steps = tune(score, task, starts, cold, len(data.y), valid, stiffness=0.5, screened=True)
+    found, status, steps = tune(score, task, starts, cold, len(data.y), valid, stiffness=0.5, screened=True)
+    factors = _drawn_in(found, spread)
     if plan.progress:
         progress.finish("fits", steps)
 
     fit, aside, loss, _ = _fit(model, dataclasses.replace(plan, progress=False), task, factors, None)
-    status = jnp.where(valid, jnp.maximum(status, fit.status), as_status(Status.INVALID_DATA))
+    status = jnp.where(fit.converged, jnp.maximum(status, fit.status), fit.status)
+    status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
     numbers = jax.tree.map(lambda value: jnp.where(valid, value, jnp.nan), (factors * variances, loss))
     (l2, mean), fit = mark_failure(is_converged(status), (numbers, fit), task)
     return TunedPenalties(l2, fit, mean, status, steps), aside.moving

@@ -61,6 +61,9 @@ def write_archive(path: Path, document: Any, arrays: Sequence[np.ndarray]) -> No
         raise FileNotFoundError(f"The folder of {str(path)!r} does not exist. Create it first.")
     if target.exists() and not target.is_file():
         raise ValueError(f"{str(path)!r} is a folder or a device. Pass the path of a file.")
+    for needed in target.parent, target:
+        if needed.exists() and not os.access(needed, os.W_OK):
+            raise PermissionError(f"{str(needed)!r} is read-only. Change that, or save somewhere else.")
     # A temporary file is private to its owner, while one inside a temporary folder follows the umask.
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
         draft = Path(folder, "draft")

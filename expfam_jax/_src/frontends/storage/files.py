@@ -107,4 +107,6 @@ def _is_result(value: Any) -> bool:
 def _read_path(path: Any) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"path is a {type(path).__name__}, but must be a string or a pathlib.Path.")
-    return Path(os.fsdecode(path))
+    if (name := os.fsdecode(path)).endswith(("/", os.sep)):
+        raise ValueError(f"{name!r} is a folder. Pass the path of a file.")
+    return Path(name).expanduser()

@@ -1,0 +1,218 @@
+"""The delta method: how uncertain a function of a fit's estimates is."""
+
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from scipy import special
+
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, full_precision, to_numpy
+from expfam_jax._src.base.batching import map_lanes
+from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.base.text import Text, number, table
+from expfam_jax._src.core.fit import Fit, covariance_factors
+from expfam_jax._src.frontends.formula_fit import FormulaFit
+from expfam_jax._src.frontends.influence import as_floats, ignores
+from expfam_jax._src.glm import wald
+from expfam_jax._src.glm.result import GLMFit
+
+_MOST_SHOWN = 40
+
+
+@pytree
+class Derived:
+    """The result of `delta_method`. For a batch of fits, every array has a leading models axis."""
+
+    value: Any
+    se: Any
+    """Shaped like `value`. It is NaN for a value that depends on an aliased coefficient, or a failed fit."""
+    _factors: tuple[Any, Any]
+    """Two matrices with a row for each value. The covariance is the first times the second's transpose."""
+    _df: Any
+    """The degrees of freedom of Student's t, or None for the normal."""
+
+    @property
+    @full_precision
+    def cov(self) -> Any:
+        """The covariance of `value` flattened."""
+        left, right = self._factors
+        product = left @ right.swapaxes(-1, -2)
+        return product / 2 + product.swapaxes(-1, -2) / 2
+
+    def conf_int(self, level: float = 0.95) -> Any:
+        """Return Wald intervals by the fit's own z or t: `value`'s shape, then the two ends."""
+        tail, left = (1 - wald.read_level(level)) / 2, self._factors[0]
+        if on_host := isinstance(left, np.ndarray):
+            reach = -(special.ndtri(tail) if self._df is None else special.stdtrit(self._df, tail))
+        else:
+            reach = -wald.quantile(self._df, jnp.full(left.shape[:-2], tail, left.dtype))
+
+        def ends(value: Any, se: Any) -> Any:
+            half = se * reach.reshape(reach.shape + (1,) * (np.ndim(se) - reach.ndim))
+            return (np if on_host else jnp).stack([value - half, value + half], axis=-1)
+
+        return jax.tree.map(ends, self.value, self.se)
+
+    def __repr__(self) -> str:
+        if not isinstance(left := self._factors[0], jax.Array | np.ndarray) or concrete(left) is None:
+            return "Derived(...)"
+        values, errors, intervals = to_numpy((self.value, self.se, self.conf_int()))
+        parts = zip(
+            jax.tree.leaves_with_path(values), *map(jax.tree.leaves, (errors, intervals)), strict=True
+        )
+        rows = (
+            [_label(path, index), *map(number, (value[index], se[index], *ends[index]))]
+            for (path, value), se, ends in parts
+            for index in np.ndindex(value.shape)
+        )
+        shown = table(["", "Estimate", "Std. Error", "2.5%", "97.5%"], [*itertools.islice(rows, _MOST_SHOWN)])
+        return shown + "\n..." * any(rows)
+
+    def _repr_html_(self) -> str:
+        return Text(repr(self))._repr_html_()
+
+
+def _label(path: tuple, index: tuple[int, ...]) -> str:
+    return ", ".join([*(jax.tree_util.keystr((key,), simple=True) for key in path), *map(str, index)])
+
+
+class _Spread(NamedTuple):
+    """The covariance A M Aᵀ of the estimates. Its factors keep digits that it loses far from the origin."""
+
+    outer: Array | None
+    inner: Array
+    """M, or its one value if it is a multiple of the identity."""
+    known: Array
+    """Which estimates have a standard error."""
+
+
+def delta_method(function: Callable[..., Any], fit: Any, cov: Any = None) -> Derived:
+    """Return a function of a fit's coefficients, with its standard errors and covariance to first order.
+
+    >>> fit = ef.glm.fit(ef.families.Poisson(), [0, 0, 1, 1], [1, 3, 5, 7])
+    >>> ratio = ef.delta_method(lambda coef: jnp.exp(coef[1]), fit)
+    >>> print(ratio.value.round(4), ratio.se.round(4))
+    3.0 1.7321
+
+    Args:
+        function: returns a number, an array or a pytree of them, by `jax.numpy`. It takes a GLM's `coef`,
+            or for a formula a dict of them by label. For `family.fit` it takes θ, and then the family too if
+            hyperparameters were estimated.
+        fit: one fit, or a batch.
+        cov: replaces `fit.cov`, as `fit.robust_cov(...)` may.
+    """
+    if isinstance(fit, FormulaFit):
+        with jax.enable_x64(True):
+            found = _derive(_of_labelled(function, fit.columns), fit._fit, _by_label(cov, fit._terms()))
+            return jax.tree.map(lambda leaf: leaf[()], to_numpy(found))
+    if not isinstance(fit, GLMFit | Fit):
+        raise TypeError(
+            f"fit is a {type(fit).__name__}, but must come from ef.glm or family.fit, so as to have a cov."
+        )
+    if isinstance(fit, Fit) and fit.hyper_se:
+        _check_joint(function, tuple(fit.hyper_se), cov)
+    return _derive(function, fit, cov)
+
+
+def _of_labelled(function: Callable[[dict[str, Array]], Any], labels: tuple[str, ...]) -> Callable:
+    def of_array(coef: Array) -> Any:
+        try:
+            return function(dict(zip(labels, coef, strict=True)))
+        except KeyError as error:
+            error.add_note(f"The fit's coefficients are labelled {list(labels)!r:.400}.")
+            raise
+
+    return of_array
+
+
+def _by_label(cov: Any, labels: Any) -> Any:
+    """Put a labelled covariance in the order of the coefficients. A frame with no labels is an array."""
+    if not hasattr(cov, "columns") or list(cov.index) == list(cov.columns) == list(range(len(cov))):
+        return cov
+    for label in labels:
+        if label not in cov.index or label not in cov.columns:
+            raise ValueError(f"cov has no row and column for {label!r}. Label it as fit.cov is labelled.")
+    return cov.loc[list(labels), list(labels)]
+
+
+def _check_joint(function: Callable[..., Any], names: tuple[str, ...], cov: Any) -> None:
+    if cov is not None:
+        raise ValueError(f"cov would leave out the uncertainty of the estimated {names[0]}. Pass no cov.")
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        raise TypeError(
+            f"The fit estimated {', '.join(names)}, which moves with θ. So function must take the family "
+            "too, as in: lambda theta, family: family.to_params(theta)."
+        ) from None
+
+
+def _spread(fit: GLMFit | Fit, cov: Any, size: int, dtype: np.dtype) -> _Spread:
+    batch = fit.status.shape
+    if cov is not None:
+        cov = jnp.asarray(cast(as_numbers(cov, "cov"), dtype))
+        if cov.shape != (*batch, size, size) and not (size == 1 and cov.shape == batch):
+            raise ValueError(
+                f"cov has shape {cov.shape}, but must be shaped like fit.cov: {(*batch, size, size)}."
+            )
+        cov = cov.reshape(*batch, size, size)
+        return _Spread(None, cov, jnp.isfinite(jnp.diagonal(cov, 0, -2, -1)))
+    if isinstance(fit, GLMFit):
+        return _Spread(fit._checked_root()[..., :size, :], fit.dispersion, jnp.isfinite(fit._ravel(fit.se)))
+    known = jnp.broadcast_to(jnp.asarray(fit.converged)[..., None], (*batch, fit._target.form.layout.size))
+    if fit._joint_cov is None:
+        outer, inner = covariance_factors(fit)
+        return _Spread(outer, inner, known)
+    errors = [se.reshape(*batch, -1) for se in jax.tree.leaves(fit.hyper_se)]
+    return _Spread(None, fit._joint_cov, jnp.concatenate([known, *map(jnp.isfinite, errors)], axis=-1))
+
+
+@full_precision
+def _derive(function: Callable[..., Any], fit: GLMFit | Fit, cov: Any) -> Derived:
+    names = () if isinstance(fit, GLMFit) else tuple(fit.hyper_se)
+    estimates = fit.coef if isinstance(fit, GLMFit) else fit.theta, {k: fit.family.hyper[k] for k in names}
+    size = sum(np.size(part) for part in jax.tree.leaves(estimates)) // max(fit.status.size, 1)
+
+    def call(estimates: tuple, family: Any) -> Any:
+        first, hyper = estimates
+        try:
+            return as_floats(function(first, family._replace(hyper)) if names else function(first))
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise TypeError(
+                "function is differentiated, so it cannot use NumPy or math. Write it with jax.numpy."
+            ) from error
+
+    def one(parts: tuple) -> tuple[Any, Any, tuple[Array, Array]]:
+        (point, unravel), family, spread = ravel_pytree(parts[0]), *parts[1:]
+        value = jax.tree.map(jnp.asarray, call(parts[0], family))
+        # In reverse mode one infinite value would spoil the slopes of all.
+        slopes = jax.jacfwd(lambda point: ravel_pytree(call(unravel(point), family))[0])(point)
+        if not names and ignores(function, parts[0][0], slopes):
+            raise ValueError("function ignores its argument. Compute from that, and not from the fit itself.")
+        se, factors = _propagate(slopes, spread)
+        return value, ravel_pytree(value)[1](se), factors
+
+    parts = estimates, fit.family if names else None, _spread(fit, cov, size, float_type(estimates))
+    df = wald.degrees_of_freedom(fit) if isinstance(fit, GLMFit) else None
+    value, se, factors = map_lanes(one, jax.tree.map(jnp.asarray, parts), fit.status.ndim)
+    return Derived(value, se, factors, df)
+
+
+def _propagate(slopes: Array, spread: _Spread) -> tuple[Array, tuple[Array, Array]]:
+    """Return the standard errors of values with these slopes, and two factors of their covariance."""
+    outer, inner, known = spread
+    defined = jnp.any(known) & jnp.all(jnp.where(known[None], jnp.isfinite(slopes), slopes == 0), axis=1)
+    left = jnp.where(defined[:, None], slopes, 0)
+    if outer is not None:
+        left = left @ jnp.where(known[:, None], outer, 0)
+    inner = jnp.where(known[:, None] & known[None] if outer is None else jnp.any(known), inner, 0)
+    right = left @ inner if inner.ndim else left * inner
+    variance = jnp.sum(left * right, axis=1)
+    se = jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+    return jnp.where(defined, se, jnp.nan), (jnp.where(defined[:, None], left, jnp.nan), right)
