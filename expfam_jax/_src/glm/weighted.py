@@ -16,6 +16,7 @@ from expfam_jax._src.glm.inputs import Inputs
 from expfam_jax._src.glm.model import Data, Model, Plan, Settings
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.rows import Cases
+from expfam_jax._src.solve.em import Carried
 from expfam_jax._src.solve.status import is_converged
 
 # Inference would take the weights for data, and leaving it out spares its cost.
@@ -27,6 +28,8 @@ class Coefficients(NamedTuple):
     """It has only what predictions need."""
     floor: Array
     """The dispersion below which the fit is exact to rounding."""
+    dispersion: Carried
+    """The fit's own, by which the next one's `absolute` penalties are multiplied."""
 
 
 def likeliest_dispersion(family: Family, dispersion: Any) -> Any:
@@ -61,12 +64,12 @@ class Regression:
         fit = jax.tree.map(
             lambda a: jnp.full(a.shape, jnp.nan if a.dtype.kind == "f" else 0, a.dtype), shapes
         )
-        return Coefficients(fit, fit.dispersion)
+        return Coefficients(fit, fit.dispersion, Carried(fit.dispersion))
 
     @jax.jit  # Traced once, for all its uses.
     def fit(self, weights: Array, previous: Coefficients) -> tuple[Coefficients, Array]:
         """Return the coefficients, and whether they have no optimum or fit their rows exactly."""
-        settings, last = self.settings, previous.fit.dispersion
+        settings, last = self.settings, previous.dispersion.value
         if self.absolute:
             l1, l2 = jax.tree.map(lambda p: p * jnp.where(last > 0, last, 1), (settings.l1, settings.l2))
             settings = settings._replace(l1=l1, l2=l2)
@@ -74,7 +77,7 @@ class Regression:
         floor = jnp.where(previous.floor > 0, previous.floor, 10 * epsilon(weights) * fit.dispersion)
         if self.model.dispersion != "fixed":
             failed |= ~(fit.dispersion > floor)
-        return Coefficients(fit, lax.stop_gradient(floor)), failed
+        return Coefficients(fit, lax.stop_gradient(floor), Carried(fit.dispersion)), failed
 
     def _fit(self, weights: Array, warm: Array | None, settings: Settings) -> tuple[GLMFit, Array]:
         data = self.data._replace(freq_weights=weights)

@@ -44,6 +44,12 @@ class Alternation(Protocol):
         """Return −log of the prior, up to a constant."""
 
 
+class Carried(NamedTuple):
+    """A positive parameter on which the next M-step's result depends, so it is part of the fixed point."""
+
+    value: Array
+
+
 class Run(NamedTuple):
     """The last sound iterate, and how the loop ended."""
 
@@ -181,12 +187,27 @@ def settle(model: Alternation, run: Run) -> tuple[Any, Array, Array]:
     return on_demand(_at_fixed_point, model, run, (run.params, run.loglik, run.objective))
 
 
+def _is_carried(node: Any) -> bool:
+    return isinstance(node, Carried)
+
+
 def _at_fixed_point(given: Alternation, run: Run) -> tuple[Any, Array, Array]:
     converged = is_converged(run.status)
-    model, free = shield(converged, given), jax.tree.map(lambda leaf: (leaf > 0) & converged, run.weights)
-    weights = implicit_fixed_point(
-        lambda w: model.expect(model.maximise(w, run.params)[0])[1], run.weights, free
-    )
-    params = model.maximise(weights, run.params)[0]
+    model, (nodes, structure) = shield(converged, given), jax.tree.flatten(run.params, _is_carried)
+
+    def carried(params: Any) -> list[Carried | None]:
+        return [node if _is_carried(node) else None for node in structure.flatten_up_to(params)]
+
+    def maximise(weights: Any, moving: list[Carried | None]) -> Any:
+        previous = (node if new is None else new for node, new in zip(nodes, moving, strict=True))
+        return model.maximise(weights, structure.unflatten(previous))[0]
+
+    def step(state: tuple) -> tuple:
+        params = maximise(*state)
+        return model.expect(params)[1], carried(params)
+
+    state = run.weights, carried(run.params)
+    free = jax.tree.map(lambda leaf: (leaf > 0) & converged, state)
+    params = maximise(*implicit_fixed_point(step, state, free))
     loglik = model.expect(params)[0]
     return mark_failure(converged, (params, loglik, loglik - model.penalty(params)), given)
