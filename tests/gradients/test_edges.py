@@ -41,6 +41,17 @@ def test_a_tuned_kernel_does_not_follow_its_start():
     close(tuned(1.2), value, rtol=1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_large_fields_shortest_theta_has_no_slope_along_its_null_space(dtype):
+    field, rng = ef.graph.MarkovField([3] * 31, [(i, i + 1) for i in range(30)]), np.random.default_rng(0)
+    x = rng.integers(0, 3, (150, 31)).astype(dtype)
+    total = jax.jit(jax.value_and_grad(lambda w: sum(map(jnp.sum, field.fit(x, w).theta))))
+    for weights in rng.uniform(0.5, 2, (20, 150)).astype(dtype):
+        value, slopes = total(weights)
+        assert max(abs(value), np.abs(slopes).max()) < 1e3 * np.finfo(dtype).eps
+
+
 def test_a_spoiled_stream_has_nan_gradients_unless_masked():
     def total(shared, streams, keep):
         def follow(stream):

@@ -75,10 +75,23 @@ def match_indicators(target: "Target", valid: Array) -> tuple[Array, Array, Arra
 def _shortest(form: Form, theta: Array) -> Array:
     """Return the shortest θ of the same distribution. Which one the search finds depends on its path."""
     _, times = jax.linearize(jax.grad(form.cumulant), jnp.zeros_like(theta))
-    fisher = Curvature(times, jnp.ones_like(theta))
+    fisher, eps = Curvature(times, jnp.ones_like(theta)), epsilon(theta)
 
     def project(_: Any, vector: Array) -> Array:
-        return fisher.divide(times(vector), None, 4 * epsilon(theta) ** 0.9)[0]
+        # Once the residual is all rounding, conjugate gradients run off along the null space.
+        # So each round asks for few digits, and one that fails shows that the rounding is larger.
+        def refine(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            found, rounding = state
+            size = jnp.linalg.norm(target := times(unit - found))
+            more, reached = fisher.divide(target, None, jnp.fmin(jnp.maximum(eps**0.4, rounding / size), 1))
+            # A round far from the rounding can only have run out of products, and has still gained.
+            kept = reached | (eps**0.4 * size > 1e3 * rounding)
+            return jnp.where(kept, found + more, found), jnp.where(kept, rounding, 16 * rounding)
+
+        largest = jnp.max(jnp.abs(vector))
+        unit = vector / jnp.where(largest > 0, largest, 1)
+        first = jnp.zeros_like(unit), 8 * eps * jnp.linalg.norm(unit)
+        return largest * lax.fori_loop(0, 5, refine, first)[0]
 
     # A projection is its own transpose, which a loop could not tell JAX.
     return lax.custom_linear_solve(lambda vector: vector, theta, project, symmetric=True)
