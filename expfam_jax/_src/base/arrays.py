@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from expfam_jax._src.base.compiling import QUICK
+
 Numbers = jax.Array | np.ndarray | float
 """A device array, a host array, or a Python float that takes the precision of its neighbours."""
 
@@ -143,5 +145,5 @@ def to_numpy(tree: Any) -> Any:
 
 def run_now(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """Compile `function` so that it returns NumPy arrays, even when called while tracing."""
-    compiled = jax.jit(full_precision(function)).lower(*examples).compile()
+    compiled = jax.jit(full_precision(function)).lower(*examples).compile(QUICK)
     return lambda *args: jax.tree.map(np.asarray, compiled(*args))

@@ -107,7 +107,7 @@ def _length(rows: Any) -> int:
     return len(jax.tree.leaves(rows)[0])
 
 
-def _even_blocks(length: int, limit: int) -> tuple[int, np.ndarray]:
+def even_blocks(length: int, limit: int) -> tuple[int, np.ndarray]:
     """Return a block size and the first row of each block. The last block overlaps, as padding would copy."""
     count = -(-length // limit)
     size = -(-length // count)
@@ -123,7 +123,7 @@ def map_blocks(function: Callable[[_Tree], Any], rows: _Tree, limit: int) -> Any
     length = _length(rows)
     if length <= limit:
         return function(rows)
-    size, starts = _even_blocks(length, limit)
+    size, starts = even_blocks(length, limit)
     overlap = len(starts) * size - length
 
     def join(blocks: Array) -> Array:
@@ -162,7 +162,7 @@ def reduce_blocks(
     length = _length(rows)
     if length <= limit:
         return function(rows, None)
-    size, starts = _even_blocks(length, limit)
+    size, starts = even_blocks(length, limit)
 
     @jax.jit  # Traced once, for both the result's shape and the loop.
     def part(index: Array) -> Any:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from expfam_jax._src.chain import doubling
 from expfam_jax._src.chain.recursion import Chains, forward
 from expfam_jax._src.chain.semirings import Log, Max, Top
 
@@ -53,6 +54,10 @@ def _trace_back(chains: Chains, messages: Array, choose: Callable[[Array, Any], 
         return state, jnp.where(jnp.isfinite(jnp.max(scores, axis=1)), state, -1)
 
     positions = messages, None if shared else jnp.roll(chains.transition, -1, axis=0), chains.last, hints
+    if doubling.pays(*messages.shape):
+        each = jnp.broadcast_to(jnp.arange(messages.shape[2], dtype=jnp.int32), messages.shape[1:])
+        choices = jax.vmap(jax.vmap(step, (1, None), 1), (None, 0))(each, positions)[0]
+        return jax.vmap(step)(jnp.roll(doubling.states(choices), -1, axis=0), positions)[1]
     return lax.scan(step, jnp.zeros(messages.shape[1], jnp.int32), positions, reverse=True)[1]
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.batching import in_any_lane
-from expfam_jax._src.chain import sums
+from expfam_jax._src.chain import doubling, sums
 from expfam_jax._src.chain.recursion import Chains
 from expfam_jax._src.special.totals import peak, safe_log
 
@@ -20,7 +20,8 @@ _SHORTEST, _MOST_STATES, _MOST_ENTRIES = 512, 12, 256
 def total_log_partition(chains: Chains) -> Array:
     """Return the sum of A over chains with one transition matrix, of which each lane holds one."""
     steps, lanes, states = chains.unary.shape
-    if steps < _SHORTEST or states > _MOST_STATES or lanes * states**2 > _MOST_ENTRIES:
+    wide = states > _MOST_STATES or lanes * states**2 > _MOST_ENTRIES
+    if steps < _SHORTEST or wide or doubling.pays(steps, lanes, states):
         return jnp.sum(sums.log_partition(chains))
     # If no move is very unlikely, a state that underflows at one position cannot matter at a later one.
     spread = jnp.ptp(lax.stop_gradient(chains.transition))

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.chain import doubling
+from expfam_jax._src.chain.semirings import Log
 
 
 @pytree
@@ -86,4 +88,8 @@ def forward(semiring: Semiring, chains: Chains, recompute: bool = False) -> tupl
         return message, (message, scale)
 
     positions = chains.unary, None if shared else chains.transition, chains.linked
+    if isinstance(semiring, Log) and doubling.pays(*chains.unary.shape):
+        moves = jnp.where(chains.linked[..., None, None], chains.transition[(None, None) * shared], 0)
+        found = doubling.messages(semiring.cross, moves + chains.unary[:, :, None], chains.linked)
+        return jax.vmap(step)(jnp.concatenate([one[None], found[:-1]]), positions)[1]
     return lax.scan(jax.checkpoint(step, prevent_cse=False) if recompute else step, one, positions)[1]

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import in_any_lane
+from expfam_jax._src.chain import doubling
 from expfam_jax._src.chain.recursion import Chains, forward
 from expfam_jax._src.chain.semirings import Entropy, Log, Rescaled
 from expfam_jax._src.special.totals import log_total, peak, shares
@@ -21,6 +22,8 @@ from expfam_jax._src.special.totals import log_total, peak, shares
 @jax.jit
 def log_partition(chains: Chains) -> Array:
     """Return A, from rescaled weights unless their underflow could matter."""
+    if doubling.pays(*chains.unary.shape):
+        return in_log_space(chains)
     terms, sound = _rescaled(chains)
     # With the checkpoint, a gradient sets no memory aside for the branch that is seldom taken.
     return lax.cond(in_any_lane(~sound), lambda: jax.checkpoint(in_log_space)(chains), lambda: terms)

@@ -17,6 +17,7 @@ from expfam_jax._src.base.arrays import (
     full_precision,
 )
 from expfam_jax._src.base.batching import map_blocks, map_lanes, reduce_blocks
+from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core import observations
@@ -143,7 +144,7 @@ def block_rows(form: Form) -> int:
     """Return how many observations to take at a time."""
     if _is_sparse(form):
         return _COUNTED_ROWS
-    return form.block or max(1, BLOCK_ENTRIES // form.layout.size)
+    return form.block or max(1, block_size(BLOCK_ENTRIES) // form.layout.size)
 
 
 def _is_sparse(form: Form) -> bool:

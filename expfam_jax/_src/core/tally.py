@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.batching import choose, reduce_blocks
+from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.core.observations import FEW_STATISTICS, is_weight
 from expfam_jax._src.special.sums import add_exactly
 
@@ -61,7 +62,7 @@ def centre_of(x: Array, weights: Array | None) -> Array:
         weight = jnp.where(is_weight(given) & (True if fresh is None else fresh), given, 0)
         return column_means(jnp.where(jnp.isfinite(rows), rows, 0), weight), jnp.sum(weight)
 
-    limit = max(1, BLOCK_ENTRIES // math.prod(x.shape[1:]))
+    limit = max(1, block_size(BLOCK_ENTRIES) // math.prod(x.shape[1:]))
     mean, _ = reduce_blocks(part, (x, weights), limit, lambda a, b: (blend(*a, *b), a[1] + b[1]))
     return mean.reshape(x.shape[1:])
 

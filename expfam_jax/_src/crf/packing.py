@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.crf.corpus import Block
 
 BLOCK_POSITIONS = 2**14
 """The recursion's gradient over a block of this size stays in cache."""
+_MOST_POSITIONS = 2**19
 _UPDATES_A_PASS = 256
 _SMALL = 2**12
 
@@ -20,9 +22,10 @@ def round_up(size: int | np.integer, least: int = 1) -> int:
     return -(-max(int(size), least) // step) * step
 
 
-def split_lanes(lanes: int, steps: int, online: bool, widest: int = BLOCK_POSITIONS) -> tuple[int, int]:
+def split_lanes(lanes: int, steps: int, online: bool, widest: int = _MOST_POSITIONS) -> tuple[int, int]:
     """Return a number of blocks, and of lanes in each. `online` training makes an update for each block."""
-    most = max(min(BLOCK_POSITIONS // steps, lanes // _UPDATES_A_PASS if online else lanes, widest), 1)
+    positions = block_size(BLOCK_POSITIONS, _MOST_POSITIONS)
+    most = max(min(positions // steps, lanes // _UPDATES_A_PASS if online else lanes, widest), 1)
     blocks = -(-lanes // most)
     return blocks, -(-lanes // blocks)
 

@@ -1,6 +1,5 @@
 """Train a CRF on a corpus with any of the losses, and say how that ended."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from jax import Array
 
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import concrete, full_precision
+from expfam_jax._src.base.compiling import program
 from expfam_jax._src.crf import likelihood, margin, perceptron
 from expfam_jax._src.crf.corpus import Corpus, Weights
 from expfam_jax._src.crf.likelihood import Effort
@@ -24,7 +24,7 @@ class Trained(NamedTuple):
     steps: Array
 
 
-@functools.partial(jax.jit, static_argnames="effort")
+@program("effort")
 @full_precision
 def train(corpus: Corpus, options: Options, valid: Any, effort: Effort) -> Trained:
     unit = "passes" if options.online else "steps"

@@ -1,17 +1,21 @@
 """Fit many GLMs in blocks, which bounds memory, stays in cache and lets each block stop when it is done."""
 
 import dataclasses
-import functools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base import progress
+from expfam_jax._src.base import hardware, progress
 from expfam_jax._src.base.arrays import epsilon, full_precision
-from expfam_jax._src.base.batching import FACTORISATION_BLOCK, map_blocks
+from expfam_jax._src.base.batching import FACTORISATION_BLOCK, even_blocks, map_blocks
+from expfam_jax._src.base.compiling import is_eager, program
+from expfam_jax._src.base.memory import capacity
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.estimation import estimate
@@ -26,6 +30,7 @@ from expfam_jax._src.special.matrices import LARGEST_SWEEP, factorise
 # Entries in one of a block's arrays.
 _CPU_BLOCK = 2**17
 _ACCELERATOR_BLOCK = 2**25
+_CPU_PART_BYTES = 2**27
 _MOST_SORTED = 64
 _KEPT_VECTORS = 16
 _LARGEST_PAIRS = 2**23
@@ -47,14 +52,39 @@ def default_batch_size(inputs: Inputs) -> int:
     )
     entries = rows * response.size**2 * (1 if paired else columns)
     entries += 2 * coefficients * (coefficients if inputs.plan.covariance else _KEPT_VECTORS)
-    if jax.default_backend() != "cpu":
+    if hardware.accelerated():
         return max(1, _ACCELERATOR_BLOCK // entries)
     # A matrix product needs a few models to be efficient, even if they overflow the cache.
     size = max(1, _CPU_BLOCK // entries, min(32, 32 * _CPU_BLOCK // entries))
     return min(size, FACTORISATION_BLOCK if coefficients > LARGEST_SWEEP or response.form.block else 2048)
 
 
-@functools.partial(jax.jit, static_argnames=("model", "plan", "batch_size"))
+def estimate_in_parts(inputs: Inputs, batch_size: int) -> GLMFit:
+    """Fit a batch. Arrays that are still on the host go to the device a part at a time."""
+    model, plan, family, own, shared, settings, _ = inputs
+    dtype, count = settings.dispersion.dtype, len(own.y)
+    entries = sum(leaf.size for leaf in jax.tree.leaves(own) if isinstance(leaf, np.ndarray))
+    room = capacity() / 8 if hardware.accelerated() else _CPU_PART_BYTES
+    parts = min(math.ceil(entries * dtype.itemsize / room), count) if is_eager() else 1
+
+    def fit(part: Data) -> GLMFit:
+        part = jax.tree.map(lambda leaf: hardware.on_device(leaf, dtype), part)
+        return estimate_many(model, plan, family, part, shared, settings, batch_size)
+
+    if parts <= 1:
+        return fit(own)
+    size, starts = even_blocks(count, -(-count // parts))
+    found = []
+    for number, start in enumerate(starts.tolist()):
+        fits = fit(jax.tree.map(operator.itemgetter(slice(start, start + size)), own))
+        # Waiting for each part keeps the next from reaching the device while it is there.
+        found.append(
+            jax.tree.map(operator.itemgetter(slice(number * size - start, None)), jax.device_get(fits))
+        )
+    return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves), *found))
+
+
+@program("model", "plan", "batch_size")
 @full_precision
 def estimate_many(
     model: Model, plan: Plan, family: Family, own: Data, shared: Data, settings: Settings, batch_size: int

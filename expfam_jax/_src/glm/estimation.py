@@ -1,5 +1,6 @@
 """Everything that is computed for one GLM. A batch is this under `vmap`."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +14,15 @@ from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.hyperparameters import estimate_jointly
 from expfam_jax._src.glm.model import Data, Model, Plan, Settings
 from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.glm.sampling import Sample
 from expfam_jax._src.glm.screening import effective_weights, screen
 from expfam_jax._src.glm.start import choose_start, null_fit, pooled_fit
+from expfam_jax._src.regression.design import Shared
 from expfam_jax._src.regression.likelihood import Likelihood
-from expfam_jax._src.regression.minimize import Limits, minimize
+from expfam_jax._src.regression.minimize import Limits, minimize, search
 from expfam_jax._src.regression.objective import Objective
+from expfam_jax._src.regression.sketched import head_start
+from expfam_jax._src.regression.tall import Tall
 from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import is_converged
@@ -42,10 +47,13 @@ def estimate(
     settings: Settings,
     columns: Columns | None = None,
     warm: Array | None = None,
+    sample: Sample | None = None,
 ) -> tuple[GLMFit, Aside]:
     """Fit one GLM. `warm` holds coefficients that replace the start if they are finite."""
     response = model.response(family)
-    if columns is None:
+    if sample is not None:
+        columns = sample.all_columns(*data.X)
+    elif columns is None:
         columns = prepare(model, plan, response, data.X, effective_weights(data), settings)
     likelihood, valid = screen(response, data, columns.usable, model.is_quasi(response))
     valid &= columns.valid & (settings.dispersion > 0)
@@ -59,11 +67,18 @@ def estimate(
     )
     objective = Objective(columns.design, likelihood, columns.penalty, plan.matrix_free, jeffreys)
     pooled = pooled_fit(likelihood, valid)
-    start = choose_start(model, columns, objective, pooled, data.init)
+    limits = Limits(settings.max_steps, settings.tol, valid, plan.first, progress.ticker(plan.progress))
+    start_for = functools.partial(choose_start, model, columns, pooled=pooled, init=data.init)
+    if sample is None:
+        start, ahead = start_for(objective), jnp.int32(0)
+    else:
+        few, otherwise = sample.objective(likelihood), functools.partial(start_for, objective)
+        objective, ahead = head_start(
+            objective, few, sample.counts, start_for(few), limits, None if data.init else otherwise
+        )
+        start, limits = objective.anchor, limits._replace(max_steps=limits.max_steps - ahead)
     if warm is not None and len(columns.blocks) == 1:
         start = jnp.where(jnp.all(jnp.isfinite(warm)), columns.blocks[0].from_user(warm), start)
-    tick = progress.ticker(plan.progress)
-    limits = Limits(settings.max_steps, settings.tol, valid, plan.first, tick)
     hyper_se: dict[str, Array] = {}
     smooth = jnp.array(True)
     if model.estimate:
@@ -72,8 +87,11 @@ def estimate(
         )
         likelihood, objective = objective.likelihood, objective.settle(solution)
         pooled = pooled_fit(likelihood, valid)
-    else:
+    elif plan.differentiable:
         solution, objective = minimize(objective, start, limits)
+    else:
+        solution = search(objective, start, limits)
+        objective = objective.settle(solution)
     if plan.progress:
         progress.finish("steps", solution.steps)
 
@@ -84,11 +102,12 @@ def estimate(
     if response.dispersed and "dispersion" in family.hyper:
         numbers["hyper"]["dispersion"] = numbers["dispersion"]
     numbers = jax.tree.map(lambda value: jnp.where(valid, value, jnp.nan), numbers | {"hyper_se": hyper_se})
-    numbers = mark_failure(is_converged(solution.status) & smooth, numbers, (family, data, settings))
+    if plan.differentiable:
+        numbers = mark_failure(is_converged(solution.status) & smooth, numbers, (family, data, settings))
     fit = GLMFit(
         family=family._replace(numbers.pop("hyper"), unset=()),
         status=solution.status,
-        steps=solution.steps,
+        steps=solution.steps + ahead,
         _model=model,
         _names=None,
         **numbers,
@@ -135,7 +154,8 @@ def _results(
     if plan.covariance:
         information = uncertainty.measure_information(columns, objective, point, converged)
         edf = jnp.where(converged & jnp.isfinite(information.edf), information.edf, edf)
-    measures = goodness.measure(model, *safe, nobs * response.width - edf)
+    tabled = isinstance(columns.design, Shared | Tall) and not plan.differentiable
+    measures = goodness.measure(model, tabled, *safe, nobs * response.width - edf)
 
     root, se, evidence = (
         None,

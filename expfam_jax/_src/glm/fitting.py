@@ -5,14 +5,16 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
-from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.arrays import concrete, full_precision
+from expfam_jax._src.base.batching import in_any_lane
+from expfam_jax._src.base.compiling import is_eager, program
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.support import check_size
-from expfam_jax._src.glm import estimation
-from expfam_jax._src.glm.batch import default_batch_size, estimate_many
+from expfam_jax._src.glm import estimation, sampling
+from expfam_jax._src.glm.batch import default_batch_size, estimate_in_parts
 from expfam_jax._src.glm.diagnosis import report, report_batch
 from expfam_jax._src.glm.inputs import Inputs, is_sparse, read
 from expfam_jax._src.glm.model import Data, Model, Plan, Settings
@@ -20,12 +22,12 @@ from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.regression.links import Link
 
 
-@functools.partial(jax.jit, static_argnames=("model", "plan"))
+@program("model", "plan")
 @full_precision
 def _estimate(
-    model: Model, plan: Plan, family: Family, data: Data, settings: Settings
+    model: Model, plan: Plan, family: Family, data: Data, settings: Settings, sample: sampling.Sample | None
 ) -> tuple[GLMFit, Array]:
-    result, aside = estimation.estimate(model, plan, family, data, settings)
+    result, aside = estimation.estimate(model, plan, family, data, settings, sample=sample)
     return result, aside.moving
 
 
@@ -105,7 +107,14 @@ def fit(
 
 
 def _fit_one(inputs: Inputs) -> GLMFit:
-    result, moving = _estimate(inputs.model, inputs.plan, inputs.family, inputs.shared, inputs.settings)
+    plan = dataclasses.replace(inputs.plan, differentiable=not is_eager())
+    given = inputs.model, plan, inputs.family, inputs.shared, inputs.settings
+    sample, suits = sampling.draw(*given) if sampling.is_tall(inputs) else (None, False)
+    if (known := concrete(suits)) is None:
+        plain, sampled = (functools.partial(_estimate, *given, own) for own in (None, sample))
+        result, moving = lax.cond(in_any_lane(~jnp.asarray(suits)), plain, sampled)
+    else:
+        result, moving = _estimate(*given, sample if known else None)
     result = dataclasses.replace(result, _names=inputs.names)
     report(inputs, result, moving)
     return result
@@ -166,7 +175,8 @@ def fit_many(
     }
     inputs = read(family, Data(X, Y, weights, freq_weights, offset, trials, init), many=True, **options)
     size = default_batch_size(inputs) if batch_size is None else check_size("batch_size", batch_size, 1)
-    result = dataclasses.replace(estimate_many(*inputs[:6], size), _names=inputs.names)
+    inputs = inputs._replace(plan=dataclasses.replace(inputs.plan, differentiable=not is_eager()))
+    result = dataclasses.replace(estimate_in_parts(inputs, size), _names=inputs.names)
     report_batch(inputs, result)
     return result
 

@@ -4,21 +4,25 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.base.batching import only_if
+from expfam_jax._src.base.batching import in_any_lane, only_if
 from expfam_jax._src.core.divergence import difference, divergence, with_value
 from expfam_jax._src.core.form import expand
 from expfam_jax._src.glm.model import Model
 from expfam_jax._src.glm.saturation import saturate
+from expfam_jax._src.glm.screening import SMALL_COUNTS, are_small_counts
+from expfam_jax._src.regression.inversion import exact_inverse
 from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.implicit import implicit, shield
 from expfam_jax._src.solve.newton import Expansion, newton
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Problem
+from expfam_jax._src.special.matrices import sum_rows
 
 _MAX_STEPS = 50
 
@@ -33,9 +37,19 @@ class Goodness(NamedTuple):
 
 
 def measure(
-    model: Model, held: Likelihood, z: Array, null: Array, y: Array, given: Array, df_resid: Array
+    model: Model,
+    tabled: bool,
+    held: Likelihood,
+    z: Array,
+    null: Array,
+    y: Array,
+    given: Array,
+    df_resid: Array,
 ) -> Goodness:
-    """Measure the fit `z` and the null model. `held` has no link, and `given` is a fixed dispersion."""
+    """Measure the fit `z` and the null model. `held` has no link, and `given` is a fixed dispersion.
+
+    If `tabled`, the log-likelihood of small counts is found sooner, but with no derivative in y.
+    """
     response, nobs = held.response, jnp.sum(held.copies())
     if model.natural:
         # With every parameter free, one row's likelihood has no maximum.
@@ -53,9 +67,9 @@ def measure(
         dispersion = likeliest = most_likely_dispersion(held, z, y, residual / nobs)
     if model.dispersion == "pearson":
         dispersion = jnp.where(df_resid > 0, pearson(held, z) / jnp.where(df_resid > 0, df_resid, 1), jnp.nan)
-    loglik = jnp.where(
-        likeliest == 0, jnp.inf, log_likelihood(held, z, y, jnp.where(likeliest == 0, 1, likeliest))
-    )
+    direct = functools.partial(log_likelihood, held, z, y, jnp.where(likeliest == 0, 1, likeliest))
+    loglik = _from_table(held, y, residual, direct) if tabled and model.dispersion == "fixed" else direct()
+    loglik = jnp.where(likeliest == 0, jnp.inf, loglik)
     if model.dispersion == "pearson" and not response.dispersed:
         outside = held.each(lambda row, _, __, y: ~row.form.in_support(y), z, y) & (held.weights() > 0)
         loglik = jnp.where(jnp.any(outside), jnp.nan, loglik)
@@ -104,6 +118,25 @@ def log_likelihood(likelihood: Likelihood, eta: Array, y: Array, dispersion: Arr
         return jnp.sum(copies * likelihood.keeping(counted).each(log_prob, eta, y, precision, counted))
     live = counted if likelihood.rows.live is None else likelihood.rows.live
     return likelihood.total(log_prob, eta, y, jnp.ones_like(weights), live)
+
+
+def _from_table(held: Likelihood, y: Array, residual: Array, direct: Callable[[], Array]) -> Array:
+    """Return the saturated log-likelihood less half the deviance. log h can cost as much as a fit."""
+    response, counts = held.response, jnp.arange(SMALL_COUNTS, dtype=y.dtype)
+    plain = y.ndim == 1 and held.rows.trials is None and not response.dispersed
+    if not plain or exact_inverse(response.base.definition) is None:
+        return direct()
+
+    def saturated(count: Array) -> Array:
+        return response.log_prob(
+            saturate(response, held.anchor, response.statistic(count), held.anchor), count
+        )
+
+    def look_up() -> Array:
+        terms, weights = jax.vmap(saturated)(counts)[y.astype(jnp.int32)], held.weights()
+        return sum_rows(jnp.where(weights > 0, weights * terms, 0)) - residual / 2
+
+    return lax.cond(in_any_lane(~are_small_counts(y)), direct, look_up)
 
 
 def most_likely_dispersion(likelihood: Likelihood, eta: Array, y: Array, guess: Array) -> Array:

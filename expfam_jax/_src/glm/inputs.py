@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, float_type
+from expfam_jax._src.base.hardware import on_device
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.hyperparameters import read_names
 from expfam_jax._src.core.observations import check_one_distribution, read_observations
@@ -66,7 +67,7 @@ def convert(data: Data, dtype: np.dtype) -> Data:
     """Give every array this precision."""
     if data.X is None:
         return cast(data, dtype)
-    X = tuple(SparseMatrix.of(X, dtype) if is_sparse(X) else cast(X, dtype) for X in data.X)
+    X = tuple(SparseMatrix.of(X, dtype) if is_sparse(X) else cast(on_device(X, dtype), dtype) for X in data.X)
     return cast(data._replace(X=None), dtype)._replace(X=X)
 
 

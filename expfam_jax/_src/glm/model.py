@@ -67,6 +67,8 @@ class Plan:
     first: Any = None
     """A method that uses gradients alone, and goes ahead of Newton's."""
     progress: bool = False
+    differentiable: bool = True
+    """If not, as in an eager call, the gradient rule is not even traced."""
 
 
 class Data(NamedTuple):

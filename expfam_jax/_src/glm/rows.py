@@ -12,6 +12,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import cast, check_row_order, concrete, float_type, full_precision
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK, broadcast_map
+from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
 from expfam_jax._src.glm.inputs import (
@@ -83,7 +84,9 @@ class Cases(NamedTuple):
     def block_rows(self) -> int:
         """Return for how many rows at a time to take `loadings`."""
         first, size = self.data.X[0], len(self.fit._point)
-        return max(1, _BLOCK_ENTRIES // (size * self.response.size * getattr(first, "longest", 1)))
+        return max(
+            1, block_size(_BLOCK_ENTRIES) // (size * self.response.size * getattr(first, "longest", 1))
+        )
 
     def screened(self) -> tuple["Cases", Likelihood, Array]:
         """Return the cases with every entry of X finite, their likelihood, and whether all rows are good."""

@@ -24,15 +24,18 @@ def saturate(response: Response, eta: Array, statistic: Array, anchor: Array) ->
 
     `anchor` is a moderate predictor. The fitted one may be so far out that its mean shows no direction.
     """
+    # A count of 0 or a class label is matched only at infinity, which this distance equals to rounding.
+    distance = 8 - math.log(eps := epsilon(eta))
+    if (exact := response.exact_match(statistic, distance)) is not None:
+        return exact[0]
     fixed, start, target, anchor = lax.stop_gradient((response, eta, statistic, anchor))
-    eps, mean, folded = epsilon(eta), jax.grad(fixed.cumulant), fixed.geometry.folded
+    mean, folded = jax.grad(fixed.cumulant), fixed.geometry.folded
 
     def matches(point: Array, tolerance: Array | float) -> Array:
         value, found = jax.value_and_grad(fixed.cumulant)(point)
         return jnp.isfinite(value) & jnp.all(jnp.isfinite(point) & (jnp.abs(found - target) <= tolerance))
 
-    # A count of 0 or a class label is matched only at infinity, which this distance equals to rounding.
-    far = (8 - math.log(eps)) * jnp.sign(target - mean(anchor))
+    far = distance * jnp.sign(target - mean(anchor))
     on_edge = matches(far, 4 * eps * jnp.maximum(1, jnp.abs(target))) & (not folded)
     guess = fixed.closed_form(target)
     if guess is None:

@@ -24,7 +24,7 @@ from expfam_jax._src.regression.likelihood import Likelihood, Rows
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.special.matrices import factorise
 
-_SMALL_COUNTS = 512
+SMALL_COUNTS = 512
 
 
 class Screened(NamedTuple):
@@ -34,6 +34,11 @@ class Screened(NamedTuple):
 
 def is_trials(trials: Array) -> Array:
     return is_weight(trials) & (trials % 1 == 0)
+
+
+def are_small_counts(y: Array) -> Array:
+    """Return whether a table over the `SMALL_COUNTS` covers every y."""
+    return jnp.all((y >= 0) & (y < SMALL_COUNTS) & (y == jnp.floor(y)))
 
 
 def effective_weights(data: Data) -> Array | None:
@@ -123,6 +128,5 @@ def _have_mass(response: Response, y: Array, trials: Array | None) -> Array:
 
     if y.ndim > 1 or trials is not None:
         return check(y, trials)
-    tabled = jnp.all(check(jnp.arange(_SMALL_COUNTS, dtype=y.dtype), None))
-    tabled &= jnp.all((y >= 0) & (y < _SMALL_COUNTS) & (y == jnp.floor(y)))
+    tabled = jnp.all(check(jnp.arange(SMALL_COUNTS, dtype=y.dtype), None)) & are_small_counts(y)
     return only_if(~tabled, lambda: check(y, None), jnp.ones(len(y), bool))

@@ -1,10 +1,12 @@
 """Where a GLM's iterations begin: as near as the design allows to the fit that ignores X."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.core.form import expand
 from expfam_jax._src.glm.columns import Columns
 from expfam_jax._src.glm.model import Model
@@ -15,7 +17,7 @@ from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.newton import Solution
-from expfam_jax._src.solve.status import Status
+from expfam_jax._src.solve.status import Status, as_status
 from expfam_jax._src.special.matrices import factorise
 
 _POOLED_STEPS = 300
@@ -34,7 +36,14 @@ def pooled_fit(likelihood: Likelihood, valid: Array) -> Solution:
     trials = None if rows.trials is None else jnp.sum(weights * rows.trials)[None] / total
     one = Rows(jnp.sum(weights[:, None] * rows.statistic, axis=0)[None] / total, trials=trials)
     pooled = dataclasses.replace(likelihood.without_link(), rows=one)
-    closed = pooled.response.with_trials(None if trials is None else trials[0]).closed_form(one.statistic[0])
+    response, zero = pooled.response.with_trials(None if trials is None else trials[0]), 0 * likelihood.origin
+    # Newton's method would give up about here, where a mean on the edge has not yet rounded to it.
+    if (exact := response.exact_match(one.statistic[0], -0.75 * math.log(epsilon(total)))) is not None:
+        usable = valid & jnp.isfinite(exact[0][0])
+        status = jnp.where(exact[1], as_status(Status.CONVERGED), as_status(Status.NO_MLE))
+        status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
+        return Solution(jnp.where(usable, exact[0], likelihood.origin), status, jnp.int32(0), zero, zero[0])
+    closed = response.closed_form(one.statistic[0])
     start = (
         likelihood.origin if closed is None else jnp.where(jnp.isfinite(closed), closed, likelihood.origin)
     )

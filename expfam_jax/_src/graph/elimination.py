@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.graph.structure import strides
 from expfam_jax._src.graph.tree import Loop, Tree
 from expfam_jax._src.special.totals import fold_log_total, fold_max, peak, shares
@@ -34,7 +35,9 @@ class _Sweep(NamedTuple):
 
 def block_lanes(tree: Tree) -> int:
     """Return how many lanes to take at a time. A power of two vectorises best."""
-    return min(1 << (_BLOCK_ENTRIES // tree.entries // 2).bit_length(), _WIDEST_BLOCK)
+    return min(
+        1 << (block_size(_BLOCK_ENTRIES) // tree.entries // 2).bit_length(), block_size(_WIDEST_BLOCK, 2**12)
+    )
 
 
 def clamp(evidence: Array, states: int, dtype: Any) -> Array:

@@ -16,6 +16,7 @@ from scipy.sparse.csgraph import connected_components
 
 from expfam_jax._src.base.arrays import concrete, epsilon
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import check_choice, number
 from expfam_jax._src.graph.elimination import clamp
@@ -237,7 +238,7 @@ def _over_lanes(
     if not batch:
         return one((evidence[0], None))
     lanes = evidence, None if len(theta) == 1 else theta
-    results = map_blocks(jax.vmap(one), lanes, max(_BLOCK_ENTRIES // graph.size, 1))
+    results = map_blocks(jax.vmap(one), lanes, max(block_size(_BLOCK_ENTRIES) // graph.size, 1))
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
 
 

@@ -11,6 +11,7 @@ from jax.scipy.linalg import solve_triangular
 
 from expfam_jax._src.base.arrays import cast, epsilon, full_precision
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.support import check_size
@@ -53,7 +54,7 @@ class FeatureMap:
         def block(rows: Array) -> Array:
             return solve_triangular(root, self.kernel._gram(rows, self.landmarks).T, lower=True).T
 
-        return map_blocks(block, X, max(len(root), BLOCK_ENTRIES // len(root)))
+        return map_blocks(block, X, max(len(root), block_size(BLOCK_ENTRIES) // len(root)))
 
 
 def read_rank(rank: Any, rows: int) -> int | None:

@@ -18,6 +18,7 @@ from expfam_jax._src.base.arrays import (
     full_precision,
 )
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
@@ -93,7 +94,7 @@ def _moments(fit: "KernelFit", designs: tuple[Array, Array]) -> tuple[Array, Arr
     def block(rows: tuple[Array, Array]) -> tuple[Array, Array]:
         return fit._posterior.mean(*rows) + fit._centre[None], fit._posterior.covariance(*rows, False)
 
-    return map_blocks(block, designs, max(256, 2 * BLOCK_ENTRIES // fit._posterior.entries))
+    return map_blocks(block, designs, max(256, block_size(2 * BLOCK_ENTRIES) // fit._posterior.entries))
 
 
 def _to_theta(fit: "KernelFit", response: Response) -> tuple[np.ndarray, np.ndarray]:
@@ -174,7 +175,7 @@ def _integrate(fit: "KernelFit", data: Data, *more: Any, integral: Callable[...,
         return jnp.where(inside & valid, value, jnp.nan), ~inside & jnp.all(jnp.isfinite(mean))
 
     rows = mean, covariance, spread, data.trials, data.y
-    block = max(1, BLOCK_ENTRIES // (4 * integrals.count_nodes(response.size) * response.size))
+    block = max(1, block_size(BLOCK_ENTRIES) // (4 * integrals.count_nodes(response.size) * response.size))
     values, outside = map_blocks(lambda rows: jax.vmap(one)(*rows), rows, 1 if response.form.block else block)
     return values, (lax.stop_gradient(outside), valid)
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import epsilon, full_precision
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.weighted import Sample
 from expfam_jax._src.glm.weighted import Regression
@@ -113,7 +114,7 @@ def estimate(
         blank = Params(tuple(part + jnp.nan for part in weights[0]), unknown)
         return em(fixed, weights, blank, tol=limits[0], max_steps=limits[1], valid=valid, tick=tick)
 
-    numbers, block = jnp.arange(restarts), _BLOCK_ENTRIES // model.allowed.size
+    numbers, block = jnp.arange(restarts), block_size(_BLOCK_ENTRIES) // model.allowed.size
     runs = (
         map_blocks(jax.vmap(restart), numbers, block)
         if min(block, restarts) > 1

@@ -1,7 +1,7 @@
 """From a mean to the θ that has it, which is what a link that is not canonical needs."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from scipy.special import softmax
 
-from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.arrays import epsilon, float_type
 from expfam_jax._src.core.definition import Definition, compile_on_host, studied
 from expfam_jax._src.core.form import Form, expand
 from expfam_jax._src.core.geometry import geometry
@@ -32,42 +32,93 @@ class Canonical(NamedTuple):
     scale: float
     theta: Callable[[Link, Array], Array]
     """θ from another link's predictor, through logarithms where the mean itself would round."""
+    predictor: Callable[[Array, Any], Array]
+    """(mean, trials) → η."""
+    probes: np.ndarray
+    """Values of η that reach far into both tails."""
 
 
+_EXPONENTS = np.linspace(-30, 30, 21) + 0.3
 CANONICAL = {
-    "identity": Canonical(lambda eta: eta, 1.0, lambda link, eta: link.inverse(eta)),
-    "log": Canonical(np.exp, 1.0, Link._log_mean),
-    "logit": Canonical(lambda eta: softmax(np.pad(eta, (1, 0)))[1:], 1.0, Link._logit),
-    "inverse": Canonical(lambda eta: 1 / eta, -1.0, lambda link, eta: -jnp.exp(-link._log_mean(eta))),
+    "identity": Canonical(
+        lambda eta: eta,
+        1.0,
+        lambda link, eta: link.inverse(eta),
+        lambda mean, trials: mean / trials,
+        np.sinh(_EXPONENTS),
+    ),
+    "log": Canonical(np.exp, 1.0, Link._log_mean, lambda mean, trials: jnp.log(mean / trials), _EXPONENTS),
+    "logit": Canonical(
+        lambda eta: softmax(np.pad(eta, (1, 0)))[1:],
+        1.0,
+        Link._logit,
+        lambda mean, trials: jnp.log(mean / (trials - mean)),
+        _EXPONENTS,
+    ),
+    "inverse": Canonical(
+        lambda eta: 1 / eta,
+        -1.0,
+        lambda link, eta: -jnp.exp(-link._log_mean(eta)),
+        lambda mean, trials: trials / mean,
+        np.exp(_EXPONENTS),
+    ),
     "inverse_squared": Canonical(
-        lambda eta: eta**-0.5, -0.5, lambda link, eta: -jnp.exp(-2 * link._log_mean(eta)) / 2
+        lambda eta: eta**-0.5,
+        -0.5,
+        lambda link, eta: -jnp.exp(-2 * link._log_mean(eta)) / 2,
+        lambda mean, trials: (trials / mean) ** 2,
+        np.exp(_EXPONENTS),
     ),
 }
 
 
 @studied
+def _means(definition: Definition) -> Callable[[np.ndarray], np.ndarray]:
+    """Return z → ∇A per trial, at two settings of the hyperparameters."""
+    shape = geometry(definition)
+
+    def means(z: Array, hyper: dict[str, Array]) -> Array:
+        def at(factor: float, trials: int) -> Array:
+            moved = {
+                name: jnp.full_like(v, trials) if name == "trials" else factor * v + factor - 1
+                for name, v in hyper.items()
+            }
+            return jax.grad(shape.cumulant(Form(moved, definition)))(z) / moved.get("trials", 1)
+
+        return jnp.stack([at(1.0, 1), at(1.5, 2)] if hyper else [at(1.0, 1)])
+
+    return compile_on_host(definition, means, (shape.rank,))
+
+
+def _agrees(definition: Definition, known: Canonical, etas: np.ndarray, tolerance: float) -> bool:
+    mean = _means(definition)
+    return all(np.allclose(mean(known.scale * eta), known.mean(eta), rtol=tolerance, atol=0) for eta in etas)
+
+
+@studied
 def canonical_link(definition: Definition) -> str | None:
-    """Return the link whose mean per trial is ∇A, at two settings of any other hyperparameters."""
+    """Return the link whose mean per trial is ∇A, whatever the other hyperparameters."""
     shape = geometry(definition)
     if shape.rank > shape.regressed:
         return None
-
-    def means(z: Array, hyper: dict[str, Array]) -> Array:
-        def at(factor: float) -> Array:
-            moved = {
-                name: jnp.ones_like(v) if name == "trials" else factor * v + factor - 1
-                for name, v in hyper.items()
-            }
-            return jax.grad(shape.cumulant(Form(moved, definition)))(z)
-
-        return jnp.stack([at(1.0), at(1.5)])
-
-    mean = compile_on_host(definition, means, (shape.rank,))
     etas = np.geomspace(0.3, 3, 3 * shape.rank).reshape(3, -1)
-    for name, known in CANONICAL.items():
-        if all(np.allclose(mean(known.scale * eta), known.mean(eta), rtol=1e-4, atol=0) for eta in etas):
-            return name
-    return None
+    return next((name for name, known in CANONICAL.items() if _agrees(definition, known, etas, 1e-4)), None)
+
+
+@studied
+def exact_inverse(definition: Definition) -> Canonical | None:
+    """Return the mean function that a scalar A has to rounding, in its far tails too, if there is one.
+
+    The mean of any other family takes Newton's method to invert.
+    """
+    plain = {name for name, _ in definition.hyper_shapes} <= {"trials", "dispersion"}
+    if not (plain and definition.layout.is_scalar) or definition.A is None or definition.domain is not None:
+        return None
+    if (name := canonical_link(definition)) is None:
+        return None
+    known = CANONICAL[name]
+    exact = _agrees(definition, known, known.probes[:, None], 200 * np.finfo(float_type()).eps)
+    return known if exact else None
 
 
 def natural_parameter(form: Form, link: Link, eta: Array, shared: Array) -> Array:

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.batching import map_blocks, reduce_blocks
 from expfam_jax._src.base.derivatives import with_jacobian
+from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.form import expand
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.newton import Expansion
-from expfam_jax._src.special.matrices import add_up
+from expfam_jax._src.special.matrices import add_up, sum_rows
 
 _BLOCK_ENTRIES = 2**17
 
@@ -46,7 +47,8 @@ class Likelihood:
 
     def block_rows(self, columns: int = 1) -> int:
         """Return how many rows to take at a time, so that their curvatures stay in cache."""
-        return self.response.form.block or max(256, _BLOCK_ENTRIES // (columns * self.response.size**2))
+        entries = block_size(_BLOCK_ENTRIES)
+        return self.response.form.block or max(256, entries // (columns * self.response.size**2))
 
     def keeping(self, rows: Array | None) -> "Likelihood":
         """Return the likelihood with only these of its rows counting."""
@@ -126,7 +128,12 @@ class Likelihood:
 
     def total(self, function: Callable[..., Any], eta: Array, *more: Any) -> Any:
         """Return the weighted sum over rows of what `each` gives."""
-        return jax.tree.map(jnp.sum, self.each(function, eta, *more, weighted=True))
+
+        def part(block: tuple, fresh: Array | None) -> Any:
+            own = dataclasses.replace(self, rows=block[0]).keeping(fresh)
+            return jax.tree.map(sum_rows, own.each(function, *block[1:], weighted=True))
+
+        return reduce_blocks(part, (self.rows, eta, *more), self.block_rows())
 
     def expand(self, eta: Array, observed: bool = True) -> Expansion:
         """Return each row's weighted loss, gradient and curvature, which is `observed` or else expected."""

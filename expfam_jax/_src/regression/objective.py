@@ -12,7 +12,7 @@ from jax import Array, lax
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import only_if, reduce_blocks
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.regression import rays
+from expfam_jax._src.regression import rays, shared, tall
 from expfam_jax._src.regression.design import Dense, Design, is_dense, take_rows
 from expfam_jax._src.regression.edges import round_the_edge
 from expfam_jax._src.regression.likelihood import Likelihood, Rows, expand_loss
@@ -25,7 +25,12 @@ from expfam_jax._src.solve.newton import Expansion, Solution
 from expfam_jax._src.solve.proximal import subgradient
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Fence, Problem
-from expfam_jax._src.special.matrices import identity_outside, inverse_and_logdet, smallest_relative_pivot
+from expfam_jax._src.special.matrices import (
+    identity_outside,
+    inverse_and_logdet,
+    smallest_relative_pivot,
+    sum_rows,
+)
 
 _FIRTH_COLUMNS = 16
 
@@ -61,15 +66,16 @@ class Objective:
     def _sum(self, function: Callable[[Design, Expansion], Any], coef: Array, observed: bool) -> Any:
         """Add up `function(design, the rows' expansions)` over blocks of rows."""
 
-        def part(block: tuple[Design, Rows], fresh: Array | None) -> Any:
-            design, rows = block
+        def part(block: tuple[Any, Rows], fresh: Array | None) -> Any:
+            design, rows = tall.of_raw_rows(self.design, block[0]), block[1]
             likelihood = dataclasses.replace(self.likelihood, rows=rows).keeping(fresh)
             return function(design, likelihood.expand(design.matvec(coef), observed))
 
-        whole, columns = (self.design, self.likelihood.rows), max(1, self.design.size // self.design.width)
+        whole = tall.raw_rows(self.design), self.likelihood.rows
         if not is_dense(self.design):
             return part(whole, None)
-        return reduce_blocks(part, whole, self.likelihood.block_rows(columns))
+        limit = self.likelihood.block_rows(max(1, self.design.size // self.design.width))
+        return reduce_blocks(part, whole, min([limit, *tall.most_rows(self.design)]))
 
     def _with_ridge(self, coef: Array, value: Array, gradient: Array) -> tuple[Array, Array]:
         pull = self.penalty.times(coef)
@@ -104,7 +110,7 @@ class Objective:
         """Return the value, the gradient and the observed Hessian."""
 
         def totals(design: Design, rows: Expansion) -> Expansion:
-            return Expansion(jnp.sum(rows.value), design.rmatvec(rows.gradient), design.gram(rows.hessian))
+            return Expansion(sum_rows(rows.value), design.rmatvec(rows.gradient), design.gram(rows.hessian))
 
         value, gradient, hessian = self._sum(totals, coef, True)
         found = Expansion(*self._with_ridge(coef, value, gradient), hessian + self.penalty.matrix(len(coef)))
@@ -200,7 +206,9 @@ def _problem(objective: Objective, start: Array) -> Problem:
         sizes = weights[:, None] * jnp.abs(likelihood.rows.statistic)
     else:
         sizes = likelihood.each(magnitude, design.matvec(start), weighted=True)
-    if objective.factorised and isinstance(design, Dense):
+    if objective.factorised and isinstance(design, tall.Tall):
+        noise = design.magnitudes(sizes)
+    elif objective.factorised and isinstance(design, Dense):
         noise = jax.tree.map(jnp.abs, design).rmatvec(sizes)
     else:
         # Errors of either sign add up as a random walk does.
@@ -212,7 +220,7 @@ def _problem(objective: Objective, start: Array) -> Problem:
         expected = functools.partial(expand_loss, observed=False)
         fence = Fence(lambda coef: likelihood.each(expected, design.matvec(coef)).hessian, design.matvec)
     return Problem(
-        lambda coef: objective.local_model(coef, unit),
+        shared.shortened(objective, lambda coef: objective.local_model(coef, unit)),
         epsilon(start) * noise,
         functools.partial(rays.resistance, objective),
         unit,

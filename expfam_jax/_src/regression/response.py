@@ -16,6 +16,7 @@ from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import Geometry, geometry
 from expfam_jax._src.regression import inversion
 from expfam_jax._src.regression.links import LINKS, Link
+from expfam_jax._src.solve.implicit import shield
 
 
 @pytree
@@ -163,6 +164,20 @@ class Response:
         if (hook := base.definition.hooks.natural) is None or not base.layout.is_scalar:
             return None
         return jnp.asarray(base.call(hook, statistic[0] / self.scale), statistic.dtype)[None] / self.scale
+
+    def exact_match(self, statistic: Array, far: float) -> tuple[Array, Array] | None:
+        """Return the z whose mean is `statistic`, and whether it is finite, if A is one of the usual few.
+
+        On the edge of the means z is ±`far`, and beyond it NaN.
+        """
+        if (known := inversion.exact_inverse(self.base.definition)) is None:
+            return None
+        mean, trials = statistic / self.scale, self.form.hyper.get("trials", 1)
+        rough = lax.stop_gradient(known.predictor(mean, trials))
+        inside = jnp.isfinite(rough) & ((mean > 0) | (known.scale > 0))
+        z = known.predictor(*shield(inside[0], (mean, trials))) * (known.scale / self.scale)
+        edge = jnp.sign(rough) * far if known.scale > 0 else jnp.nan
+        return jnp.where(inside, z, edge), inside[0]
 
     def natural(self, z: Array, dispersion: Array | float = 1.0) -> Array:
         """Return the family's own flat θ."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.special.matrices import factorise
+from expfam_jax._src.special.matrices import factorise, factorise_fixed
 
 _MOST_PRODUCTS = 2000
 
@@ -63,7 +63,7 @@ def invert(hessian: Array) -> tuple[Array, Array, Array]:
     ridges = jnp.array([0, eps**0.75, eps**0.5], hessian.dtype)
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        return state[0] + 1, *factorise(hessian + jnp.diag(ridges[state[0]] * diagonal))
+        return state[0] + 1, *factorise_fixed(hessian + jnp.diag(ridges[state[0]] * diagonal))
 
     def indefinite(state: tuple[Array, Array, Array]) -> Array:
         tries, _, pivots = state

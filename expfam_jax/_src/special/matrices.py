@@ -3,17 +3,26 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from expfam_jax._src.base.arrays import full_precision
 
 # Up to this size an elementwise sweep is as fast as LAPACK, and is safe over any batch.
 LARGEST_SWEEP = 32
+_SHORT = 4096
 
 
 def add_up(terms: Array) -> Array:
     """Sum over the first axis. Under `vmap`, XLA is slow to reduce an axis of length 1."""
     return terms[0] if len(terms) == 1 else jnp.sum(terms, axis=0)
+
+
+def sum_rows(terms: Array) -> Array:
+    """Sum a vector. For a batch of short ones, XLA's product is several times as fast as its sum."""
+    if terms.ndim > 1 or len(terms) > _SHORT or not jnp.issubdtype(terms.dtype, jnp.floating):
+        return jnp.sum(terms)
+    return jnp.matmul(terms, jnp.ones_like(terms), precision="highest")
 
 
 def factorise(matrix: Array) -> tuple[Array, Array]:
@@ -31,21 +40,42 @@ def factorise(matrix: Array) -> tuple[Array, Array]:
     return inverse, pivots
 
 
+def factorise_fixed(matrix: Array) -> tuple[Array, Array]:
+    """Return `factorise` of a matrix that is not differentiated, which is faster under `vmap`."""
+    return _sweep_lanes(matrix) if 1 < len(matrix) <= LARGEST_SWEEP else factorise(matrix)
+
+
+@custom_vmap
+def _sweep_lanes(matrix: Array) -> tuple[Array, Array]:
+    return _sweep(matrix)[:2]
+
+
+@_sweep_lanes.def_vmap
+def _lanes_last(_: int, batched: list[bool], matrices: Array) -> tuple[tuple[Array, ...], tuple[bool, bool]]:
+    """XLA vectorises along the last axis, and a matrix's own is too short."""
+    found = _sweep_lanes(jnp.moveaxis(matrices, 0, -1))
+    return tuple(jnp.moveaxis(part, -1, 0) for part in found), (True, True)
+
+
 def _sweep(matrix: Array) -> tuple[Array, Array, Array]:
-    """Return the inverse, the pivots, and each row as it stood at its turn, with −1 for its pivot."""
+    """Return the inverse, the pivots, and each row as it stood at its turn, with −1 for its pivot.
+
+    Any axes after the first two are a batch.
+    """
     size = len(matrix)
+    places = jnp.expand_dims(jnp.arange(size), range(1, matrix.ndim - 1))
 
     def pivot_row(swept: Array, k: Array | int) -> tuple[Array, Array, Array]:
         row = lax.dynamic_index_in_dim(swept, k, keepdims=False)
         pivot = lax.dynamic_index_in_dim(row, k, keepdims=False)
-        row = jnp.where(jnp.arange(size) == k, -1, row)
-        return row, row / pivot, pivot
+        row = jnp.where(places == k, -1, row)
+        return row, row / pivot[None], pivot
 
     # The pivot row is carried from the turn before, or XLA would divide once for each entry of the matrix.
     def sweep(state: tuple[Array, tuple], k: Array) -> tuple[tuple[Array, tuple], tuple[Array, Array]]:
         swept, (row, divided, pivot) = state
-        others = (jnp.arange(size) != k).astype(matrix.dtype)
-        swept = swept * jnp.outer(others, others) - jnp.outer(row, divided)
+        others = (places != k).astype(matrix.dtype)
+        swept = swept * (others[:, None] * others[None]) - row[:, None] * divided[None]
         return (swept, pivot_row(swept, jnp.minimum(k + 1, size - 1))), (pivot, row)
 
     (swept, _), (pivots, rows) = lax.scan(sweep, (matrix, pivot_row(matrix, 0)), jnp.arange(size))

@@ -1,0 +1,48 @@
+"""The recursion in about 2 log T rounds, for an accelerator that a few long chains would leave idle.
+
+Each round joins neighbouring stretches of the chain, which is K times the arithmetic of the plain recursion.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base import hardware
+from expfam_jax._src.special.totals import peak
+
+SHORTEST = 512
+# The most terms at one position, and at all of them.
+_WIDEST, _MOST_TERMS = 2**16, 2**28
+
+
+def pays(steps: int, lanes: int, states: int) -> bool:
+    """Return whether chains of this shape are to be worked on at all positions at once."""
+    terms = lanes * states**3
+    return hardware.accelerated() and steps >= SHORTEST and terms <= min(_WIDEST, _MOST_TERMS // steps)
+
+
+def messages(cross: Callable[[Array, Array], Array], moves: Array, linked: Array) -> Array:
+    """Return the message at each position, with a largest entry of 0.
+
+    `moves` is (T, lanes, K, K): the scores of each position and of arriving there. `cross` is a semiring's.
+    """
+    product = jax.vmap(jax.vmap(cross, (1, None), 1))
+
+    @jax.checkpoint
+    def join(before: tuple[Array, Array], after: tuple[Array, Array]) -> tuple[Array, Array]:
+        """A stretch in which a chain starts forgets those before it."""
+        both = jnp.where(after[1][..., None, None], product(before[0], after[0]), after[0])
+        return both - peak(both, (-2, -1)), before[1] & after[1]
+
+    found = lax.associative_scan(join, (moves - peak(moves, (-2, -1)), linked))[0][:, :, 0]
+    return found - peak(found, -1)
+
+
+def states(choices: Array) -> Array:
+    """Return a path, from the state that each position takes given the next one's: (T, lanes, K)."""
+    composed = lax.associative_scan(
+        lambda later, own: jnp.take_along_axis(own, later, -1), choices, reverse=True
+    )
+    return composed[..., 0]

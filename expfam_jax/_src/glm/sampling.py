@@ -1,0 +1,142 @@
+"""Draw the rows that stand for a tall X, favouring those that could matter alone, such as a rare level's."""
+
+import dataclasses
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon, full_precision
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.compiling import program
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.summary import block_rows
+from expfam_jax._src.glm.columns import Columns, prepare
+from expfam_jax._src.glm.inputs import Inputs
+from expfam_jax._src.glm.model import Data, Model, Plan, Settings
+from expfam_jax._src.glm.screening import effective_weights
+from expfam_jax._src.regression import tall
+from expfam_jax._src.regression.design import Dense, Design
+from expfam_jax._src.regression.likelihood import Likelihood
+from expfam_jax._src.regression.objective import Objective
+from expfam_jax._src.regression.scaling import Scaling
+from expfam_jax._src.regression.tall import Tall
+from expfam_jax._src.special.matrices import whitener
+
+# A sample pays for its longer compilation from this many entries of X, and rows for each coefficient.
+FEWEST_ENTRIES, FEWEST_ROWS_EACH = 2**22, 1000
+# The rows' tickets are counted in 32 bits.
+_MOST_ROWS = 2**28
+_SHARE, _ROWS_EACH, _PILOT = 20, 200, 4096
+
+
+class Sample(NamedTuple):
+    rows: Array
+    counts: Array
+    """How many rows each stands for."""
+    columns: Columns
+    """Those of the sample, centred and scaled."""
+
+    def all_columns(self, X: Array) -> Columns:
+        """Return the same columns over all the rows."""
+        return _with_rows(self.columns, X)
+
+    def objective(self, whole: Likelihood) -> Objective:
+        """Return an estimate of the objective of all the rows."""
+        rows = jax.tree.map(lambda values: values[self.rows], whole.rows)
+        rows = rows._replace(weights=self.counts * (1 if rows.weights is None else rows.weights))
+        return Objective(self.columns.design, dataclasses.replace(whole, rows=rows), self.columns.penalty)
+
+
+def is_tall(inputs: Inputs) -> bool:
+    """Return whether a fit is to go by a sample, if its columns turn out to allow that."""
+    model, plan, X = inputs.model, inputs.plan, inputs.shared.X[0]
+    if (
+        not plan.orthonormal
+        or plan.matrix_free
+        or plan.first
+        or model.estimate
+        or model.firth
+        or model.natural
+    ):
+        return False
+    if X.size < FEWEST_ENTRIES or len(X) > _MOST_ROWS:
+        return False
+    return len(X) >= FEWEST_ROWS_EACH * (X.shape[1] + 1) * inputs.response.size
+
+
+@program("model", "plan")
+@full_precision
+def draw(model: Model, plan: Plan, family: Family, data: Data, settings: Settings) -> tuple[Sample, Array]:
+    """Return a sample, and whether X is finite and so far from collinear that scaling it loses no digits."""
+    response, fixed = lax.stop_gradient((model.response(family), data))
+    (X,), weights = fixed.X, effective_weights(fixed)
+    statistics = map_blocks(jax.vmap(response.statistic), fixed.y, block_rows(response.form))
+    spread = _oddity(X)
+    merit = 1 + spread + jnp.nan_to_num(_oddity(jnp.where(jnp.isfinite(statistics), statistics, 0)))
+    size = min(len(X), max(len(X) // _SHARE, _ROWS_EACH * (X.shape[1] + 1) * response.size))
+    rows, counts = _systematic(merit, weights, size)
+
+    weights = counts if weights is None else counts * weights[rows]
+    scaled = dataclasses.replace(plan, orthonormal=False, covariance=False)
+    columns = _with_rows(prepare(model, scaled, response, (X[rows],), weights, settings), X[rows])
+    return Sample(rows, counts, columns), jnp.all(jnp.isfinite(spread)) & _is_clear(columns, weights)
+
+
+def _with_rows(columns: Columns, X: Array) -> Columns:
+    first, *shared = columns.blocks
+    scaling = cast(Scaling, first.basis.transform)
+    designs: list[Design] = [
+        Tall(X, (scaling.centre / scaling.scale)[-X.shape[1] :], scaling.scale, first.width)
+    ]
+    designs += [Dense(jnp.ones((len(X), 1), X.dtype), block.width) for block in shared]
+    blocks = (
+        dataclasses.replace(block, basis=block.basis._replace(design=design, usable=jnp.array(True)))
+        for block, design in zip(columns.blocks, designs, strict=True)
+    )
+    return columns._replace(blocks=tuple(blocks))
+
+
+def _oddity(values: Array) -> Array:
+    """Return each row's mean squared distance from the columns' means, in their standard deviations."""
+    golden = np.arange(_PILOT) * (5**0.5 - 1) / 2 % 1
+    pilot = values[np.sort(golden * len(values)).astype(np.int32)]
+    centre, tiny = jnp.mean(pilot, axis=0, keepdims=True), jnp.finfo(values.dtype).tiny
+    variance = jnp.mean((pilot - centre) ** 2, axis=0, keepdims=True)
+    precision = 1 / jnp.where(variance > tiny, variance, epsilon(values) * jnp.maximum(centre**2, 1))
+    precision = precision[0] / values.shape[1]
+    return map_blocks(lambda rows: (rows - centre) ** 2 @ precision, values, tall.block_rows(values))
+
+
+def _systematic(merit: Array, weights: Array | None, size: int) -> tuple[Array, Array]:
+    """Return rows drawn in proportion to merit × weight, and 1 over each one's chance; a repeat has 0."""
+    count = len(merit)
+    if weights is not None:
+        merit *= weights / jnp.mean(weights)
+    # An ordinary row's merit is about 3. One that is sure to be drawn needs no more.
+    merit = jnp.minimum(merit, 6 * count / size)
+    # Rounding at random keeps a design that repeats itself from falling in step with the draws.
+    jitter = jnp.arange(count, dtype=jnp.uint32) * np.uint32(2654435761)
+    jitter = ((jitter ^ (jitter >> 15)) * np.uint32(2246822519) >> 16).astype(merit.dtype) / 2**16
+    tickets = jnp.where(merit > 0, 1 + (4 * merit / jnp.mean(merit) + jitter).astype(jnp.int32), 0)
+
+    ends = jnp.cumsum(tickets, dtype=jnp.int32)
+    stride = ends[-1] // size + 1
+    drawn = jnp.arange(size, dtype=jnp.int32) * stride
+    rows = jnp.minimum(jnp.searchsorted(ends, drawn, side="right"), count - 1)
+    fresh = (drawn < ends[-1]) & (rows != jnp.pad(rows[:-1], (1, 0), constant_values=-1))
+    return rows, jnp.where(fresh, jnp.maximum(stride.astype(merit.dtype) / tickets[rows], 1), 0)
+
+
+def _is_clear(columns: Columns, weights: Array) -> Array:
+    basis = lax.stop_gradient(columns.blocks[0].basis)
+    scaling, eps = cast(Scaling, basis.transform), epsilon(weights)
+    scale, centre = scaling.scale, scaling.centre
+    gram = dataclasses.replace(cast(Tall, basis.design), width=1).gram(weights[:, None, None])
+    gram += basis.l2 if basis.l2.ndim == 2 else jnp.diag(basis.l2)
+    mix = jnp.abs(whitener(gram / jnp.sum(weights)))
+    # The first test bounds the condition number, and the second what centring has left of a column.
+    clear = (jnp.sum(mix, axis=0) ** 2 <= eps ** (-1 / 3)) & (1e3 * eps * (1 + jnp.abs(centre)) @ mix <= 1)
+    return jnp.all(clear & (scale > 0) & (scale < jnp.finfo(scale.dtype).max ** 0.25))

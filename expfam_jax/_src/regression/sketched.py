@@ -1,0 +1,134 @@
+"""An objective over very many rows, of which a sample leads the way, so that one full Hessian is enough.
+
+The sample's optimum is the start, and its Hessian serves for steps with the exact gradient. Where those end,
+the objective is expanded in full. That expansion stands in for the objective for as long as no sampled row's
+curvature has moved; past that, Newton's method goes on as it would without a sample.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.batching import in_any_lane, only_if
+from expfam_jax._src.base.pytree import pytree
+from expfam_jax._src.regression.minimize import Limits
+from expfam_jax._src.regression.objective import Objective
+from expfam_jax._src.solve.curvature import Curvature
+from expfam_jax._src.solve.implicit import with_derivatives_of
+from expfam_jax._src.solve.newton import Expansion, newton, newton_with_memory
+from expfam_jax._src.solve.status import is_converged
+from expfam_jax._src.solve.steps import Problem
+
+_SAMPLE_STEPS = 25
+# Each cuts the decrement about a thousandfold, and together they cost as much as a Hessian or two.
+_CHORD_STEPS = 6
+_CHORD_GOAL = 1e-2
+# The share by which a row's curvature may move, if it stands for itself alone and so is corrected exactly.
+_DRIFT = 1e-3
+
+
+@pytree
+class Sketched(Objective):
+    """An `Objective` that knows its expansion at `anchor`. Only a convex one makes use of that."""
+
+    sample: Objective = dataclasses.field(kw_only=True)
+    counts: Array = dataclasses.field(kw_only=True)
+    """How many rows each of the sample's stands for."""
+    anchor: Array = dataclasses.field(kw_only=True)
+    known: Expansion = dataclasses.field(kw_only=True)
+
+    def _recall(self, coef: Array, hessian: bool) -> Expansion:
+        """Expand from what is known, if the sample's curvatures have hardly moved, and else from all rows.
+
+        The sample corrects the gradient for that little, and the Hessian if `hessian`.
+        """
+        self, coef = lax.stop_gradient((self, coef))
+        design, move, known = self.sample.design, coef - self.anchor, self.known
+        eta, moves = jax.vmap(design.matvec)(jnp.stack([self.anchor, move]))
+        before, now = (self.sample.likelihood.expand(at) for at in (eta, eta + moves))
+        change, size = now.hessian - before.hessian, jnp.max(jnp.abs(before.hessian), axis=(1, 2))
+        near = jnp.all(
+            jnp.abs(change) <= (_DRIFT * lax.rsqrt(jnp.maximum(self.counts, 1)) * size)[:, None, None]
+        )
+
+        def recalled() -> Expansion:
+            pull, bend = known.hessian @ move, design.rmatvec(jnp.sum(change * moves[:, None], axis=2) / 2)
+            return Expansion(
+                known.value + move @ (known.gradient + pull / 2 + bend / 3),
+                known.gradient + pull + bend,
+                known.hessian + design.gram(change) if hessian else known.hessian,
+            )
+
+        def any_move() -> Expansion:
+            return lax.cond(in_any_lane(~near), lambda: self.expand(coef), recalled)
+
+        return only_if(jnp.any(move != 0), any_move, known)
+
+    def local_model(self, coef: Array, unit: Array | float) -> tuple[Array, Array, Any]:
+        return self._recall(coef, False) if self.convex else Objective.local_model(self, coef, unit)
+
+    def information(self, coef: Array) -> Array:
+        whole = Objective.information(self, coef)
+        return with_derivatives_of(whole, self._recall(coef, True).hessian) if self.convex else whole
+
+    def curvature(self, coef: Array) -> Curvature:
+        return (
+            Curvature.of(self._recall(coef, True).hessian) if self.convex else Objective.curvature(self, coef)
+        )
+
+    def problem(self, start: Array) -> Problem:
+        return Objective.problem(self, start)._replace(noise=self.sample.problem(start).noise)
+
+
+def head_start(
+    objective: Objective,
+    sample: Objective,
+    counts: Array,
+    start: Array,
+    limits: Limits,
+    otherwise: Callable[[], Array] | None,
+) -> tuple[Sketched, Array]:
+    """Return the objective, anchored as near its optimum as the sample leads, and the steps over all rows.
+
+    `start` suits the sample, and `otherwise()` all the rows. Without that, `start` is a user's, and is kept.
+    """
+    fixed, sample, start = lax.stop_gradient((objective.for_search(), sample.for_search(), start))
+    guide = sample.problem(start)._replace(resistance=None)
+
+    def remembering(coef: Array, _: Array) -> tuple[Any, Array]:
+        return (expansion := guide.expand(coef)), expansion[2]
+
+    rough, hessian = newton_with_memory(
+        guide._replace(expand=remembering),
+        start,
+        jnp.eye(len(start), dtype=start.dtype),
+        max_steps=0 if otherwise is None else _SAMPLE_STEPS,
+        tol=1.0,
+        valid=limits.valid,
+    )
+    point, steps = rough.point, jnp.int32(0)
+    usable = jnp.asarray(limits.valid) if otherwise is None else is_converged(rough.status)
+
+    if not objective.likelihood.response.has_constant_information:
+        problem = fixed.problem(point)._replace(
+            expand=lambda coef: (*fixed.slopes(coef), hessian),
+            noise=guide.noise,
+            resistance=None,
+            convex=False,
+            patience=2,
+            tick=limits.tick,
+        )
+        most = jnp.minimum(limits.max_steps, _CHORD_STEPS)
+        point, _, steps, _, decrement = newton(problem, point, max_steps=most, tol=_CHORD_GOAL, valid=usable)
+        # A point at which some row is outside the domain is never accepted, and leaves no decrement.
+        usable &= (steps > 0) | (decrement > 0)
+    if otherwise is not None:
+        point = only_if(limits.valid & ~usable, lambda: lax.stop_gradient(otherwise()), point)
+
+    known = fixed.expand(point) if objective.convex else jax.tree.map(jnp.zeros_like, sample.expand(point))
+    fields = {field.name: getattr(objective, field.name) for field in dataclasses.fields(objective)}
+    return Sketched(**fields, sample=sample, counts=counts, anchor=point, known=known), steps

@@ -1,0 +1,140 @@
+"""The design of a tall X, which is centred and scaled a block of rows at a time and so is never copied."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from expfam_jax._src.base.batching import in_any_lane, map_blocks, reduce_blocks
+from expfam_jax._src.base.hardware import block_size
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.regression.design import Dense, Design
+
+# XLA gives a product over a larger block to several threads, which takes longer.
+_BLOCK_ENTRIES = 24_000
+_FEWEST_ROWS = 256
+# Columns within this many deviations of 0 lose no digits that matter if they are centred after a product.
+_NEAR_ORIGIN = 16
+
+
+def block_rows(X: Array) -> int:
+    """Return how many rows of X to take at a time."""
+    return max(_FEWEST_ROWS, block_size(_BLOCK_ENTRIES) // X.shape[1])
+
+
+@pytree
+class Block:
+    """A few centred rows. To pad them with the intercept's column, or scale them, would be a copy."""
+
+    centred: Array
+    scale: Array
+    width: int = static()
+
+    @property
+    def size(self) -> int:
+        return len(self.scale) * self.width
+
+    @property
+    def _ones(self) -> int:
+        return len(self.scale) - self.centred.shape[1]
+
+    def _whole(self) -> Dense:
+        padded = jnp.pad(self.centred, ((0, 0), (self._ones, 0)), constant_values=1)
+        return Dense(padded * self.scale[None], self.width)
+
+    def matvec(self, coef: Array) -> Array:
+        coef = coef.reshape(-1, self.width) * self.scale[:, None]
+        eta = self.centred @ coef[self._ones :]
+        return eta + coef[:1] if self._ones else eta
+
+    def rmatvec(self, values: Array) -> Array:
+        sums = jnp.sum(values, axis=0, keepdims=True)[: self._ones]
+        return (jnp.vstack([sums, (values.T @ self.centred).T]) * self.scale[:, None]).ravel()
+
+    def gram(self, curvature: Array) -> Array:
+        if self.width > 1:
+            return self._whole().gram(curvature)
+        # The CPU's kernel is fastest when it is handed the transpose.
+        inner = lax.optimization_barrier((self.centred * curvature[:, 0]).T) @ self.centred
+        inner *= jnp.outer(*[self.scale[self._ones :]] * 2)
+        if not self._ones:
+            return inner
+        edge = self.rmatvec(curvature[:, 0]) * self.scale[0]
+        return jnp.vstack([edge[None], jnp.hstack([edge[1:, None], inner])])
+
+    def diagonal(self, curvature: Array) -> Array:
+        return self._whole().diagonal(curvature)
+
+
+@pytree
+class Tall:
+    """η = [1, X − centre]·scale·W, where the 1 is there if `scale` has an entry for it."""
+
+    matrix: Array
+    centre: Array
+    scale: Array
+    width: int = static()
+
+    @property
+    def size(self) -> int:
+        return len(self.scale) * self.width
+
+    def of_rows(self, X: Array) -> Block:
+        """Return the design of these rows of X."""
+        return Block(X - self.centre[None], self.scale, self.width)
+
+    def _sum(self, function: Callable[[Block, Array], Array], values: Array) -> Array:
+        def part(rows: tuple[Array, Array], fresh: Array | None) -> Array:
+            X, own = rows
+            own = own if fresh is None else jnp.where(jnp.expand_dims(fresh, range(1, own.ndim)), own, 0)
+            return function(self.of_rows(X), own)
+
+        return reduce_blocks(part, (self.matrix, values), block_rows(self.matrix))
+
+    def matvec(self, coef: Array) -> Array:
+        def in_blocks() -> Array:
+            return map_blocks(lambda X: self.of_rows(X).matvec(coef), self.matrix, block_rows(self.matrix))
+
+        def at_once() -> Array:
+            raw = Block(self.matrix, self.scale, self.width).matvec(coef)
+            slopes = (coef.reshape(-1, self.width) * self.scale[:, None])[-len(self.centre) :]
+            return raw - (self.centre @ slopes)[None]
+
+        far = jnp.any(jnp.abs(self.centre) * self.scale[-len(self.centre) :] > _NEAR_ORIGIN)
+        return lax.cond(in_any_lane(far), in_blocks, at_once)
+
+    def rmatvec(self, values: Array) -> Array:
+        return self._sum(lambda design, own: design.rmatvec(own), values)
+
+    def gram(self, curvature: Array) -> Array:
+        return self._sum(lambda design, own: design.gram(own), curvature)
+
+    def diagonal(self, curvature: Array) -> Array:
+        return self._sum(lambda design, own: design.diagonal(own), curvature)
+
+    def magnitudes(self, values: Array) -> Array:
+        """Return |D|ᵀ·values."""
+        return self._sum(lambda design, own: jax.tree.map(jnp.abs, design).rmatvec(own), values)
+
+
+def _is_tall(node: Any) -> bool:
+    return isinstance(node, Tall)
+
+
+def most_rows(design: Design) -> list[int]:
+    """Return the size of block that each tall part of a design asks for."""
+    return [block_rows(node.matrix) for node in jax.tree.leaves(design, _is_tall) if _is_tall(node)]
+
+
+def raw_rows(design: Design) -> Any:
+    """Return a dense or tall design with only the leaves that have one entry a row."""
+    return jax.tree.map(lambda node: node.matrix if _is_tall(node) else node, design, is_leaf=_is_tall)
+
+
+def of_raw_rows(design: Design, block: Any) -> Design:
+    """Return the design of a block that was cut from `raw_rows(design)`."""
+    return jax.tree.map(
+        lambda node, own: node.of_rows(own) if _is_tall(node) else own, design, block, is_leaf=_is_tall
+    )
