@@ -23,14 +23,13 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python bench/batch_glm.py
+	$(BIN)/python bench/run.py
 	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/pasilla.py
 	$(BIN)/python bench/pasilla_negative_binomial.py
 	$(BIN)/python bench/sparse_lasso.py
 	$(BIN)/python bench/gamma_mle.py
 	$(BIN)/python bench/summary_memory.py
-	$(BIN)/python bench/chain.py
 	$(BIN)/python bench/conll.py
 	$(BIN)/python bench/ocr.py
 	$(BIN)/python bench/kernel.py

@@ -5,7 +5,8 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import POISSON, simulate, timed
+from programs import simulate
+from timing import POISSON, timed
 
 import expfam_jax as ef
 

@@ -7,7 +7,8 @@ import time
 
 def measure(models):
     import jax
-    from timing import POISSON, peak_bytes, simulate
+    from programs import simulate
+    from timing import POISSON, peak_bytes
 
     import expfam_jax as ef
 

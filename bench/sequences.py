@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 WORD, TAG = 0, 1
 # Each attribute joins one column's strings over a window of offsets.
 WINDOWS = [(WORD, first, first) for first in range(-2, 3)] + [(WORD, -1, 0), (WORD, 0, 1)]

@@ -1,4 +1,4 @@
-"""What the benchmarks share: the family as a user writes it, data, a timer and the statsmodels loop."""
+"""What the benchmarks share: the family as a user writes it, a timer and the statsmodels loop."""
 
 import resource
 import statistics
@@ -16,16 +16,6 @@ import expfam_jax as ef
 jax.config.update("jax_enable_x64", True)
 
 POISSON = ef.Family(T=lambda x: x, A=jnp.exp, log_h=lambda x: -gammaln(x + 1))
-
-
-def simulate(models, rows=500, columns=7):
-    """Return X and Poisson counts Y, drawn in pieces so that nothing else of Y's size is held."""
-    rng = np.random.default_rng(0)
-    X, Y = rng.normal(size=(rows, columns)), np.empty((models, rows))
-    for piece in np.array_split(Y, -(-models // 1000)):
-        coef = 0.15 * rng.normal(size=(len(piece), columns + 1))
-        piece[:] = rng.poisson(np.exp(1 + coef[:, :1] + coef[:, 1:] @ X.T))
-    return X, Y
 
 
 def timed(function, *args, repeats=5):

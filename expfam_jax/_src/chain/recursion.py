@@ -66,11 +66,11 @@ class Semiring(Protocol):
     def cross(self, message: Any, transition: Array) -> Any:
         """Return the sum over i of messageᵢ times transitionᵢⱼ. The transition is (lanes or 1, K, K)."""
 
-    def absorb(self, message: Any, unary: Array) -> tuple[Any, Array]:
+    def absorb(self, message: Any, unary: Array) -> tuple[Any, Any]:
         """Return the message times the unary scores, brought back to unit size, and what was taken out."""
 
 
-def forward(semiring: Semiring, chains: Chains, recompute: bool = False) -> tuple[Any, Array]:
+def forward(semiring: Semiring, chains: Chains, recompute: bool = False) -> tuple[Any, Any]:
     """Return the message at every position, and what was taken out of it there.
 
     With `recompute`, a gradient stores the messages and not each step's K² terms.
@@ -81,7 +81,7 @@ def forward(semiring: Semiring, chains: Chains, recompute: bool = False) -> tupl
         unary, transition, linked = position
 
         def onward(crossed: Array, fresh: Array) -> Array:
-            return jnp.where(jnp.expand_dims(linked, range(1, fresh.ndim)), crossed, fresh)
+            return jnp.where(jnp.expand_dims(linked, range(linked.ndim, fresh.ndim)), crossed, fresh)
 
         crossed = semiring.cross(message, chains.transition[None] if shared else transition)
         message, scale = semiring.absorb(jax.tree.map(onward, crossed, one), unary)

@@ -4,6 +4,7 @@ What is taken out of a message has no derivative. The recursion is linear, so al
 """
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -32,28 +33,39 @@ class Max(Log):
         return jnp.max(message[:, :, None] + transition, axis=1)
 
 
+@dataclasses.dataclass(frozen=True)
 class Rescaled:
     """The paths' total weight, from factors of at most 1, so that a step is one matrix product.
 
     Beside the weights goes a bound on what has underflowed, in units of the smallest normal number.
     """
 
+    axis: int
+    """That of the states in a message. The other has the lanes, and XLA is fastest if the longer is last."""
+
     def one(self, unary: Array) -> tuple[Array, Array]:
         return jnp.ones_like(unary), jnp.zeros_like(unary)
 
     def cross(self, message: tuple[Array, Array], transition: Array) -> tuple[Array, Array]:
         def times(weights: Array, factors: Array) -> Array:
-            if len(factors) == 1:
-                return jnp.matmul(weights, factors[0], precision="highest")
-            return jnp.sum(weights[:, :, None] * factors, axis=1)
+            if len(factors) > 1:
+                return jnp.sum(weights[:, :, None] * factors, axis=1)
+            pair = (weights, factors[0]) if self.axis else (factors[0].T, weights)
+            return jnp.matmul(*pair, precision="highest")
 
         return times(message[0], transition), times(message[1], lax.stop_gradient(transition))
 
-    def absorb(self, message: tuple[Array, Array], unary: Array) -> tuple[tuple[Array, Array], Array]:
-        weights, lost = message[0] * unary, message[1] * lax.stop_gradient(unary) + 4 * unary.shape[1]
-        total = jnp.sum(lax.stop_gradient(weights), axis=1, keepdims=True)
-        scale = jnp.maximum(total, jnp.finfo(total.dtype).tiny)
-        return (weights / scale, lost / scale), scale[:, 0]
+    def absorb(self, message: tuple[Array, Array], unary: Array) -> tuple[tuple[Array, Array], Any]:
+        """With the scale go the weights' total, which is 1 but carries the derivatives, and the bound's."""
+        weights, lost = message[0] * unary, message[1] * lax.stop_gradient(unary) + 4 * unary.shape[self.axis]
+        total = jnp.sum(weights, axis=self.axis)
+        scale = jnp.maximum(lax.stop_gradient(total), jnp.finfo(total.dtype).tiny)
+        shrink = jnp.expand_dims(1 / scale, self.axis)
+        return (weights * shrink, lost * shrink), (
+            scale,
+            total / scale,
+            jnp.sum(lost, axis=self.axis) / scale,
+        )
 
 
 class Entropy:

@@ -5,6 +5,7 @@ Another structure takes a chain's place by registering its own A here, and its o
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -37,16 +38,17 @@ def in_log_space(chains: Chains) -> Array:
 
 
 def _rescaled(chains: Chains) -> tuple[Array, Array]:
-    own, between = peak(chains.unary, -1), peak(chains.transition, (-2, -1))
-    factors = Chains(jnp.exp(chains.unary - own), jnp.exp(chains.transition - between), chains.linked)
-    (weights, lost), scales = forward(Rescaled(), factors)
-    # The total is 1, but carries the derivatives.
-    total = jnp.sum(weights, axis=-1)
+    _, lanes, states = chains.unary.shape
+    lanes_last = lanes > states and math.prod(chains.transition.shape[1:-2]) == 1
+    unary, linked = (chains.unary.mT, chains.linked[:, None]) if lanes_last else (chains.unary, chains.linked)
+    own, between = peak(unary, 1 if lanes_last else 2), peak(chains.transition, (-2, -1))
+    factors = Chains(jnp.exp(unary - own), jnp.exp(chains.transition - between), linked)
+    _, (scales, total, lost) = forward(Rescaled(0 if lanes_last else 1), factors)
     total = jnp.where(chains.last & (total > 0.5), total, 1)
-    shifts = own[..., 0] + jnp.where(chains.linked, between.reshape(between.shape[:2]), 0)
+    shifts = own.reshape(total.shape) + jnp.where(chains.linked, between.reshape(between.shape[:2]), 0)
     # The bound is also the size of the backward pass's numbers, which a stricter test keeps from overflow.
     limit = epsilon(lost) ** 1.5 / float(jnp.finfo(lost.dtype).tiny)
-    return jnp.log(scales) + jnp.log(total) + shifts, jnp.all(jnp.sum(lost, axis=-1) < limit)
+    return jnp.log(scales) + jnp.log(total) + shifts, jnp.all(lost < limit)
 
 
 def marginals(chains: Chains) -> Array:

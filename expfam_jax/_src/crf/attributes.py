@@ -34,7 +34,7 @@ class Groups:
     index: Array
     values: Array
     owner: Array
-    """Each group's row, in order."""
+    """Each group's row. `block` needs them in order."""
     window: int = static()
     """The most groups that a block of rows has."""
 
@@ -52,6 +52,11 @@ class Groups:
         window = round_up(np.bincount(owner // block).max(initial=0), 64) if block < len(counts) else size
         owner = np.pad(owner, (0, size - len(owner)), constant_values=_NO_OWNER)
         return cls(index, values, owner, min(window, size))  # type: ignore[arg-type]
+
+    def by_first_entry(self) -> "Groups":
+        """Return the same product, with neighbouring groups reading nearby rows of a large source."""
+        order = np.argsort(self.index[0], kind="stable")
+        return Groups(*(np.take(a, order, axis=-1) for a in (self.index, self.values, self.owner)), 0)
 
     def times(self, source: Array, rows: int) -> Array:
         """Return the product with `source`, a vector or a matrix."""
@@ -172,7 +177,7 @@ class Arrangement(NamedTuple):
         single = sparse.csr_array((terms.data, (scores, terms.col)), shape=(positions * states, rare.nnz))
         return Attributes(
             Groups.of(common, size),
-            Groups.of(common.T.tocsr(), rows),
+            Groups.of(common.T.tocsr(), rows).by_first_entry(),
             np.pad(table.toarray(), ((0, rows - table.shape[0]), (0, 0))),
             Groups.of(single, size * states, width=1),
             positions,

@@ -132,8 +132,12 @@ def _from_table(held: Likelihood, y: Array, residual: Array, direct: Callable[[]
             saturate(response, held.anchor, response.statistic(count), held.anchor), count
         )
 
+    # Inside the branch, XLA would work out each entry again wherever it is looked up.
+    table = jax.vmap(saturated)(counts)
+
     def look_up() -> Array:
-        terms, weights = jax.vmap(saturated)(counts)[y.astype(jnp.int32)], held.weights()
+        weights = held.weights()
+        terms = table.at[y.astype(jnp.int32)].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return sum_rows(jnp.where(weights > 0, weights * terms, 0)) - residual / 2
 
     return lax.cond(in_any_lane(~are_small_counts(y)), direct, look_up)

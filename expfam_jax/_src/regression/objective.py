@@ -171,7 +171,7 @@ class Objective:
         return self.with_likelihood(self.likelihood.without_idle_rows())
 
     def problem(self, start: Array) -> Problem:
-        return _problem(self, start)
+        return shared.shortened(self, _problem(self, start))
 
     def first_order(self, start: Array) -> Slopes:
         diagonal = self.operator(self.likelihood.expand(self.design.matvec(start), False).hessian).scale
@@ -220,7 +220,7 @@ def _problem(objective: Objective, start: Array) -> Problem:
         expected = functools.partial(expand_loss, observed=False)
         fence = Fence(lambda coef: likelihood.each(expected, design.matvec(coef)).hessian, design.matvec)
     return Problem(
-        shared.shortened(objective, lambda coef: objective.local_model(coef, unit)),
+        lambda coef: objective.local_model(coef, unit),
         epsilon(start) * noise,
         functools.partial(rays.resistance, objective),
         unit,

@@ -22,6 +22,7 @@ from expfam_jax._src.solve.implicit import with_derivatives_of
 from expfam_jax._src.solve.newton import Expansion, newton, newton_with_memory
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Problem
+from expfam_jax._src.special.matrices import factorise
 
 _SAMPLE_STEPS = 25
 # Each cuts the decrement about a thousandfold, and together they cost as much as a Hessian or two.
@@ -99,13 +100,19 @@ def head_start(
     fixed, sample, start = lax.stop_gradient((objective.for_search(), sample.for_search(), start))
     guide = sample.problem(start)._replace(resistance=None)
 
-    def remembering(coef: Array, _: Array) -> tuple[Any, Array]:
-        return (expansion := guide.expand(coef)), expansion[2]
+    def remembering(coef: Array, last: Expansion) -> tuple[Expansion, Expansion]:
+        """A step that is small beside the sample's own error is the last, and needs no checking."""
+        decrement = last.gradient @ factorise(last.hessian)[0] @ last.gradient
+        at_rest = last._replace(gradient=0 * last.gradient)
+        found = only_if(
+            ~(decrement <= guide.unit * len(coef) / 20), lambda: Expansion(*guide.expand(coef)), at_rest
+        )
+        return found, found
 
-    rough, hessian = newton_with_memory(
+    rough, (_, _, hessian) = newton_with_memory(
         guide._replace(expand=remembering),
         start,
-        jnp.eye(len(start), dtype=start.dtype),
+        Expansion(start[0], start + jnp.nan, jnp.eye(len(start), dtype=start.dtype)),
         max_steps=0 if otherwise is None else _SAMPLE_STEPS,
         tol=1.0,
         valid=limits.valid,
@@ -114,8 +121,15 @@ def head_start(
     usable = jnp.asarray(limits.valid) if otherwise is None else is_converged(rough.status)
 
     if not objective.likelihood.response.has_constant_information:
+        # Where every point is valid and the objective convex, slopes alone show descent.
+        plain = objective.convex and not objective.likelihood.response.geometry.bounded
+
+        def chord(coef: Array) -> Expansion:
+            value, gradient = fixed.slopes(coef)
+            return Expansion(jnp.zeros_like(value) if plain else value, gradient, hessian)
+
         problem = fixed.problem(point)._replace(
-            expand=lambda coef: (*fixed.slopes(coef), hessian),
+            expand=chord,
             noise=guide.noise,
             resistance=None,
             convex=False,

@@ -161,6 +161,10 @@ def newton_with_memory(
         evidence=_Evidence(count, count, count, count, zero + 1),
         status=jnp.where(valid, _RUNNING, as_status(Status.INVALID_DATA)),
     )
+    if (opening := problem.opening) is not None and problem.fence is None:
+        first, *_ = examine(problem._replace(expand=lambda at, kept: (opening(at), kept)), state.here, zero)
+        known = jnp.isfinite(first.value + first.decrement + add_up(first.log_pivots)) & (max_steps > 0)
+        state = choose(known, state._replace(here=first, fraction=zero + 1, steps=count), state)
     end = lax.while_loop(lambda state: state.status == _RUNNING, turn, state)
     # With the curvature settled, the step in hand is safe, and it squares the error.
     point = end.here.point + jnp.where(end.status == Status.CONVERGED.value, end.here.step, 0)

@@ -48,6 +48,8 @@ class Problem(NamedTuple):
     """How many trial points may be refused in a row."""
     tick: Callable[[], None] | None = None
     """Called once for each trial point, to show progress."""
+    opening: Callable[[Array], Any] | None = None
+    """A cheaper `expand` for the start alone, whose value is NaN where it does not apply."""
 
 
 class Iterate(NamedTuple):
