@@ -56,7 +56,8 @@ def _hardware():
     card = "" if device.platform == "cpu" else f" and one {device.device_kind}"
     packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
     processor = named[1] if named else platform.processor()
-    return f"Measured on {os.cpu_count()} cores ({processor}){card}, with Python {platform.python_version()}, {packages}."
+    software = f"Python {platform.python_version()}, {packages}"
+    return f"Measured on {os.cpu_count()} cores ({processor}){card}, with {software}."
 
 
 def plot(results, path):

@@ -1,6 +1,6 @@
 """Time the main workloads beside their peers, check that the answers agree, and write docs/performance.md.
 
-Each program runs in a process of its own. With an argument, only the rows that contain it run, and nothing is written.
+Each program has a process of its own. An argument selects the rows that contain it, and nothing is written.
 """
 
 import functools

@@ -223,7 +223,7 @@ def read_hooks(given: Mapping[str, Any]) -> Hooks:
 def studied(function: Callable[[Definition], _Result]) -> Callable[[Definition], _Result]:
     """Remember what `function` learns about a definition, once for each default precision."""
     cached = functools.lru_cache(maxsize=512)(lambda definition, _: function(definition))
-    return functools.wraps(function)(lambda definition: cached(definition, jax.config.jax_enable_x64))
+    return functools.wraps(function)(lambda definition: cached(definition, jax.enable_x64.value))
 
 
 def _examples(definition: Definition, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, np.ndarray]]:

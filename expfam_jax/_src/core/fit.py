@@ -1,7 +1,6 @@
 """Fit one distribution to a sample."""
 
 import dataclasses
-import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,6 +10,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import cast, concrete, full_precision
 from expfam_jax._src.base.batching import map_lanes
+from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number, table
 from expfam_jax._src.core import hyperparameters
@@ -199,7 +199,7 @@ def _explain(result: Fit, status: Status, dtype: np.dtype) -> str:
     return advice
 
 
-@functools.partial(jax.jit, static_argnames="names")
+@program("names")
 @full_precision
 def _fit(
     family: "Family",

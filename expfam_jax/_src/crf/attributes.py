@@ -8,6 +8,7 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -56,7 +57,7 @@ class Groups:
     def by_first_entry(self) -> "Groups":
         """Return the same product, with neighbouring groups reading nearby rows of a large source."""
         order = np.argsort(self.index[0], kind="stable")
-        return Groups(*(np.take(a, order, axis=-1) for a in (self.index, self.values, self.owner)), 0)
+        return jax.tree.map(lambda values: np.take(values, order, axis=-1), self)
 
     def times(self, source: Array, rows: int) -> Array:
         """Return the product with `source`, a vector or a matrix."""

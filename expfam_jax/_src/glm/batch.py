@@ -1,7 +1,6 @@
 """Fit many GLMs in blocks, which bounds memory, stays in cache and lets each block stop when it is done."""
 
 import dataclasses
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from jax import Array, lax
 from expfam_jax._src.base import hardware, progress
 from expfam_jax._src.base.arrays import epsilon, full_precision
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK, even_blocks, map_blocks
-from expfam_jax._src.base.compiling import is_eager
+from expfam_jax._src.base.compiling import is_eager, program
 from expfam_jax._src.base.memory import capacity
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm.columns import Columns, prepare
@@ -85,7 +84,7 @@ def estimate_in_parts(inputs: Inputs, batch_size: int) -> GLMFit:
     return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves), *found))
 
 
-@functools.partial(jax.jit, static_argnames=("model", "plan", "batch_size"))
+@program("model", "plan", "batch_size")
 @full_precision
 def estimate_many(
     model: Model, plan: Plan, family: Family, own: Data, shared: Data, settings: Settings, batch_size: int

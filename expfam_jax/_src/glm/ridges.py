@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import cast, concrete, full_precision
+from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import Text, number, table
 from expfam_jax._src.core.family import Family
@@ -220,7 +221,7 @@ def _criterion(
     return (count * loss + jnp.sum((logs - jnp.mean(logs)) ** 2)) / 2, fit.coef
 
 
-@functools.partial(jax.jit, static_argnames=("model", "plan"))
+@program("model", "plan")
 @full_precision
 def _tune(
     model: Model,

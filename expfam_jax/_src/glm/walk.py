@@ -11,6 +11,7 @@ from jax import Array, lax
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import epsilon, full_precision
 from expfam_jax._src.base.batching import choose
+from expfam_jax._src.base.compiling import program
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm.estimation import Aside, estimate
 from expfam_jax._src.glm.held_out import held_out_loss
@@ -46,7 +47,7 @@ def _choose_penalties(schedule: Schedule, aside: Aside) -> Array:
     return first * (last / first) ** jnp.linspace(0, 1, len(schedule.penalties), dtype=first.dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("model", "plan", "folds"))
+@program("model", "plan", "folds")
 @full_precision
 def walk(
     model: Model, plan: Plan, family: Family, data: Data, settings: Settings, schedule: Schedule, folds: int

@@ -1,6 +1,5 @@
 """A density whose logarithm is a Gaussian process: log p(x) = f(x) − A(f) + log h(x)."""
 
-import functools
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax import Array
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import cast, check_row_order, concrete, epsilon, float_type, full_precision
 from expfam_jax._src.base.batching import choose
+from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import number
@@ -128,7 +128,7 @@ def _tune(task: _Task, kernel: Kernel) -> tuning.Tuned:
     return tuning.tune(_tuning_loss, task, starts, mode, len(task.points), task.valid)
 
 
-@functools.partial(jax.jit, static_argnames=("support", "rank", "nodes", "tune", "shown"))
+@program("support", "rank", "nodes", "tune", "shown")
 @full_precision
 def _estimate(
     given: Kernel,

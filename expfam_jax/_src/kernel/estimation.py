@@ -11,6 +11,7 @@ from jax import Array, lax
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import epsilon, full_precision
 from expfam_jax._src.base.batching import choose
+from expfam_jax._src.base.compiling import program
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm.goodness import log_likelihood
 from expfam_jax._src.glm.model import Data
@@ -33,7 +34,7 @@ _NOISE_SHARE = 0.1
 _NEGLIGIBLE = 0.01
 
 
-@functools.partial(jax.jit, static_argnames="model")
+@program("model")
 @full_precision
 def estimate(
     model: KernelModel,

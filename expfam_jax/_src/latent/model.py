@@ -1,6 +1,5 @@
 """Components, a law of their labels and the data, as the EM loop takes them; and its restarts."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from jax import Array, lax
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import epsilon, full_precision
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.weighted import Sample
@@ -86,7 +86,7 @@ class Latent:
         return jnp.sum(jax.vmap(self.component.penalty)(params.components)) - self.pseudo_count * logs
 
 
-@functools.partial(jax.jit, static_argnames=("restarts", "shown"))
+@program("restarts", "shown")
 @full_precision
 def estimate(
     model: Latent,

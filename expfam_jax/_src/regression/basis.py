@@ -84,7 +84,8 @@ def orthonormalise(X: Array, weights: Array | None, l2: Array, intercept: bool, 
     # Scaling by powers of two is exact, and keeps squares from overflowing.
     seen, fixed_l2 = jnp.where(live, lax.stop_gradient(X), 0), lax.stop_gradient(l2) / total
     largest = jnp.maximum(jnp.max(jnp.abs(seen), axis=0), jnp.sqrt(jnp.diag(fixed_l2)))
-    scale = jnp.ldexp(jnp.ones_like(largest), 1 - jnp.frexp(jnp.where(largest > 0, largest, 1))[1])
+    largest = jnp.where(largest > 0, jnp.minimum(largest, jnp.finfo(X.dtype).max / 4), 1)
+    scale = 1 / lax.reduce_precision(largest, jnp.finfo(X.dtype).nexp, mantissa_bits=0)
     seen = seen * scale[None, :]
     centre = (share @ seen).at[0].set(0) if intercept else jnp.zeros_like(scale)
     centred = X * scale[None, :] - centre[None, :]

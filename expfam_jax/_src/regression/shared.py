@@ -56,5 +56,5 @@ def _bend(design: Shared, skew: Array, gradient: Array, diagonal: Array) -> Arra
     """
     third = jax.vmap(design.gram, 1)(design.matrix[:, :, None, None])
     step = gradient / diagonal
-    bend = skew[0] / 2 * (third @ step) @ step
+    bend = skew[0, 0] / 2 * (third @ step) @ step
     return jnp.where(jnp.sum(bend**2 / diagonal) <= jnp.sum(gradient * step) / 4, bend, 0)

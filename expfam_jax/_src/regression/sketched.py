@@ -27,7 +27,6 @@ from expfam_jax._src.special.matrices import factorise
 _SAMPLE_STEPS = 25
 # Each cuts the decrement about a thousandfold, and together they cost as much as a Hessian or two.
 _CHORD_STEPS = 6
-_CHORD_GOAL = 1e-2
 # The share by which a row's curvature may move, if it stands for itself alone and so is corrected exactly.
 _DRIFT = 1e-3
 
@@ -136,8 +135,11 @@ def head_start(
             patience=2,
             tick=limits.tick,
         )
+        # What the last decrement leaves of error falls with the rows, and a pass over few costs little.
+        millions = len(objective.likelihood.rows.statistic) / 1e6
+        goal = 1e-2 * millions * min(millions, 1)
         most = jnp.minimum(limits.max_steps, _CHORD_STEPS)
-        point, _, steps, _, decrement = newton(problem, point, max_steps=most, tol=_CHORD_GOAL, valid=usable)
+        point, _, steps, _, decrement = newton(problem, point, max_steps=most, tol=goal, valid=usable)
         # A point at which some row is outside the domain is never accepted, and leaves no decrement.
         usable &= (steps > 0) | (decrement > 0)
     if otherwise is not None:

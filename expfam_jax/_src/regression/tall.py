@@ -58,7 +58,7 @@ class Block:
             return self._whole().gram(curvature)
         # The CPU's kernel is fastest when it is handed the transpose.
         inner = lax.optimization_barrier((self.centred * curvature[:, 0]).T) @ self.centred
-        inner *= jnp.outer(*[self.scale[self._ones :]] * 2)
+        inner *= jnp.outer(self.scale[self._ones :], self.scale[self._ones :])
         if not self._ones:
             return inner
         edge = self.rmatvec(curvature[:, 0]) * self.scale[0]

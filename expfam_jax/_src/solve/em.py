@@ -193,14 +193,17 @@ def _is_carried(node: Any) -> bool:
 
 def _at_fixed_point(given: Alternation, run: Run) -> tuple[Any, Array, Array]:
     converged = is_converged(run.status)
-    model, (nodes, structure) = shield(converged, given), jax.tree.flatten(run.params, _is_carried)
+    model = shield(converged, given)
 
-    def carried(params: Any) -> list[Carried | None]:
-        return [node if _is_carried(node) else None for node in structure.flatten_up_to(params)]
+    def carried(params: Any) -> list[Carried]:
+        return list(filter(_is_carried, jax.tree.leaves(params, _is_carried)))
 
-    def maximise(weights: Any, moving: list[Carried | None]) -> Any:
-        previous = (node if new is None else new for node, new in zip(nodes, moving, strict=True))
-        return model.maximise(weights, structure.unflatten(previous))[0]
+    def maximise(weights: Any, moving: list[Carried]) -> Any:
+        new = iter(moving)
+        previous = jax.tree.map(
+            lambda old: next(new) if _is_carried(old) else old, run.params, is_leaf=_is_carried
+        )
+        return model.maximise(weights, previous)[0]
 
     def step(state: tuple) -> tuple:
         params = maximise(*state)
