@@ -3,7 +3,6 @@
 Name any of: likelihood, perceptron, hidden, margin. By default the first three run.
 """
 
-import resource
 import sys
 import time
 import warnings
@@ -53,10 +52,7 @@ def crfsuite(algorithm, **params):
 
 
 def likelihood():
-    seconds = ours("likelihood", *TRAIN)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"peak memory, with the strings: {peak / 1e9:.2f} GB")
-    print(f"{crfsuite('lbfgs', c2=1.0) / seconds:.1f} times as fast")
+    ours("likelihood", *TRAIN)
 
 
 def perceptron():
