@@ -60,6 +60,15 @@ def test_a_parallel_chain_has_second_derivatives_and_may_have_no_path(accelerate
     assert np.all(ef.chain.viterbi(unary, transition)[0][0] == -1)
 
 
+@slow
+def test_a_state_that_is_never_reached_costs_a_parallel_chain_no_digits(accelerate):
+    unary, transition = RNG.normal(size=(4000, 3)) - [0, 30, 30], RNG.normal(size=(3, 3))
+    transition[1:, 0] = unary[0, 0] = -np.inf
+    exact = ef.chain.marginals(unary, transition)
+    accelerate()
+    close(ef.chain.marginals(unary.astype(np.float32), transition.astype(np.float32)), exact, atol=1e-5)
+
+
 def test_a_batch_too_large_for_the_device_goes_in_parts(accelerate, monkeypatch):
     X, Y = RNG.normal(size=(30, 2)), RNG.poisson(2.0, (11, 30))
     Y[9] = 0

@@ -143,3 +143,20 @@ def test_no_mle_agrees_with_a_linear_program(kind, family, models):
     expected = np.array([has_no_mle(kind, *pair) for pair in zip(designs, y, strict=True)])
     assert 0.125 < expected.mean() < 0.875
     close(status, flat(np.where(expected, ef.Status.NO_MLE, ef.Status.CONVERGED)))
+
+
+@pytest.mark.slow
+def test_a_count_with_no_saturated_model_keeps_its_log_likelihood():
+    waits, x = ef.Family(T=lambda x: x, A=lambda t: -jnp.log(-t)), np.arange(6.0)
+    Y = np.array([[0.0, 2, 1, 4, 3, 9], [1, 2, 1, 4, 3, 9]])
+    close(ef.glm.fit_many(waits, x, Y).loglik, [ef.glm.fit(waits, x, y).loglik for y in Y])
+
+
+@pytest.mark.slow
+def test_all_successes_have_no_null_deviance_however_the_weights_round():
+    weights = np.random.default_rng(0).uniform(size=(16, 60))
+    fits = ef.glm.fit_many(
+        ef.families.Binomial(5), np.arange(60), np.full((16, 60), 5), weights=weights, firth=True
+    )
+    assert fits.converged.all()
+    close(fits.null_deviance, 0, atol=1e-8)

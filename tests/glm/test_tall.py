@@ -57,6 +57,11 @@ LAYOUTS = {
     "rare class": (X, RNG.random(N) < expit(ETA - 6)),
     "periodic": (np.eye(5)[np.arange(N) % 5, 1:], FLAGS),
     "far from the origin": (X * [1, 1e-6, 1e6, 1] + [2020, 0, 0, 1e5], FLAGS),
+    "nearly a copy": (with_column(np.where(np.arange(N) < 10, X[:, 3], X[:, 0] + 0.01 * X[:, 3])), FLAGS),
+    "rare reference": (
+        np.c_[X[:, 0], np.eye(4)[np.where(np.arange(N) < 40, 0, 1 + np.arange(N) % 3), 1:]],
+        FLAGS,
+    ),
     "heavy tails": (with_column(RNG.standard_cauchy(N)), FLAGS),
 }
 

@@ -36,7 +36,16 @@ def messages(cross: Callable[[Array, Array], Array], moves: Array, linked: Array
         both = jnp.where(after[1][..., None, None], product(before[0], after[0]), after[0])
         return both - peak(both, (-2, -1)), before[1] & after[1]
 
-    found = lax.associative_scan(join, (moves - peak(moves, (-2, -1)), linked))[0][:, :, 0]
+    def scan(moves: Array) -> Array:
+        found = lax.associative_scan(join, (moves - peak(moves, (-2, -1)), linked))[0][:, :, 0]
+        return found - peak(found, -1)
+
+    # A stretch's largest entry may lead from a state that is never reached, and cost the others their
+    # digits. So the moves are measured again from the first messages, which leaves them of modest size.
+    rough = scan(lax.stop_gradient(moves))
+    before = jnp.where(linked[..., None], jnp.roll(rough, 1, axis=0), 0)
+    rough = jnp.where(jnp.isfinite(rough), rough, 0)
+    found = rough + scan(moves + before[..., None] - rough[..., None, :])
     return found - peak(found, -1)
 
 

@@ -70,13 +70,13 @@ def estimate(
     limits = Limits(settings.max_steps, settings.tol, valid, plan.first, progress.ticker(plan.progress))
     start_for = functools.partial(choose_start, model, columns, pooled=pooled, init=data.init)
     if sample is None:
-        start, ahead = start_for(objective), jnp.int32(0)
+        start = start_for(objective)
     else:
         few, otherwise = sample.objective(likelihood), functools.partial(start_for, objective)
-        objective, ahead = head_start(
+        objective = head_start(
             objective, few, sample.counts, start_for(few), limits, None if data.init else otherwise
         )
-        start, limits = objective.anchor, limits._replace(max_steps=limits.max_steps - ahead)
+        start = objective.anchor
     if warm is not None and len(columns.blocks) == 1:
         start = jnp.where(jnp.all(jnp.isfinite(warm)), columns.blocks[0].from_user(warm), start)
     hyper_se: dict[str, Array] = {}
@@ -107,7 +107,7 @@ def estimate(
     fit = GLMFit(
         family=family._replace(numbers.pop("hyper"), unset=()),
         status=solution.status,
-        steps=solution.steps + ahead,
+        steps=solution.steps,
         _model=model,
         _names=None,
         **numbers,

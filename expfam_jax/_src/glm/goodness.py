@@ -124,7 +124,8 @@ def _from_table(held: Likelihood, y: Array, residual: Array, direct: Callable[[]
     """Return the saturated log-likelihood less half the deviance. log h can cost as much as a fit."""
     response, counts = held.response, jnp.arange(SMALL_COUNTS, dtype=y.dtype)
     plain = y.ndim == 1 and held.rows.trials is None and not response.dispersed
-    if not plain or exact_inverse(response.base.definition) is None:
+    # Under the inverse links, whose scale is negative, a count of 0 has no saturated model.
+    if not plain or (known := exact_inverse(response.base.definition)) is None or known.scale < 0:
         return direct()
 
     def saturated(count: Array) -> Array:

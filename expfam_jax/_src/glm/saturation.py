@@ -26,7 +26,7 @@ def saturate(response: Response, eta: Array, statistic: Array, anchor: Array) ->
     """
     # A count of 0 or a class label is matched only at infinity, which this distance equals to rounding.
     distance = 8 - math.log(eps := epsilon(eta))
-    if (exact := response.exact_match(statistic, distance)) is not None:
+    if (exact := response.exact_match(statistic, response.shortfall(statistic), distance)) is not None:
         return exact[0]
     fixed, start, target, anchor = lax.stop_gradient((response, eta, statistic, anchor))
     mean, folded = jax.grad(fixed.cumulant), fixed.geometry.folded

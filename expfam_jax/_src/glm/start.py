@@ -37,8 +37,15 @@ def pooled_fit(likelihood: Likelihood, valid: Array) -> Solution:
     one = Rows(jnp.sum(weights[:, None] * rows.statistic, axis=0)[None] / total, trials=trials)
     pooled = dataclasses.replace(likelihood.without_link(), rows=one)
     response, zero = pooled.response.with_trials(None if trials is None else trials[0]), 0 * likelihood.origin
+    # The mean of the rows' shortfalls is exactly 0 if they all are, as the mean's shortfall need not be.
+    each = likelihood.response.with_trials(None if rows.trials is None else rows.trials[:, None]).shortfall(
+        rows.statistic
+    )
+    shortfall = jnp.sum(weights[:, None] * each, axis=0) / total
     # Newton's method would give up about here, where a mean on the edge has not yet rounded to it.
-    if (exact := response.exact_match(one.statistic[0], -0.75 * math.log(epsilon(total)))) is not None:
+    if (
+        exact := response.exact_match(one.statistic[0], shortfall, -0.75 * math.log(epsilon(total)))
+    ) is not None:
         usable = valid & jnp.isfinite(exact[0][0])
         status = jnp.where(exact[1], as_status(Status.CONVERGED), as_status(Status.NO_MLE))
         status = jnp.where(valid, status, as_status(Status.INVALID_DATA))

@@ -1,7 +1,7 @@
 """From a mean to the θ that has it, which is what a link that is not canonical needs."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,8 @@ class Canonical(NamedTuple):
     scale: float
     theta: Callable[[Link, Array], Array]
     """θ from another link's predictor, through logarithms where the mean itself would round."""
-    predictor: Callable[[Array, Any], Array]
-    """(mean, trials) → η."""
+    predictor: Callable[[Array, Array], Array]
+    """(the mean per trial, 1 less that) → η."""
     probes: np.ndarray
     """Values of η that reach far into both tails."""
 
@@ -44,29 +44,29 @@ CANONICAL = {
         lambda eta: eta,
         1.0,
         lambda link, eta: link.inverse(eta),
-        lambda mean, trials: mean / trials,
+        lambda mean, _: mean,
         np.sinh(_EXPONENTS),
     ),
-    "log": Canonical(np.exp, 1.0, Link._log_mean, lambda mean, trials: jnp.log(mean / trials), _EXPONENTS),
+    "log": Canonical(np.exp, 1.0, Link._log_mean, lambda mean, _: jnp.log(mean), _EXPONENTS),
     "logit": Canonical(
         lambda eta: softmax(np.pad(eta, (1, 0)))[1:],
         1.0,
         Link._logit,
-        lambda mean, trials: jnp.log(mean / (trials - mean)),
+        lambda mean, rest: jnp.log(mean / rest),
         _EXPONENTS,
     ),
     "inverse": Canonical(
         lambda eta: 1 / eta,
         -1.0,
         lambda link, eta: -jnp.exp(-link._log_mean(eta)),
-        lambda mean, trials: trials / mean,
+        lambda mean, _: 1 / mean,
         np.exp(_EXPONENTS),
     ),
     "inverse_squared": Canonical(
         lambda eta: eta**-0.5,
         -0.5,
         lambda link, eta: -jnp.exp(-2 * link._log_mean(eta)) / 2,
-        lambda mean, trials: (trials / mean) ** 2,
+        lambda mean, _: 1 / mean**2,
         np.exp(_EXPONENTS),
     ),
 }

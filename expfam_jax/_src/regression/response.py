@@ -165,17 +165,22 @@ class Response:
             return None
         return jnp.asarray(base.call(hook, statistic[0] / self.scale), statistic.dtype)[None] / self.scale
 
-    def exact_match(self, statistic: Array, far: float) -> tuple[Array, Array] | None:
+    def shortfall(self, statistic: Array) -> Array:
+        """Return how far a statistic is below the number of trials: for successes, the failures."""
+        return self.form.hyper.get("trials", 1) - statistic / self.scale
+
+    def exact_match(self, statistic: Array, shortfall: Array, far: float) -> tuple[Array, Array] | None:
         """Return the z whose mean is `statistic`, and whether it is finite, if A is one of the usual few.
 
         On the edge of the means z is ±`far`, and beyond it NaN.
         """
         if (known := inversion.exact_inverse(self.base.definition)) is None:
             return None
-        mean, trials = statistic / self.scale, self.form.hyper.get("trials", 1)
-        rough = lax.stop_gradient(known.predictor(mean, trials))
+        trials = self.form.hyper.get("trials", 1)
+        mean, rest = statistic / self.scale / trials, shortfall / trials
+        rough = lax.stop_gradient(known.predictor(mean, rest))
         inside = jnp.isfinite(rough) & ((mean > 0) | (known.scale > 0))
-        z = known.predictor(*shield(inside[0], (mean, trials))) * (known.scale / self.scale)
+        z = known.predictor(*shield(inside[0], (mean, rest))) * (known.scale / self.scale)
         edge = jnp.sign(rough) * far if known.scale > 0 else jnp.nan
         return jnp.where(inside, z, edge), inside[0]
 

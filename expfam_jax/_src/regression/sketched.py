@@ -2,10 +2,12 @@
 
 The sample's optimum is the start, and its Hessian serves for steps with the exact gradient. Where those end,
 the objective is expanded in full. That expansion stands in for the objective for as long as no sampled row's
-curvature has moved; past that, Newton's method goes on as it would without a sample.
+curvature has moved. Past that, or if it shows that the sample missed rows that matter, Newton's method goes
+on as it would without a sample.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,13 +24,15 @@ from expfam_jax._src.solve.implicit import with_derivatives_of
 from expfam_jax._src.solve.newton import Expansion, newton, newton_with_memory
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Problem
-from expfam_jax._src.special.matrices import factorise
+from expfam_jax._src.special.matrices import factorise, whitener
 
 _SAMPLE_STEPS = 25
 # Each cuts the decrement about a thousandfold, and together they cost as much as a Hessian or two.
 _CHORD_STEPS = 6
 # The share by which a row's curvature may move, if it stands for itself alone and so is corrected exactly.
 _DRIFT = 1e-3
+# The same, for a row that stands for others and yet has much of the say in a step.
+_HEAVY_DRIFT = 1e-7
 
 
 @pytree
@@ -38,6 +42,8 @@ class Sketched(Objective):
     sample: Objective = dataclasses.field(kw_only=True)
     counts: Array = dataclasses.field(kw_only=True)
     """How many rows each of the sample's stands for."""
+    faithful: Array = dataclasses.field(kw_only=True)
+    """Whether the sample may vouch for all the rows."""
     anchor: Array = dataclasses.field(kw_only=True)
     known: Expansion = dataclasses.field(kw_only=True)
 
@@ -50,10 +56,12 @@ class Sketched(Objective):
         design, move, known = self.sample.design, coef - self.anchor, self.known
         eta, moves = jax.vmap(design.matvec)(jnp.stack([self.anchor, move]))
         before, now = (self.sample.likelihood.expand(at) for at in (eta, eta + moves))
-        change, size = now.hessian - before.hessian, jnp.max(jnp.abs(before.hessian), axis=(1, 2))
-        near = jnp.all(
-            jnp.abs(change) <= (_DRIFT * lax.rsqrt(jnp.maximum(self.counts, 1)) * size)[:, None, None]
-        )
+        change, counts = now.hessian - before.hessian, jnp.maximum(self.counts, 1)
+        say = jnp.sum(moves[:, :, None] * before.hessian * moves[:, None], axis=(1, 2))
+        heavy = say * (1 - 1 / counts) > min(500 / len(say), 0.05) * jnp.sum(say)
+        slack = self.faithful * jnp.where(heavy, _HEAVY_DRIFT, _DRIFT * lax.rsqrt(counts))
+        largest = functools.partial(jnp.max, axis=(1, 2))
+        near = jnp.all(largest(jnp.abs(change)) <= slack * largest(jnp.abs(before.hessian)))
 
         def recalled() -> Expansion:
             pull, bend = known.hessian @ move, design.rmatvec(jnp.sum(change * moves[:, None], axis=2) / 2)
@@ -91,8 +99,8 @@ def head_start(
     start: Array,
     limits: Limits,
     otherwise: Callable[[], Array] | None,
-) -> tuple[Sketched, Array]:
-    """Return the objective, anchored as near its optimum as the sample leads, and the steps over all rows.
+) -> Sketched:
+    """Return the objective, anchored as near its optimum as the sample leads.
 
     `start` suits the sample, and `otherwise()` all the rows. Without that, `start` is a user's, and is kept.
     """
@@ -116,7 +124,7 @@ def head_start(
         tol=1.0,
         valid=limits.valid,
     )
-    point, steps = rough.point, jnp.int32(0)
+    point = rough.point
     usable = jnp.asarray(limits.valid) if otherwise is None else is_converged(rough.status)
 
     if not objective.likelihood.response.has_constant_information:
@@ -147,4 +155,14 @@ def head_start(
 
     known = fixed.expand(point) if objective.convex else jax.tree.map(jnp.zeros_like, sample.expand(point))
     fields = {field.name: getattr(objective, field.name) for field in dataclasses.fields(objective)}
-    return Sketched(**fields, sample=sample, counts=counts, anchor=point, known=known), steps
+    faithful = (_disagreement(hessian, known.hessian) <= min(6 * (len(point) / len(counts)) ** 0.5, 0.5)) & (
+        limits.tol is None
+    )
+    return Sketched(**fields, sample=sample, counts=counts, faithful=faithful, anchor=point, known=known)
+
+
+def _disagreement(estimate: Array, truth: Array) -> Array:
+    """Bound a Hessian's relative error in any direction. A fair sample's is about 2√(p / rows)."""
+    root = whitener(truth)
+    error = root.T @ (estimate - truth) @ root
+    return jnp.linalg.norm(jnp.linalg.matrix_power(error, 8)) ** (1 / 8)

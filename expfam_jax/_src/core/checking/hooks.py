@@ -111,7 +111,7 @@ def compare_hooks(surface: Surface, cases: list[Case]) -> Finding | None:
     """Test the hooks, if the family has any."""
     hooks = surface.form.definition.hooks
     given = {field.name for field in dataclasses.fields(hooks) if getattr(hooks, field.name) is not None}
-    if not (given := given - {"default_link", "to_params"}):
+    if not (given := given - {"default_link", "to_params", "pathwise"}):
         return None
     tested: set[str] = set()
     wrong: dict[str, str] = {}
