@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.base.batching import in_any_lane, only_if
+from expfam_jax._src.base.batching import only_if
 from expfam_jax._src.core.divergence import difference, divergence, with_value
 from expfam_jax._src.core.form import expand
 from expfam_jax._src.glm.model import Model
@@ -138,10 +138,11 @@ def _from_table(held: Likelihood, y: Array, residual: Array, direct: Callable[[]
 
     def look_up() -> Array:
         weights = held.weights()
-        terms = table.at[y.astype(jnp.int32)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        terms = table.at[y.astype(jnp.int32)].get(mode="clip", wrap_negative_indices=False)
         return sum_rows(jnp.where(weights > 0, weights * terms, 0)) - residual / 2
 
-    return lax.cond(in_any_lane(~are_small_counts(y)), direct, look_up)
+    small = are_small_counts(y)
+    return only_if(~small, direct, only_if(small, look_up, residual))
 
 
 def most_likely_dispersion(likelihood: Likelihood, eta: Array, y: Array, guess: Array) -> Array:
