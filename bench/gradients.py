@@ -13,8 +13,8 @@ import expfam_jax as ef
 F, RNG = ef.families, np.random.default_rng(0)
 
 
-def glm(**options):
-    X = RNG.normal(size=(100_000, 30))
+def glm(rows=100_000, **options):
+    X = RNG.normal(size=(rows, 30))
     y = X @ RNG.normal(0, 0.2, 30) + RNG.normal(size=len(X)) > 0
 
     def loss(moving, X, y, max_steps):
@@ -59,6 +59,7 @@ def crf():
 WORKLOADS = {
     "logistic, 100,000 × 30": (glm, 2),
     "probit, 100,000 × 30": (lambda: glm(link="probit"), 2),
+    "tall logistic, 1,000,000 × 30": (lambda: glm(1_000_000), 2),
     "fit_many, 20,000 × 500 × 7": (many, 2),
     "exact kernel, 2,000": (lambda: kernel(2000), 5),
     "kernel of rank 200, 20,000": (lambda: kernel(20_000, rank=200), 5),

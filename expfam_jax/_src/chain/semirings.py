@@ -41,7 +41,10 @@ class Rescaled:
     """
 
     axis: int
-    """That of the states in a message. The other has the lanes, and XLA is fastest if the longer is last."""
+    """That of the states in a message. The other has the lanes, and XLA is fastest if the longer is last.
+
+    If it is 0, the transitions are given transposed.
+    """
 
     def one(self, unary: Array) -> tuple[Array, Array]:
         return jnp.ones_like(unary), jnp.zeros_like(unary)
@@ -50,7 +53,7 @@ class Rescaled:
         def times(weights: Array, factors: Array) -> Array:
             if len(factors) > 1:
                 return jnp.sum(weights[:, :, None] * factors, axis=1)
-            pair = (weights, factors[0]) if self.axis else (factors[0].T, weights)
+            pair = (weights, factors[0]) if self.axis else (factors[0], weights)
             return jnp.matmul(*pair, precision="highest")
 
         return times(message[0], transition), times(message[1], lax.stop_gradient(transition))

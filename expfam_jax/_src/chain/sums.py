@@ -42,7 +42,8 @@ def _rescaled(chains: Chains) -> tuple[Array, Array]:
     lanes_last = lanes > states and math.prod(chains.transition.shape[1:-2]) == 1
     unary, linked = (chains.unary.mT, chains.linked[:, None]) if lanes_last else (chains.unary, chains.linked)
     own, between = peak(unary, 1 if lanes_last else 2), peak(chains.transition, (-2, -1))
-    factors = Chains(jnp.exp(unary - own), jnp.exp(chains.transition - between), linked)
+    moves = jnp.exp(chains.transition - between)
+    factors = Chains(jnp.exp(unary - own), moves.mT if lanes_last else moves, linked)
     _, (scales, total, lost) = forward(Rescaled(0 if lanes_last else 1), factors)
     total = jnp.where(chains.last & (total > 0.5), total, 1)
     shifts = own.reshape(total.shape) + jnp.where(chains.linked, between.reshape(between.shape[:2]), 0)

@@ -46,7 +46,8 @@ class Block:
 
     def matvec(self, coef: Array) -> Array:
         coef = coef.reshape(-1, self.width) * self.scale[:, None]
-        eta = self.centred @ coef[self._ones :]
+        slopes = coef[self._ones :]
+        eta = (self.centred @ slopes[:, 0])[:, None] if self.width == 1 else self.centred @ slopes
         return eta + coef[:1] if self._ones else eta
 
     def rmatvec(self, values: Array) -> Array:
