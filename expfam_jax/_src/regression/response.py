@@ -17,6 +17,7 @@ from expfam_jax._src.core.geometry import Geometry, geometry
 from expfam_jax._src.regression import inversion
 from expfam_jax._src.regression.links import LINKS, Link
 from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.special.logspace import softplus
 
 
 @pytree
@@ -149,7 +150,12 @@ class Response:
         return self.geometry.embed(whole if self.scale == 1 else self.scale * whole)
 
     def cumulant(self, z: Array) -> Array:
-        return self.base.cumulant(self.theta(z))
+        base, theta = self.base, self.theta(z)
+        if inversion.exact_inverse(base.definition) is not inversion.CANONICAL["logit"]:
+            return base.cumulant(theta)
+        # However a logistic A is written, this form of it is the fastest.
+        rise = base.hyper.get("trials", 1) * softplus(theta[0])
+        return rise + (base.cumulant(jnp.zeros_like(theta)) - base.hyper.get("trials", 1) * math.log(2))
 
     def statistic(self, y: Array) -> Array:
         return self.scale * self.geometry.restrict(self.base.statistic(y))
