@@ -4,8 +4,9 @@ import csv
 import warnings
 
 import numpy as np
+from footprint import peak_bytes
 from sequences import data_path
-from timing import peak_bytes, timed
+from timing import timed
 
 import expfam_jax as ef
 

@@ -8,7 +8,8 @@ import sys
 import time
 
 import numpy as np
-from timing import peak_bytes, timed
+from footprint import peak_bytes
+from timing import timed
 
 import expfam_jax as ef
 

@@ -7,8 +7,9 @@ import time
 
 def measure(models):
     import jax
+    from footprint import peak_bytes
     from programs import simulate
-    from timing import POISSON, peak_bytes
+    from timing import POISSON
 
     import expfam_jax as ef
 

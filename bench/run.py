@@ -5,7 +5,6 @@ Each program has a process of its own. An argument selects the rows that contain
 
 import functools
 import pickle
-import resource
 import statistics
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import programs
 import report
+from footprint import peak_bytes
 from sequences import DATA
 
 # Calls after the first go on for this long. One that takes longer is not repeated.
@@ -97,7 +97,7 @@ def time_here(data, program, scale):
         start = time.perf_counter()
         answer = call()
         seconds.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = peak_bytes()
     answer = answer if isinstance(answer, list) else np.asarray(answer)
     return answer, seconds[0], statistics.median(seconds[1:] or seconds), peak
 

@@ -1,13 +1,13 @@
 """A logistic lasso on a million sparse rows, beside scikit-learn. Each fit has a process of its own."""
 
 import multiprocessing
-import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import scipy.sparse
+from footprint import peak_bytes
 from scipy.special import expit
 
 ROWS, COLUMNS, ENTRIES, L1 = 1_000_000, 100_000, 20, 15.0
@@ -44,7 +44,6 @@ def scikit_learn(X, y):
 
 def measure(program, repeats):
     """Return each call's seconds, the first's peak memory, the objective, its KKT residual and support."""
-    import resource
 
     warnings.simplefilter("ignore", FutureWarning)
     (X, y), seconds, peaks = simulate(), [], []
@@ -52,9 +51,7 @@ def measure(program, repeats):
         start = time.perf_counter()
         intercept, slopes = program(X, y)
         seconds.append(time.perf_counter() - start)
-        peaks.append(
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        )
+        peaks.append(peak_bytes())
     eta = intercept + X @ slopes
     pull = X.T @ (y - expit(eta))
     residual = np.max(np.where(slopes == 0, np.abs(pull) - L1, np.abs(pull - L1 * np.sign(slopes))))

@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from timing import peak_bytes
+from footprint import peak_bytes
 
 import expfam_jax as ef
 

@@ -1,8 +1,6 @@
 """What the benchmarks share: the family as a user writes it, a timer and the statsmodels loop."""
 
-import resource
 import statistics
-import sys
 import time
 import warnings
 
@@ -26,11 +24,6 @@ def timed(function, *args, repeats=5):
         result = jax.block_until_ready(function(*args))
         seconds.append(time.perf_counter() - start)
     return result, seconds[0], statistics.median(seconds[1:])
-
-
-def peak_bytes():
-    """Return the most memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def statsmodels_loop(X, Y, offset=None):

@@ -106,9 +106,12 @@ def fit(
     return _fit_one(read(family, Data(X, y, weights, freq_weights, offset, trials, init), **options))
 
 
+def _as_called(plan: Plan) -> Plan:
+    return dataclasses.replace(plan, differentiable=not is_eager())
+
+
 def _fit_one(inputs: Inputs) -> GLMFit:
-    plan = dataclasses.replace(inputs.plan, differentiable=not is_eager())
-    given = inputs.model, plan, inputs.family, inputs.shared, inputs.settings
+    given = inputs.model, _as_called(inputs.plan), inputs.family, inputs.shared, inputs.settings
     sample, suits = sampling.draw(*given) if sampling.is_tall(inputs) else (None, False)
     if (known := concrete(suits)) is None:
         plain, sampled = (functools.partial(_estimate, *given, own) for own in (None, sample))
@@ -175,7 +178,7 @@ def fit_many(
     }
     inputs = read(family, Data(X, Y, weights, freq_weights, offset, trials, init), many=True, **options)
     size = default_batch_size(inputs) if batch_size is None else check_size("batch_size", batch_size, 1)
-    inputs = inputs._replace(plan=dataclasses.replace(inputs.plan, differentiable=not is_eager()))
+    inputs = inputs._replace(plan=_as_called(inputs.plan))
     result = dataclasses.replace(estimate_in_parts(inputs, size), _names=inputs.names)
     report_batch(inputs, result)
     return result

@@ -81,7 +81,8 @@ def draw(model: Model, plan: Plan, family: Family, data: Data, settings: Setting
 
     weights = counts if weights is None else counts * weights[rows]
     scaled = dataclasses.replace(plan, orthonormal=False, covariance=False)
-    columns = _with_rows(prepare(model, scaled, response, (X[rows],), weights, settings), X[rows])
+    drawn = X[rows]
+    columns = _with_rows(prepare(model, scaled, response, (drawn,), weights, settings), drawn)
     return Sample(rows, counts, columns), jnp.all(jnp.isfinite(spread)) & _is_clear(columns, weights)
 
 

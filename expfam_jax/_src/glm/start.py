@@ -36,25 +36,33 @@ def pooled_fit(likelihood: Likelihood, valid: Array) -> Solution:
     trials = None if rows.trials is None else jnp.sum(weights * rows.trials)[None] / total
     one = Rows(jnp.sum(weights[:, None] * rows.statistic, axis=0)[None] / total, trials=trials)
     pooled = dataclasses.replace(likelihood.without_link(), rows=one)
-    response, zero = pooled.response.with_trials(None if trials is None else trials[0]), 0 * likelihood.origin
-    # The mean of the rows' shortfalls is exactly 0 if they all are, as the mean's shortfall need not be.
-    each = likelihood.response.with_trials(None if rows.trials is None else rows.trials[:, None]).shortfall(
-        rows.statistic
-    )
-    shortfall = jnp.sum(weights[:, None] * each, axis=0) / total
-    # Newton's method would give up about here, where a mean on the edge has not yet rounded to it.
-    if (
-        exact := response.exact_match(one.statistic[0], shortfall, -0.75 * math.log(epsilon(total)))
-    ) is not None:
-        usable = valid & jnp.isfinite(exact[0][0])
-        status = jnp.where(exact[1], as_status(Status.CONVERGED), as_status(Status.NO_MLE))
-        status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
-        return Solution(jnp.where(usable, exact[0], likelihood.origin), status, jnp.int32(0), zero, zero[0])
+    response = pooled.response.with_trials(None if trials is None else trials[0])
+    if (exact := _exactly_pooled(likelihood, response, one.statistic[0], total, valid)) is not None:
+        return exact
     closed = response.closed_form(one.statistic[0])
     start = (
         likelihood.origin if closed is None else jnp.where(jnp.isfinite(closed), closed, likelihood.origin)
     )
     return minimize(_without_columns(pooled), start, Limits(_POOLED_STEPS, valid=valid))[0]
+
+
+def _exactly_pooled(
+    likelihood: Likelihood, response: Response, mean: Array, total: Array, valid: Array
+) -> Solution | None:
+    """Return the pooled fit if it is a closed form. `response` and `mean` are those of the mean row."""
+    rows, zero = likelihood.rows, 0 * likelihood.origin
+    # The mean of the rows' shortfalls is exactly 0 if they all are, as the mean's shortfall need not be.
+    each = likelihood.response.with_trials(None if rows.trials is None else rows.trials[:, None])
+    shortfall = jnp.sum(likelihood.weights()[:, None] * each.shortfall(rows.statistic), axis=0) / total
+    # Newton's method would give up about here, where a mean on the edge has not yet rounded to it.
+    far = -0.75 * math.log(epsilon(total))
+    if (exact := response.exact_match(mean, shortfall, far)) is None:
+        return None
+    point, inside = exact
+    status = jnp.where(inside, as_status(Status.CONVERGED), as_status(Status.NO_MLE))
+    status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
+    point = jnp.where(valid & jnp.isfinite(point[0]), point, likelihood.origin)
+    return Solution(point, status, jnp.int32(0), zero, zero[0])
 
 
 def pooled_predictor(likelihood: Likelihood, pooled: Solution) -> Array:

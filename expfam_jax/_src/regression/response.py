@@ -61,6 +61,10 @@ class Response:
         return Form(at_dispersion(self.form, 1.0).hyper, _at_unit_dispersion(self.form.definition))
 
     @property
+    def _trials(self) -> Array | int:
+        return self.form.hyper.get("trials", 1)
+
+    @property
     def geometry(self) -> Geometry:
         return geometry(self.base.definition)
 
@@ -119,7 +123,7 @@ class Response:
         if statistic is None or self.geometry.rank > 1:
             return jnp.concatenate([natural(own), shared])
         mean, slope = lax.stop_gradient(jax.jvp(self.link_mean, (own,), (jnp.ones_like(own),)))
-        trials = self.form.hyper.get("trials", 1)
+        trials = self._trials
         spent = ((statistic == 0) | (statistic == trials)) & (jnp.abs(mean - statistic) <= eps**2)
         spent &= ~(jnp.abs(slope) > 1e3 * eps * trials)
         z = natural(jnp.where(spent, lax.stop_gradient(own), own))
@@ -154,8 +158,8 @@ class Response:
         if inversion.exact_inverse(base.definition) is not inversion.CANONICAL["logit"]:
             return base.cumulant(theta)
         # However a logistic A is written, this form of it is the fastest.
-        rise = base.hyper.get("trials", 1) * softplus(theta[0])
-        return rise + (base.cumulant(jnp.zeros_like(theta)) - base.hyper.get("trials", 1) * math.log(2))
+        rise = self._trials * softplus(theta[0])
+        return rise + (base.cumulant(jnp.zeros_like(theta)) - self._trials * math.log(2))
 
     def statistic(self, y: Array) -> Array:
         return self.scale * self.geometry.restrict(self.base.statistic(y))
@@ -173,7 +177,7 @@ class Response:
 
     def shortfall(self, statistic: Array) -> Array:
         """Return how far a statistic is below the number of trials: for successes, the failures."""
-        return self.form.hyper.get("trials", 1) - statistic / self.scale
+        return self._trials - statistic / self.scale
 
     def exact_match(self, statistic: Array, shortfall: Array, far: float) -> tuple[Array, Array] | None:
         """Return the z whose mean is `statistic`, and whether it is finite, if A is one of the usual few.
@@ -182,7 +186,7 @@ class Response:
         """
         if (known := inversion.exact_inverse(self.base.definition)) is None:
             return None
-        trials = self.form.hyper.get("trials", 1)
+        trials = self._trials
         mean, rest = statistic / self.scale / trials, shortfall / trials
         rough = lax.stop_gradient(known.predictor(mean, rest))
         inside = jnp.isfinite(rough) & ((mean > 0) | (known.scale > 0))

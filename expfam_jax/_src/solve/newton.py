@@ -136,8 +136,7 @@ def newton_with_memory(
             | (settled & (small | (slope <= here.decrement / 2)))
         )
         smooth, next_fraction = _pace(problem.fence, here, trial, fraction)
-        finite = jnp.isfinite(trial.value + trial.decrement + add_up(trial.log_pivots))
-        accepted = finite & (
+        accepted = trial.is_finite() & (
             first | (descends & smooth & jnp.any(trial.point != here.point)) | (small & settled)
         )
 
@@ -163,7 +162,7 @@ def newton_with_memory(
     )
     if (opening := problem.opening) is not None and problem.fence is None:
         first, *_ = examine(problem._replace(expand=lambda at, kept: (opening(at), kept)), state.here, zero)
-        known = jnp.isfinite(first.value + first.decrement + add_up(first.log_pivots)) & (max_steps > 0)
+        known = first.is_finite() & (max_steps > 0)
         state = choose(known, state._replace(here=first, fraction=zero + 1, steps=count), state)
     end = lax.while_loop(lambda state: state.status == _RUNNING, turn, state)
     # With the curvature settled, the step in hand is safe, and it squares the error.

@@ -69,6 +69,10 @@ class Iterate(NamedTuple):
     fisher: Array | None
     memory: Any
 
+    def is_finite(self) -> Array:
+        """Return whether the point is in the domain, and has a step."""
+        return jnp.isfinite(self.value + self.decrement + add_up(self.log_pivots))
+
 
 def before_start(problem: Problem, start: Array, memory: Any) -> Iterate:
     """Return an iterate at `start` of which nothing is known."""
