@@ -12,6 +12,8 @@ import expfam_jax
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Only sharded arrays use more than the first.
+jax.config.update("jax_num_cpu_devices", 4)
 
 # The suite's time is nearly all compilation. Setting XLA_FLAGS, even to nothing, restores the defaults.
 if jax.__version_info__ < (0, 11):

@@ -13,6 +13,7 @@ from expfam_jax._src.core.summary import Summary
 from expfam_jax._src.frontends.comparison import lr_test
 from expfam_jax._src.frontends.delta import Derived, delta_method
 from expfam_jax._src.frontends.influence import row_influence
+from expfam_jax._src.frontends.sharding import shard
 from expfam_jax._src.frontends.storage.files import load, save
 from expfam_jax._src.glm.diagnosis import AliasingWarning
 from expfam_jax._src.solve.status import ConvergenceWarning, Status
@@ -44,6 +45,7 @@ __all__ = [
     "product",
     "row_influence",
     "save",
+    "shard",
     "sklearn",
     "special",
     "support",

@@ -91,7 +91,16 @@ def concrete(value: Any) -> np.ndarray | None:
     """Return `value` on the host, or None under `jit` or `vmap`, where it is not known yet."""
     if isinstance(value, jax.core.Tracer):
         value = jax.lax.stop_gradient(value)
-    return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
+    if isinstance(value, jax.core.Tracer):
+        return None
+    return np.asarray(gathered(value))
+
+
+def gathered(value: Any) -> Any:
+    """Return an array that is split over several processes, whole in each. All of them must ask."""
+    if not isinstance(value, jax.Array) or value.is_fully_addressable or value.is_fully_replicated:
+        return value
+    return jax.device_put(value, value.sharding.update(spec=jax.sharding.PartitionSpec()))  # type: ignore[attr-defined]
 
 
 def epsilon(array: Any) -> float:

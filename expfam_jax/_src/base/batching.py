@@ -1,6 +1,8 @@
 """Apply a function of one item to many: by broadcasting, in blocks, or only where needed."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+
+from expfam_jax._src.base.meshes import pieces_of
 
 _Tree = TypeVar("_Tree")
 
@@ -121,8 +125,35 @@ def _block(rows: _Tree, start: Array, size: int) -> _Tree:
 def map_blocks(function: Callable[[_Tree], Any], rows: _Tree, limit: int) -> Any:
     """Return `function(rows)`, which has one result a row, working on at most `limit` rows at a time."""
     length = _length(rows)
-    if length <= limit:
+    if length <= limit * (pieces := pieces_of(length)):
         return function(rows)
+    if pieces == 1:
+        return _map_piece(function, rows, limit)
+    found = jax.vmap(lambda piece: _map_piece(function, piece, limit))(in_pieces(rows, pieces))
+    return jax.tree.map(lambda a: a.reshape(length, *a.shape[2:]), found)
+
+
+def map_blocks_with(
+    function: Callable[[Array, Array], Array], matrix: Array, rows: Array, limit: int
+) -> Array:
+    """Like `map_blocks`, for `function(matrix, block)`. XLA splits LAPACK's work only between matrices."""
+    if (pieces := pieces_of(len(rows))) == 1:
+        return map_blocks(functools.partial(function, matrix), rows, limit)
+
+    def own(matrix: Array, piece: Array) -> Array:
+        return _map_piece(functools.partial(function, matrix), piece, limit)
+
+    found = jax.vmap(own)(jnp.broadcast_to(matrix, (pieces, *matrix.shape)), in_pieces(rows, pieces))
+    return found.reshape(len(rows), *found.shape[2:])
+
+
+def in_pieces(rows: _Tree, pieces: int) -> _Tree:
+    """Give the rows a leading axis, along which each device finds its own. A block must not straddle two."""
+    return jax.tree.map(lambda a: a.reshape(pieces, len(a) // pieces, *a.shape[1:]), rows)
+
+
+def _map_piece(function: Callable[[_Tree], Any], rows: _Tree, limit: int) -> Any:
+    length = _length(rows)
     size, starts = even_blocks(length, limit)
     overlap = len(starts) * size - length
 
@@ -149,19 +180,39 @@ def vmapped_in_blocks(function: Callable[..., Any], limit: int) -> Callable[...,
     return wrapped
 
 
+def _add(first: _Tree, second: _Tree) -> _Tree:
+    return jax.tree.map(jnp.add, first, second)
+
+
 def reduce_blocks(
     function: Callable[[_Tree, Array | None], Any],
     rows: _Tree,
     limit: int,
-    combine: Callable[[Any, Any], Any] = lambda a, b: jax.tree.map(jnp.add, a, b),
+    combine: Callable[[Any, Any], Any] = _add,
 ) -> Any:
     """Combine `function(block, fresh)` over blocks of at most `limit` rows.
 
     `fresh` marks the rows that no earlier block held; it is None if that is always all of them.
     """
     length = _length(rows)
-    if length <= limit:
+    if length <= limit * (pieces := pieces_of(length)):
         return function(rows, None)
+    if pieces == 1:
+        return _reduce_piece(function, rows, limit, combine)
+    parts = jax.vmap(lambda piece: _reduce_piece(function, piece, limit, combine))(in_pieces(rows, pieces))
+    if combine is _add:
+        return jax.tree.map(lambda a: jnp.sum(a, axis=0), parts)
+    first, rest = (jax.tree.map(operator.itemgetter(index), parts) for index in (0, slice(1, None)))
+    return lax.scan(lambda total, part: (combine(total, part), None), first, rest)[0]
+
+
+def _reduce_piece(
+    function: Callable[[_Tree, Array | None], Any],
+    rows: _Tree,
+    limit: int,
+    combine: Callable[[Any, Any], Any],
+) -> Any:
+    length = _length(rows)
     size, starts = even_blocks(length, limit)
 
     @jax.jit  # Traced once, for both the result's shape and the loop.

@@ -8,6 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from expfam_jax._src.base.hardware import accelerated
+from expfam_jax._src.base.meshes import pieces_of
+
 _ASSUMED_BYTES = 16e9
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # The rest is left for the data, the compiler and other programs.
@@ -26,6 +29,11 @@ def capacity() -> float:
         with contextlib.suppress(ValueError, OSError):
             limits.append(int(Path(path).read_text(encoding="ascii")))
     return min(limits, default=_ASSUMED_BYTES)
+
+
+def shares_of(rows: int) -> int:
+    """Return over how many separate memories these rows are spread. A host's CPU devices have only one."""
+    return min(pieces_of(rows), jax.device_count() if accelerated() else jax.process_count())
 
 
 def check_memory(numbers: float, dtype: np.dtype, work: str, remedy: str) -> None:

@@ -11,6 +11,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete
 from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.chain import margins, paths, sums
 from expfam_jax._src.chain.inputs import Scores, read_scores, with_labels
@@ -20,6 +21,7 @@ from expfam_jax._src.core.support import check_size
 _MOST_RANKED = 2**28
 
 
+@on_any_mesh
 def log_partition(
     unary: Any, transition: Any, lengths: Any = None, *, start: Any = None, end: Any = None
 ) -> Array:
@@ -43,6 +45,7 @@ def _log_partition(scores: Scores) -> Array:
     return scores.total(sums.log_partition(scores.chains()))
 
 
+@on_any_mesh
 def log_prob(
     unary: Any, transition: Any, labels: Any, lengths: Any = None, *, start: Any = None, end: Any = None
 ) -> Array:
@@ -62,6 +65,7 @@ def _log_prob(scores: Scores) -> Array:
     return scores.labelled_total(sums.log_prob(scores.chains(), scores.allowed(), scores.labels.partial))
 
 
+@on_any_mesh
 def marginals(
     unary: Any, transition: Any, lengths: Any = None, *, start: Any = None, end: Any = None
 ) -> Array:
@@ -78,6 +82,7 @@ def _marginals(scores: Scores) -> Array:
     return scores.restore(sums.marginals(scores.chains()), 0)
 
 
+@on_any_mesh
 def pair_marginals(
     unary: Any, transition: Any, lengths: Any = None, *, start: Any = None, end: Any = None
 ) -> Array:
@@ -94,6 +99,7 @@ def _pair_marginals(scores: Scores) -> Array:
     return scores.restore(sums.pair_marginals(scores.chains()), 0, first=1)
 
 
+@on_any_mesh
 def entropy(unary: Any, transition: Any, lengths: Any = None, *, start: Any = None, end: Any = None) -> Array:
     """Return −E[log p] over paths, in nats.
 
@@ -108,6 +114,7 @@ def _entropy(scores: Scores) -> Array:
     return scores.total(sums.entropy(scores.chains()))
 
 
+@on_any_mesh
 def viterbi(
     unary: Any, transition: Any, lengths: Any = None, *, start: Any = None, end: Any = None
 ) -> tuple[Array, Array]:
@@ -138,6 +145,7 @@ def _spoiled(chains: Chains) -> Array:
     return jnp.where(own & between, 0, jnp.nan).astype(chains.unary.dtype)
 
 
+@on_any_mesh
 def top_k(
     unary: Any, transition: Any, lengths: Any = None, *, k: int, start: Any = None, end: Any = None
 ) -> tuple[Array, Array]:
@@ -171,6 +179,7 @@ def _top_k(scores: Scores, k: int) -> tuple[Array, Array]:
     return jax.vmap(lambda path: _scored(scores, chains, path), out_axes=len(scores.batch))(found)
 
 
+@on_any_mesh
 def sample(
     key: Array,
     unary: Any,
@@ -198,6 +207,7 @@ def _sample(scores: Scores, key: Array, shape: tuple[int, ...]) -> Array:
     return drawn.reshape(shape + drawn.shape[1:])
 
 
+@on_any_mesh
 def margin_loss(
     unary: Any,
     transition: Any,

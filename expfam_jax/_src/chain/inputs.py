@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, float_type
+from expfam_jax._src.base.lookup import fetch, first_true, in_place, namespace
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.chain.recursion import Chains
@@ -121,13 +122,13 @@ def read_lengths(lengths: Any, most: int) -> Any:
     lengths = as_numbers(np.int32(most) if lengths is None else lengths, "lengths")
     if jnp.result_type(lengths).kind == "b":
         raise ValueError("lengths holds booleans, but must count the positions. Pass mask.sum(axis=-1).")
-    if (known := concrete(lengths)) is None:
+    if (known := in_place(lengths)) is None:
         return lengths
     with np.errstate(invalid="ignore"):
         wrong = ~is_length(known, most)
-    for index in np.argwhere(wrong)[:1]:
+    for index in first_true(wrong):
         raise ValueError(
-            f"{entry('lengths', index)} is {number(known[tuple(index)])}, but must be a whole number from 0 "
+            f"{entry('lengths', index)} is {number(fetch(known, index))}, but must be a whole number from 0 "
             f"to {most}, the padded length."
         )
     return known.astype(np.int32)
@@ -179,20 +180,21 @@ def read_labels(values: Any, batch: tuple[int, ...], steps: int, states: int, le
     """Tell states from a mask, and raise for any label within its length that is known to be wrong."""
     values = as_numbers(values, "labels")
     labels = Labels(values, _is_mask(values, batch, steps, states), True)
-    known, lengths = concrete(values), concrete(lengths)
+    known, lengths = in_place(values), in_place(lengths)
     if known is None or lengths is None:
         return labels
-    allowed, proper = dataclasses.replace(labels, values=known).read(states, np)
-    live = np.arange(steps) < lengths[..., None]
-    for index in np.argwhere(live & ~proper)[:1]:
+    allowed, proper = dataclasses.replace(labels, values=known).read(states, namespace(known))
+    live = np.arange(steps).reshape((1,) * lengths.ndim + (steps,)) < lengths[..., None]
+    live = live.reshape((1,) * (proper.ndim - live.ndim) + live.shape)
+    for index in first_true(live & ~proper):
         own = tuple(np.minimum(index[-proper.ndim :], np.array(proper.shape) - 1))
         wanted = (
             "hold only 0 and 1, as a mask"
             if labels.masked
             else f"be from 0 to {states - 1}, or −1 for unknown"
         )
-        raise ValueError(f"{entry('labels', own)} is {number(known[own])}, but must {wanted}.")
-    return dataclasses.replace(labels, partial=bool(np.any(live & (allowed.sum(axis=-1) != 1))))
+        raise ValueError(f"{entry('labels', own)} is {number(fetch(known, own))}, but must {wanted}.")
+    return dataclasses.replace(labels, partial=bool((live & (allowed.sum(axis=-1) != 1)).any()))
 
 
 def _is_mask(values: Any, batch: tuple[int, ...], steps: int, states: int) -> bool:

@@ -36,17 +36,17 @@ def _in_pieces(chains: Chains) -> Array:
     length = -(-steps // pieces)
 
     def side_by_side(values: Array, fill: int) -> Array:
-        """Turn (T, lanes, ...) into (length, ..., pieces · lanes)."""
+        """Turn (T, lanes, ...) into (length, ..., lanes · pieces)."""
         extra = [(0, pieces * length - steps)] + [(0, 0)] * (values.ndim - 1)
         values = jnp.pad(values, extra, constant_values=fill).reshape(pieces, length, lanes, -1)
-        return values.transpose(1, 3, 0, 2).reshape(length, -1, pieces * lanes)
+        return values.transpose(1, 3, 2, 0).reshape(length, -1, pieces * lanes)
 
     live = chains.linked.at[0].set(True)[..., None]
     own, between = jnp.where(live, peak(chains.unary, -1), 0), peak(chains.transition, (0, 1))
     moves, tiny = jnp.exp(chains.transition - between), jnp.finfo(own.dtype).tiny
 
     def step(matrix: Array, position: tuple[Array, Array]) -> tuple[Array, Array]:
-        """The matrix is (state now, state at the piece's start, pieces · lanes)."""
+        """The matrix is (state now, state at the piece's start, lanes · pieces)."""
         matrix = matrix * position[0][:, None]
         scale = jnp.maximum(sum(jnp.unstack(lax.stop_gradient(matrix))), tiny**0.6)
         matrix /= scale[None]
@@ -59,7 +59,8 @@ def _in_pieces(chains: Chains) -> Array:
     )
     first = jnp.broadcast_to(jnp.eye(states, dtype=own.dtype)[..., None], (states, states, pieces * lanes))
     matrices, scales = lax.scan(step, first, positions)
-    logs = (safe_log(matrices) + jnp.sum(jnp.log(scales), axis=0)[None]).T.reshape(pieces, lanes, states, -1)
+    logs = (safe_log(matrices) + jnp.sum(jnp.log(scales), axis=0)[None]).T.reshape(lanes, pieces, states, -1)
+    logs = logs.swapaxes(0, 1)
     linked = jnp.broadcast_to(jnp.arange(pieces + 1)[:, None] > 0, (pieces + 1, lanes))
     joined = Chains(jnp.zeros((*linked.shape, states), own.dtype), jnp.vstack([logs[:1], logs]), linked)
     return jnp.sum(sums.in_log_space(joined)) + jnp.sum(own) + jnp.sum(chains.linked) * between[0, 0]

@@ -11,6 +11,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
 from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core import derived, distribution
 from expfam_jax._src.core.conjugacy.conjugate import Conjugate, usual_prior
@@ -298,6 +299,7 @@ class Family:
         """
         return from_params(self._form, params)
 
+    @on_any_mesh
     def summarize(self, x: Any, weights: Any = None) -> Summary:
         """Reduce observations, of shape (n, *event_shape), to a `Summary`. Summaries add."""
         form, x, weights = read_sample(self._form, x, weights)
@@ -306,6 +308,7 @@ class Family:
             raise_for_sample(form, x, weights)
         return summary
 
+    @on_any_mesh
     def fit(
         self,
         x: Any,
@@ -350,6 +353,7 @@ class Family:
         closed = getattr(definition.hooks, hook) is not None and definition.A is not None
         return distribution.LANES if is_integrable(definition) and not closed else None
 
+    @on_any_mesh
     def _derive(
         self,
         function: Function,

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import Numbers, as_numbers
-from expfam_jax._src.base.text import number
+from expfam_jax._src.base.lookup import fetch, first_true
+from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.horizon import mean_limit
@@ -133,6 +134,12 @@ def explain_observation(form: Form, x: np.ndarray, where: str) -> str:
         else "no θ gives that T(x) as a mean"
     )
     return f"{where} is {shown}, which is outside the support of {definition.label}: {reason}. {remedy}"
+
+
+def raise_for_weights(weights: Numbers) -> None:
+    """Raise for the first weight that is known to be none."""
+    for index in first_true(~is_weight(weights)):
+        raise ValueError(explain_weight(fetch(weights, index), entry("weights", index)))
 
 
 def explain_weight(weight: np.ndarray, where: str) -> str:

@@ -18,8 +18,9 @@ from expfam_jax._src.base.arrays import (
 )
 from expfam_jax._src.base.batching import map_blocks, map_lanes, reduce_blocks
 from expfam_jax._src.base.hardware import block_size
+from expfam_jax._src.base.lookup import fetch, first_true, in_place
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.base.text import number
+from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core import observations
 from expfam_jax._src.core.definition import Natural
 from expfam_jax._src.core.form import Form
@@ -241,12 +242,11 @@ def _add(first: Summary, second: Summary) -> Summary:
 
 def raise_for_sample(form: Form, x: Any, weights: Any) -> None:
     """Raise an error that names the first row that cannot be fitted, if there is one."""
-    form, x, weights = jax.tree.map(concrete, (form, x, np.ones(len(x)) if weights is None else weights))
-    for row in np.flatnonzero(~is_weight(weights))[:1]:
-        raise ValueError(observations.explain_weight(weights[row], f"weights[{row}]"))
+    form, x, weights = jax.tree.map(in_place, (form, x, 1 if weights is None else weights))
+    observations.raise_for_weights(weights)
     usable = map_blocks(jax.vmap(lambda one: is_usable(form, one)), jnp.asarray(x), block_rows(form))
-    for row in np.flatnonzero(~np.asarray(usable) & (weights > 0))[:1]:
-        raise ValueError(observations.explain_observation(form, x[row], f"x[{row}]"))
+    for index in first_true(~usable & (weights > 0)):
+        raise ValueError(observations.explain_observation(form, fetch(x, index), entry("x", index)))
 
 
 def total_loglik(form: Form, theta: Array, count: Array | float, mean: Array) -> Array:

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from expfam_jax._src.base.batching import choose, reduce_blocks
 from expfam_jax._src.base.hardware import block_size
+from expfam_jax._src.base.lookup import row_at
 from expfam_jax._src.core.observations import FEW_STATISTICS, is_weight
 from expfam_jax._src.special.sums import add_exactly
 
@@ -43,7 +44,7 @@ def column_bounds(table: Array, live: Array | None) -> Array:
 def _bounds(live: Array | None, column: Array) -> Array:
     """Return bounds on the live entries that meet if those are equal. They cost less than the range."""
     # A gather would keep XLA from compiling a scan over single points as one loop.
-    first = column[0] if live is None or len(column) == 1 else column[jnp.argmax(live)]
+    first = column[0] if live is None or len(column) == 1 else row_at(column, jnp.argmax(live))
     width = jnp.where(jnp.all(column == first, where=live), 0, jnp.inf)
     if live is not None:
         first, width = jnp.where(jnp.any(live), first, 0), jnp.where(jnp.any(live), width, -jnp.inf)

@@ -127,6 +127,7 @@ class Attributes:
         return scores + self.rare.times(weights[1], scores.size).reshape(scores.shape)
 
     def rmatvec(self, slopes: Array) -> tuple[Array, Array]:
+        slopes = slopes.reshape(-1, slopes.shape[-1])
         table = jnp.where(self.weighted, self.transposed.times(slopes, len(self.weighted)), 0)
         return table, self.rare.add_transposed(self.zeros()[1], slopes.ravel())
 

@@ -98,7 +98,7 @@ class Corpus:
             return jax.value_and_grad(value, (0, 1))(unary, transition)
 
         values, (own, between) = lax.map(lambda args: one(*args), (self.blocks, self.allowed, unaries))
-        gradient = jnp.sum(between, axis=0), self.design.rmatvec(own.reshape(-1, own.shape[-1]))
+        gradient = jnp.sum(between, axis=0), self.design.rmatvec(own)
         return jnp.sum(values), flatten(gradient)
 
     def horizon(self, step: Array) -> Array:

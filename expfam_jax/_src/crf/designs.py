@@ -28,7 +28,7 @@ class Design(Protocol):
         """Return the scores, (positions, K)."""
 
     def rmatvec(self, slopes: Array) -> Any:
-        """Return the transposed map of `slopes`."""
+        """Return the transposed map of `slopes`, which may have several axes for the positions."""
 
     def totals(self, power: int) -> Any:
         """Return Σ|x|^power over the positions, for each weight."""
@@ -57,7 +57,7 @@ class Dense:
 
     def rmatvec(self, slopes: Array) -> Array:
         by_row = jnp.zeros((len(self.rows), self.states), slopes.dtype)
-        return (by_row.at[self.source].add(slopes, mode="drop").T @ self.rows).T
+        return (by_row.at[self.source].add(slopes.reshape(-1, self.states), mode="drop").T @ self.rows).T
 
     def add(self, weights: Array, slopes: Array) -> Array:
         return weights + self.rmatvec(slopes)
@@ -74,3 +74,31 @@ class Dense:
 
     def _at_positions(self, by_row: Array) -> Array:
         return by_row.at[self.source].get(mode="fill", fill_value=0)
+
+
+@pytree
+class InPlace:
+    """Dense features that lie at their positions, (..., T, lanes, p), so that sharded lanes stay put."""
+
+    rows: Array
+    states: int = static()
+
+    def zeros(self) -> Array:
+        return jnp.zeros((self.rows.shape[-1], self.states), self.rows.dtype)
+
+    def matvec(self, weights: Array) -> Array:
+        return self.rows @ weights
+
+    def rmatvec(self, slopes: Array) -> Array:
+        return jnp.einsum("...p,...k->pk", self.rows, slopes)
+
+    def add(self, weights: Array, slopes: Array) -> Array:
+        return weights + self.rmatvec(slopes)
+
+    def totals(self, power: int) -> Array:
+        return self.zeros() + jnp.sum(jnp.abs(self.rows) ** power, axis=(0, 1, 2))[:, None]
+
+    level = Dense.level
+
+    def part(self, block: Array, size: int) -> "InPlace":
+        return InPlace(self.rows[block], self.states)

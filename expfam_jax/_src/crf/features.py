@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, float_type
+from expfam_jax._src.base.lookup import fetch, filled, first_true, in_place, namespace
 from expfam_jax._src.base.text import entry
 from expfam_jax._src.chain.inputs import read_lengths
 
@@ -30,12 +30,13 @@ def read_features(X: Any, lengths: Any, columns: int | None = None) -> tuple[Any
         raise ValueError(
             f"lengths has shape {lengths.shape}, but must be {shape[:-2]}: one for each sequence."
         )
-    known, values = concrete(lengths), concrete(X)
+    lengths = lengths + filled(X, shape[:-2], 0, lengths.dtype)
+    known, values = in_place(lengths), in_place(X)
     if known is not None and values is not None:
-        wrong = ~np.isfinite(values) & (np.arange(shape[-2]) < known[..., None])[..., None]
-        for index in np.argwhere(wrong)[:1]:
+        live = np.arange(shape[-2]).reshape((1,) * known.ndim + (-1,)) < known[..., None]
+        for index in first_true(~namespace(values).isfinite(values) & live[..., None]):
             raise ValueError(
-                f"{entry('X', index)} is {values[tuple(index)]}, but must be finite. "
+                f"{entry('X', index)} is {fetch(values, index)}, but must be finite. "
                 "If it is padding, pass lengths."
             )
-    return X, (jnp if known is None else np).broadcast_to(lengths, shape[:-2])
+    return X, lengths

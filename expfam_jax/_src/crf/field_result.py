@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.chain.inputs import read_labels, read_lengths
 from expfam_jax._src.crf.fields import check_no_lengths
@@ -35,14 +36,17 @@ class FieldCRFFit(CRFFit):
         """The field's θ, to which each variable's `unary` scores are added."""
         return as_tables(self._graph, self._theta)
 
+    @on_any_mesh
     def predict(self, X: Any, lengths: Any = None) -> Array:
         """Return the best assignment."""
         return self._infer(elimination.mode, self._scores(X, lengths))[1]
 
+    @on_any_mesh
     def marginals(self, X: Any, lengths: Any = None) -> Array:
         """Return the probability of each state of each variable: (..., variables, K)."""
         return self._infer(elimination.marginals, self._scores(X, lengths))[1]
 
+    @on_any_mesh
     def log_prob(self, X: Any, labels: Any, lengths: Any = None) -> Array:
         """Return each example's log probability of its labels, which may be partial."""
         unary = self._scores(X, lengths)

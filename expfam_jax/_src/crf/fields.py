@@ -159,7 +159,7 @@ class FieldCorpus(Corpus):
 
 @jax.jit
 def over_field(corpus: Corpus, structure: Structure) -> tuple[FieldCorpus, Array]:
-    """Return a chain's corpus with a field in its place, and which sequences' labels allow no assignment."""
+    """Return a chain's corpus with a field in its place, and which lanes' labels allow no assignment."""
     moves = jnp.append(corpus.rules.transition, 0)[structure.sharing.move]
     rules, weighted = Constraints(moves, corpus.rules.start, corpus.rules.end), structure.sharing.uses > 0
     corpus = FieldCorpus(
@@ -176,4 +176,4 @@ def over_field(corpus: Corpus, structure: Structure) -> tuple[FieldCorpus, Array
         fields = corpus.chains(block, jnp.zeros(allowed.shape, moves.dtype), jnp.zeros_like(moves))
         return sums.log_partition(fields.clamped(allowed)) == -jnp.inf
 
-    return corpus, lax.map(lambda args: is_stranded(*args), (corpus.blocks, corpus.allowed)).T.ravel()
+    return corpus, lax.map(lambda args: is_stranded(*args), (corpus.blocks, corpus.allowed))

@@ -9,19 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import concrete
-from expfam_jax._src.base.memory import check_memory
+from expfam_jax._src.base.lookup import first_true, in_place
+from expfam_jax._src.base.memory import check_memory, shares_of
+from expfam_jax._src.base.meshes import on_any_mesh, pieces_of
 from expfam_jax._src.chain.constraints import Constraints
 from expfam_jax._src.chain.inputs import Labels, is_length, read_labels
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.crf.corpus import Block, Corpus
-from expfam_jax._src.crf.designs import Dense
+from expfam_jax._src.crf.designs import Dense, InPlace
 from expfam_jax._src.crf.features import read_features
 from expfam_jax._src.crf.field_result import FieldCRFFit
 from expfam_jax._src.crf.fields import Structure, over_field, read_field
 from expfam_jax._src.crf.likelihood import Effort
 from expfam_jax._src.crf.options import read_options
-from expfam_jax._src.crf.packing import split_lanes
+from expfam_jax._src.crf.packing import Lanes
 from expfam_jax._src.crf.result import CRFFit
 from expfam_jax._src.crf.rules import dead_ends, read_forbidden
 from expfam_jax._src.crf.training import report, train
@@ -30,6 +31,7 @@ from expfam_jax._src.graph.elimination import block_lanes
 from expfam_jax._src.kernel.features import FeatureMap, feature_map
 
 
+@on_any_mesh
 def fit(
     X: Any,
     labels: Any,
@@ -74,7 +76,7 @@ def fit(
     """
     given, (X, lengths) = lengths, read_features(X, lengths)
     (count, steps, columns), states = X.shape, check_size("num_states", num_states, 1)
-    size = 8 * count * steps * states + 45 * (columns + states) * states
+    size = 8 * count * steps * states / shares_of(count) + 45 * (columns + states) * states
     check_memory(size, X.dtype, f"A fit with {states:,} states", "Pass fewer states or sequences.")
     options = read_options(
         X.dtype,
@@ -94,10 +96,12 @@ def fit(
         )
     rules = read_forbidden(forbidden, states, X.dtype)
     if field is None:
-        corpus, valid = _over_chains(X, known, lengths, rules, options.online, forbidden is not None)
+        lanes = Lanes.of(count, steps, options.online)
+        corpus, valid = _over_chains(X, known, lengths, rules, lanes, forbidden is not None)
     else:
         structure = read_field(field, tied := read_flag(tied, "tied"), X, states, given, cost)
-        corpus, valid = _over_fields(X, known, lengths, rules, options.online, structure)
+        lanes = Lanes.of(count, steps, options.online, block_lanes(structure.tree))
+        corpus, valid = _over_fields(X, known, lengths, rules, lanes, structure)
     features = None
     if kernel is not None:
         if options.l1 is not None:
@@ -105,6 +109,8 @@ def fit(
         features, corpus = _in_feature_space(corpus, kernel, rank, lengths)
     elif rank is not None:
         raise ValueError("rank is for a kernel. Pass kernel=ef.kernel.RBF(), or leave rank out.")
+    if pieces_of(count) > 1:
+        corpus = dataclasses.replace(corpus, design=_in_place(corpus.design, lanes))
 
     trained = train(corpus, options, valid, Effort(exact=True))
     report(trained, options)
@@ -116,14 +122,14 @@ def fit(
 
 
 def _over_chains(
-    X: Array, labels: Labels, lengths: Array, rules: Constraints, online: bool, constrained: bool
+    X: Array, labels: Labels, lengths: Array, rules: Constraints, lanes: Lanes, constrained: bool
 ) -> tuple[Corpus, Array]:
     """Return the corpus, and whether it is valid."""
-    corpus, valid = _lay_out(X, labels, lengths, rules, *split_lanes(len(X), X.shape[1], online))
+    corpus, valid = _lay_out(X, labels, lengths, rules, lanes)
     if not (constrained or labels.masked):
         return corpus, valid
-    stranded = jnp.moveaxis(dead_ends(corpus.blocks, corpus.allowed, rules), 2, 0).reshape(-1, X.shape[1])
-    for sequence, time in [] if (found := concrete(stranded)) is None else np.argwhere(found)[:1]:
+    stranded = lanes.collect(dead_ends(corpus.blocks, corpus.allowed, rules))
+    for sequence, time in first_true(stranded):
         raise ValueError(
             f"labels[{sequence}, {time}] leaves no path: it allows no state, or only forbidden moves "
             "lead to it. Correct it, or make it unknown."
@@ -132,12 +138,11 @@ def _over_chains(
 
 
 def _over_fields(
-    X: Array, labels: Labels, lengths: Array, rules: Constraints, online: bool, structure: Structure
+    X: Array, labels: Labels, lengths: Array, rules: Constraints, lanes: Lanes, structure: Structure
 ) -> tuple[Corpus, Array]:
-    split = split_lanes(len(X), X.shape[1], online, block_lanes(structure.tree))
-    corpus, valid = _lay_out(X, labels, lengths, rules, *split)
+    corpus, valid = _lay_out(X, labels, lengths, rules, lanes)
     corpus, stranded = over_field(corpus, structure)
-    for sequence in [] if (found := concrete(stranded)) is None else np.flatnonzero(found)[:1]:
+    for sequence, _ in first_true(lanes.collect(stranded[:, None])):
         raise ValueError(
             f"labels[{sequence}] allows no assignment: it has a forbidden pair, or a variable has none of "
             "its own states. Correct it, or make a label unknown."
@@ -145,41 +150,40 @@ def _over_fields(
     return corpus, valid & ~jnp.any(stranded)
 
 
-@functools.partial(jax.jit, static_argnames=("blocks", "width"))
+@functools.partial(jax.jit, static_argnames="lanes")
 def _lay_out(
-    X: Array, labels: Labels, lengths: Array, rules: Constraints, blocks: int, width: int
+    X: Array, labels: Labels, lengths: Array, rules: Constraints, lanes: Lanes
 ) -> tuple[Corpus, Array]:
     """Return the corpus, with a lane for each sequence, and whether its rows and labels are proper."""
     (count, steps, _), states = X.shape, len(rules.start)
-
-    # Neighbouring sequences, which are often alike, go to different blocks.
-    def in_blocks(values: Array, fill: Any) -> Array:
-        values = jnp.pad(
-            values, [(0, blocks * width - count)] + [(0, 0)] * (values.ndim - 1), constant_values=fill
-        )
-        return jnp.moveaxis(values.reshape(width, blocks, *values.shape[1:]), 0, 2)
-
     time = jnp.arange(steps)[None]
     live, (allowed, proper) = time < lengths[:, None], labels.read(states)
     usable = jnp.all(jnp.isfinite(X), axis=-1) & proper
     source = jnp.where(live, jnp.arange(count * steps).reshape(count, steps), count * steps)
     rows = jnp.where((live & usable)[..., None], X, 0).reshape(count * steps, -1)
-    layout = Block(in_blocks(live, False), in_blocks(live & (time > 0), False))
+    layout = Block(lanes.spread(live, False), lanes.spread(live & (time > 0), False))
     allowed = jnp.where(
-        layout.live[..., None], in_blocks(allowed, False), (jnp.arange(states) == 0)[None, None, None]
+        layout.live[..., None], lanes.spread(allowed, False), (jnp.arange(states) == 0)[None, None, None]
     )
-    design = Dense(rows, in_blocks(source, count * steps).ravel(), states)
+    design = Dense(rows, lanes.spread(source, count * steps).ravel(), states)
     corpus = Corpus(design, layout, allowed, rules, rules.transition == 0, labels.partial)
     return corpus, jnp.all(usable | ~live) & jnp.all(is_length(lengths, steps))
+
+
+@functools.partial(jax.jit, static_argnames="lanes")
+def _in_place(design: Dense, lanes: Lanes) -> InPlace:
+    return InPlace(
+        lanes.spread(design.rows.reshape(lanes.sequences, -1, design.rows.shape[1]), 0), design.states
+    )
 
 
 def _in_feature_space(
     corpus: Corpus, kernel: Any, rank: int | None, lengths: Any
 ) -> tuple[FeatureMap, Corpus]:
     """Replace the rows by a kernel's features. Where the lengths are known, the padding gets none."""
-    design, steps, known = corpus.design, corpus.allowed.shape[1], concrete(lengths)
+    design, steps, known = corpus.design, corpus.allowed.shape[1], in_place(lengths)
     assert isinstance(design, Dense)
-    if known is None or not known.any():
+    if known is None or pieces_of(len(known)) > 1 or not known.any():
         rows, source, live = design.rows, design.source, (jnp.arange(steps)[None] < lengths[:, None]).ravel()
     else:
         kept = (np.arange(steps) < known[:, None]).ravel()

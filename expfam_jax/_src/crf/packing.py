@@ -1,11 +1,14 @@
 """Lay sequences end to end in lanes, in a few shapes, so that little is padding and little is compiled."""
 
 import heapq
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from expfam_jax._src.base.hardware import block_size
+from expfam_jax._src.base.meshes import pieces_of
 from expfam_jax._src.crf.corpus import Block
 
 BLOCK_POSITIONS = 2**14
@@ -28,6 +31,36 @@ def split_lanes(lanes: int, steps: int, online: bool, widest: int = _MOST_POSITI
     most = max(min(positions // steps, lanes // _UPDATES_A_PASS if online else lanes, widest), 1)
     blocks = -(-lanes // most)
     return blocks, -(-lanes // blocks)
+
+
+class Lanes(NamedTuple):
+    """A lane for each padded sequence. Each of the `pieces` fills `width` in every block."""
+
+    sequences: int
+    pieces: int
+    blocks: int
+    width: int
+
+    @classmethod
+    def of(cls, count: int, steps: int, online: bool, widest: int = _MOST_POSITIONS) -> "Lanes":
+        pieces = pieces_of(count)
+        if not online:
+            return cls(count, pieces, *split_lanes(count // pieces, steps, False, widest))
+        # The result depends on what each block holds, so the devices must not change that.
+        blocks, width = split_lanes(count, steps, True, widest)
+        return cls(count, 1, blocks, -(-width // pieces) * pieces)
+
+    def spread(self, values: Array, fill: Any) -> Array:
+        """Turn (sequences, T, ...) into (blocks, T, lanes, ...). Neighbours, often alike, are set apart."""
+        own, item = self.sequences // self.pieces, values.shape[1:]
+        extra = [(0, 0), (0, self.blocks * self.width - own)] + [(0, 0)] * len(item)
+        values = jnp.pad(values.reshape(self.pieces, own, *item), extra, constant_values=fill)
+        return jnp.moveaxis(values.reshape(self.pieces * self.width, self.blocks, *item), 0, 2)
+
+    def collect(self, laid: Array) -> Array:
+        """Undo `spread`, for one number a position."""
+        values = jnp.moveaxis(laid, 2, 0).reshape(self.pieces, -1, laid.shape[1])
+        return values[:, : self.sequences // self.pieces].reshape(self.sequences, -1)
 
 
 class Packing(NamedTuple):

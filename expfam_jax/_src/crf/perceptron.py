@@ -31,7 +31,7 @@ def train(
     corpus: Corpus, options: Options, valid: Array, tick: Callable[[], None] | None
 ) -> tuple[Array, Array, Array, Array]:
     """Return the coefficients, their loss, the status and the number of passes."""
-    count, states = len(corpus.allowed), corpus.allowed.shape[-1]
+    count = len(corpus.allowed)
     dtype, most = corpus.rules.transition.dtype, options.max_steps
     if most is None:
         most = jnp.clip(_TOKENS // jnp.maximum(jnp.sum(corpus.blocks.live), 1), _FEWEST_PASSES, _MOST_PASSES)
@@ -40,7 +40,7 @@ def train(
         (number, time), (transition, own) = turn, state.weights
         block, allowed = jax.tree.map(lambda a: a[number], (corpus.blocks, corpus.allowed))
         part = corpus.design.part(number, corpus.block_size)
-        chains = corpus.chains(block, part.matvec(own), transition)
+        chains = corpus.chains(block, scores := part.matvec(own), transition)
         guess, mistakes = _contest(allowed, chains)
 
         # A score is linear, so its gradient counts the features along the path.
@@ -48,7 +48,7 @@ def train(
             free = corpus.chains(block, unary, transition)
             return jnp.sum(free.along(margins.truth(chains, allowed, corpus.partial)) - free.along(guess))
 
-        unary, between = jax.grad(lead, (0, 1))(jnp.zeros((corpus.block_size, states), dtype), transition)
+        unary, between = jax.grad(lead, (0, 1))(jnp.zeros_like(scores), transition)
 
         def add(weights: Weights, times: Array | int) -> Weights:
             return weights[0] + times * between, part.add(weights[1], times * unary)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import Text, number, table
 from expfam_jax._src.chain import functions
@@ -44,6 +45,7 @@ class CRFFit:
     def converged(self) -> Array:
         return is_converged(self.status)
 
+    @on_any_mesh
     def unary(self, X: Any, lengths: Any = None) -> Array:
         """Return the states' scores for the functions of `ef.chain`: (..., T, K), with 0 in the padding."""
         if self.status.ndim:
@@ -53,14 +55,17 @@ class CRFFit:
         X, lengths = read_features(X, lengths, self._columns)
         return _unary(self, X, lengths)
 
+    @on_any_mesh
     def predict(self, X: Any, lengths: Any = None) -> Array:
         """Return the best path, with −1 past each length."""
         return functions.viterbi(self.unary(X, lengths), self.transition, lengths, **self._ends)[0]
 
+    @on_any_mesh
     def marginals(self, X: Any, lengths: Any = None) -> Array:
         """Return each state's probability at each position, and 0 past each length."""
         return functions.marginals(self.unary(X, lengths), self.transition, lengths, **self._ends)
 
+    @on_any_mesh
     def log_prob(self, X: Any, labels: Any, lengths: Any = None) -> Array:
         """Return each sequence's log probability of its labels, which may be partial."""
         return functions.log_prob(self.unary(X, lengths), self.transition, labels, lengths, **self._ends)

@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from expfam_jax._src.base import hardware, progress
-from expfam_jax._src.base.arrays import epsilon, full_precision
+from expfam_jax._src.base.arrays import epsilon, full_precision, gathered
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK, even_blocks, map_blocks
 from expfam_jax._src.base.compiling import is_eager, program
 from expfam_jax._src.base.memory import capacity
+from expfam_jax._src.base.meshes import splitting_axes
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.estimation import estimate
@@ -67,6 +69,10 @@ def estimate_in_parts(inputs: Inputs, batch_size: int) -> GLMFit:
     room = capacity() / 8 if hardware.accelerated() else _CPU_PART_BYTES
     parts = min(math.ceil(entries * dtype.itemsize / room), count) if is_eager() else 1
 
+    if axes := splitting_axes(own.y):
+        fits = _estimate_split(model, plan, family, own, shared, settings, batch_size, axes)
+        return jax.tree.map(gathered, fits) if is_eager() else fits
+
     def fit(part: Data) -> GLMFit:
         part = jax.tree.map(lambda leaf: hardware.on_device(leaf, dtype), part)
         return estimate_many(model, plan, family, part, shared, settings, batch_size)
@@ -84,12 +90,41 @@ def estimate_in_parts(inputs: Inputs, batch_size: int) -> GLMFit:
     return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves), *found))
 
 
-@program("model", "plan", "batch_size")
+@program("model", "plan", "batch_size", "axes")
+def _estimate_split(
+    model: Model,
+    plan: Plan,
+    family: Family,
+    own: Data,
+    shared: Data,
+    settings: Settings,
+    batch_size: int,
+    axes: tuple,
+) -> GLMFit:
+    """Have each device fit its own models, with no word to the others."""
+    count = len(own.y)
+
+    def fit(own: Data, others: tuple[Family, Data, Settings]) -> GLMFit:
+        return estimate_many(model, plan, others[0], own, *others[1:], batch_size, count)
+
+    split, whole = PartitionSpec(axes), PartitionSpec()
+    on_each = jax.shard_map(fit, in_specs=(split, whole), out_specs=split, check_vma=False)
+    return on_each(own, (family, shared, settings))
+
+
+@program("model", "plan", "batch_size", "total")
 @full_precision
 def estimate_many(
-    model: Model, plan: Plan, family: Family, own: Data, shared: Data, settings: Settings, batch_size: int
+    model: Model,
+    plan: Plan,
+    family: Family,
+    own: Data,
+    shared: Data,
+    settings: Settings,
+    batch_size: int,
+    total: int | None = None,
 ) -> GLMFit:
-    """Fit a model for each leading index of `own`. What is None there is taken from `shared`."""
+    """Fit a model for each leading index of `own`, which are some of a `total`. `shared` fills its gaps."""
     dtype, quiet = settings.dispersion.dtype, dataclasses.replace(plan, progress=False)
 
     def fit_block(block: Data, columns: Columns | None = None) -> GLMFit:
@@ -106,7 +141,7 @@ def estimate_many(
     def run(function: Callable[..., GLMFit], *columns: Columns) -> GLMFit:
         def one_block(block: Data) -> GLMFit:
             if plan.progress:
-                progress.tick("models", len(own.y), len(block.y))
+                progress.tick("models", total or len(own.y), len(block.y))
             return function(block, *columns)
 
         fits = _in_like_blocks(one_block, own, batch_size)

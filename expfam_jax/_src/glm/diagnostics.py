@@ -8,6 +8,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import concrete, epsilon
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK, map_blocks
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.core.divergence import divergence
 from expfam_jax._src.core.form import expand
@@ -33,12 +34,14 @@ class Influence(NamedTuple):
     """log p(y) under the fit without that row, by one scoring step. For least squares the step is exact."""
 
 
+@on_any_mesh
 def log_prob(fit: "GLMFit", given: Data) -> Array:
     dispersed = fit._model.response(fit.family).dispersed
     given = given if dispersed else given._replace(weights=None)
     return over_rows(log_prob_of, fit, given, ["offset", "trials"] + ["weights"] * dispersed)[0]
 
 
+@on_any_mesh
 def log_prob_or_missing(fit: "GLMFit", given: Data) -> Array:
     """Return log p(y), which is 0 where y is wholly NaN. Even a batch of fits raises for an invalid row."""
     y = read_observations(fit.family._form, given.y, "y")
@@ -49,6 +52,7 @@ def log_prob_or_missing(fit: "GLMFit", given: Data) -> Array:
     return values
 
 
+@on_any_mesh
 def residuals(fit: "GLMFit", given: Data, kind: str) -> Array:
     check_choice("kind", kind, ("deviance", "pearson", "response", "working"))
     if kind == "deviance" and fit._model.natural:
@@ -57,6 +61,7 @@ def residuals(fit: "GLMFit", given: Data, kind: str) -> Array:
     return over_rows(_residuals, fit, given, needs, kind=kind)[0]
 
 
+@on_any_mesh
 def influence(fit: "GLMFit", given: Data) -> Influence:
     return over_rows(_influence, fit, given._replace(freq_weights=None), ["offset", "trials", "weights"])[0]
 

@@ -1,11 +1,14 @@
 """Name the first entry of a GLM's data that cannot be used. Only eager code comes here."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.lookup import fetch, first_true, in_place
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core.observations import explain_observation, explain_weight, is_weight
 from expfam_jax._src.core.summary import block_rows, is_usable
@@ -39,43 +42,46 @@ def explain(
 
     `names` are those of the designs, if they are not a GLM's.
     """
-    data = merge(jax.tree.map(lambda value: value[lane], own), shared, dtype)
-    response, data = jax.tree.map(concrete, (judged_by(response, model.is_quasi(response)), data))
+    data = merge(jax.tree.map(lambda value: fetch(value, (lane,)), own), shared, dtype)
+    response, data = jax.tree.map(in_place, (judged_by(response, model.is_quasi(response)), data))
 
     def name(argument: str, *index: int) -> str:
         if getattr(own, argument[0] if argument.startswith("X") else argument, None) is None:
             return entry(argument, index)
         return entry("Y" if argument == "y" else argument, (lane, *index))
 
-    counts = np.ones(len(data.y), bool)
+    counts: Any = True
     for argument in ("weights", "freq_weights"):
         if (weights := getattr(data, argument)) is not None:
-            for row in np.flatnonzero(~is_weight(weights))[:1]:
-                return explain_weight(weights[row], name(argument, row))
+            for index in first_true(~is_weight(weights)):
+                return explain_weight(fetch(weights, index), name(argument, *index))
             counts &= weights > 0
 
     designs = [(f"X[{k}]" if model.natural else "X", X) for k, X in enumerate(data.X)]
     designs = list(zip(names, data.X, strict=True)) if names else designs
     for argument, values in [*designs, ("offset", data.offset), ("trials", data.trials)]:
         if isinstance(values, SparseMatrix):
-            for row in np.flatnonzero(~values.usable & counts)[:1]:
-                return f"{name(argument, row)} holds a value that is not finite in {dtype}. {_REMEDY}"
+            for index in first_true(~values.usable & counts):
+                return f"{name(argument, *index)} holds a value that is not finite in {dtype}. {_REMEDY}"
         elif values is not None:
             with np.errstate(invalid="ignore"):
-                good = is_trials(values) if argument == "trials" else np.isfinite(values)
-            for index in np.argwhere((~good.T & counts).T)[:1]:
+                good = is_trials(values) if argument == "trials" else abs(values) < np.inf
+            for index in first_true(
+                ~good & (counts if good.ndim == 1 or counts is True else counts[:, None])
+            ):
                 wanted = "a whole number from 0" if argument == "trials" else f"finite in {dtype}"
-                return f"{name(argument, *index)} is {values[tuple(index)]}, but must be {wanted}. {_REMEDY}"
+                return f"{name(argument, *index)} is {fetch(values, index)}, but must be {wanted}. {_REMEDY}"
 
     usable = jax.vmap(lambda y, trials: is_usable(response.with_trials(trials).form, y))
     good = map_blocks(
         lambda rows: usable(*rows), (jnp.asarray(data.y), data.trials), block_rows(response.form)
     )
-    for row in np.flatnonzero(~np.asarray(good) & counts)[:1]:
-        form = response.with_trials(None if data.trials is None else data.trials[row]).form
-        message = explain_observation(form, data.y[row], name("y", row))
+    for index in first_true(~good & counts):
+        y = fetch(data.y, index)
+        form = response.with_trials(None if data.trials is None else fetch(data.trials, index)).form
+        message = explain_observation(form, y, name("y", *index))
         quasi = judged_by(Response(form, 1.0, None), response.size == 1 and not response.dispersed).form
-        if not names and is_usable(quasi, jnp.asarray(data.y[row])):
+        if not names and is_usable(quasi, jnp.asarray(y)):
             message += " For rates or proportions, pass dispersion='pearson'."
         return message
     if not all(np.isfinite(init).all() for init in data.init or ()):

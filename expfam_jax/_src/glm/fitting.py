@@ -11,6 +11,7 @@ from jax import Array, lax
 from expfam_jax._src.base.arrays import concrete, full_precision
 from expfam_jax._src.base.batching import in_any_lane
 from expfam_jax._src.base.compiling import is_eager, program
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.glm import estimation, sampling
@@ -31,6 +32,7 @@ def _estimate(
     return result, aside.moving
 
 
+@on_any_mesh
 def fit(
     family: Family,
     X: Any,
@@ -123,6 +125,7 @@ def _fit_one(inputs: Inputs) -> GLMFit:
     return result
 
 
+@on_any_mesh
 def fit_many(
     family: Family,
     X: Any,
@@ -184,6 +187,7 @@ def fit_many(
     return result
 
 
+@on_any_mesh
 def fit_natural(
     family: Family,
     X: Sequence[Any],

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import Text, number, table
 from expfam_jax._src.core.family import Family
@@ -82,6 +83,7 @@ class Path:
         return Text(repr(self))._repr_html_()
 
 
+@on_any_mesh
 def fit_path(
     family: Family,
     X: Any,

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.lookup import first_true
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.core import distribution
 from expfam_jax._src.glm.model import Data
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from expfam_jax._src.glm.result import GLMFit
 
 
+@on_any_mesh
 def predict(fit: "GLMFit", given: Data, kind: str) -> Any:
     check_choice("kind", kind, ("mean", "link", "natural"))
     dispersed = fit._model.response(fit.family).dispersed
@@ -30,21 +32,23 @@ def predict(fit: "GLMFit", given: Data, kind: str) -> Any:
     return _with_warning(fit, *over_rows(_predict, fit, given, needs, kind=kind))
 
 
+@on_any_mesh
 def interval(fit: "GLMFit", given: Data, level: Any, kind: str) -> Any:
     check_choice("kind", kind, ("mean", "link"))
     needs = ["offset"] + ["trials"] * (kind == "mean")
     return _with_warning(fit, *over_rows(_interval, fit, given, needs, read_level(level), kind=kind))
 
 
+@on_any_mesh
 def draw(fit: "GLMFit", key: Array, given: Data) -> Array:
     """Draw a y for each row. The models of a batch share the random numbers."""
     return _with_warning(fit, *over_rows(_draw, fit, given, ["offset", "trials"], key))
 
 
 def _with_warning(fit: "GLMFit", result: Any, outside: Array) -> Any:
-    if (known := concrete(outside)) is not None and known.any():
+    for index in first_true(outside):
         warn(
-            f"{known.sum():,} predictions are NaN, the first at row {np.argwhere(known)[0][-1]}: the "
+            f"{int(outside.sum()):,} predictions are NaN, the first at row {index[-1]}: the "
             f"predictor leaves the domain of {fit.family.name}. Predict nearer to the data.",
             RuntimeWarning,
         )

@@ -11,6 +11,7 @@ from jax import Array, lax
 from expfam_jax._src.base.arrays import epsilon, full_precision
 from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.compiling import program
+from expfam_jax._src.base.meshes import pieces_of
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.summary import block_rows
 from expfam_jax._src.glm.columns import Columns, prepare
@@ -62,7 +63,7 @@ def is_tall(inputs: Inputs) -> bool:
         or model.natural
     ):
         return False
-    if X.size < FEWEST_ENTRIES or len(X) > _MOST_ROWS:
+    if X.size < FEWEST_ENTRIES or len(X) > _MOST_ROWS or pieces_of(len(X)) > 1:
         return False
     return len(X) >= FEWEST_ROWS_EACH * (X.shape[1] + 1) * inputs.response.size
 

@@ -11,6 +11,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import concrete, epsilon
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK, map_blocks, reduce_blocks
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.text import check_choice, number
 from expfam_jax._src.glm.inputs import read_labels
 from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data
@@ -27,6 +28,7 @@ _MOST_ENTRIES = 2**28
 _SLACK = 1e-5
 
 
+@on_any_mesh
 def robust_cov(fit: "GLMFit", given: Data, kind: str, cluster: Any, bread: str) -> Array:
     check_choice("kind", kind, (*_POWERS, "observed"))
     check_choice("bread", bread, ("expected", "observed"))

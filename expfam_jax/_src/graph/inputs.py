@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.lookup import fetch, first_true
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.graph.structure import Graph
 from expfam_jax._src.solve.status import warn
@@ -54,11 +55,11 @@ def _read_theta(graph: Graph, theta: Any) -> Any:
             )
         flat = flat.reshape(-1)  # type: ignore[union-attr]
     flat = cast(flat, float_type(flat))
-    for index in () if (known := concrete(flat)) is None else np.argwhere(~(known < np.inf))[:1]:
+    for index in first_true(~(flat < np.inf)):
         clique = bisect.bisect(graph.offsets, index[-1]) - 1
-        cell = (*index[:-1], *np.unravel_index(index[-1] - graph.offsets[clique], graph.shapes[clique]))
+        cell: Any = (*index[:-1], *np.unravel_index(index[-1] - graph.offsets[clique], graph.shapes[clique]))
         raise ValueError(
-            f"{entry(f'theta[{clique}]', cell)} is {known[tuple(index)]}, but a log table holds finite "  # type: ignore[index]
+            f"{entry(f'theta[{clique}]', cell)} is {fetch(flat, index)}, but a log table holds finite "
             "numbers, and -inf for a probability of 0."
         )
     return flat

@@ -5,6 +5,7 @@ the graph. A message goes from a clique to one of its variables, in logs, and it
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from scipy.sparse.csgraph import connected_components
 from expfam_jax._src.base.arrays import concrete, epsilon
 from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.hardware import block_size
+from expfam_jax._src.base.meshes import on_any_mesh, split_last
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import check_choice, number
 from expfam_jax._src.graph.elimination import clamp
@@ -78,7 +80,8 @@ class Beliefs:
 class _Wiring(NamedTuple):
     """For each shape, the places of its entries in θ and its cliques' variables."""
 
-    entries: list[Array]
+    entries: list[Array | None]
+    """None where they lie together."""
     scopes: list[Array]
     padding: Array
 
@@ -160,6 +163,7 @@ def _blend(old: Array, new: Array, damping: Array) -> Array:
     return damping * jnp.where(old > -jnp.inf, old, 0) + (1 - damping) * jnp.where(new == -jnp.inf, 0, new)
 
 
+@on_any_mesh
 def loopy(
     field: MarkovField,
     theta: Any,
@@ -215,7 +219,8 @@ def _wire(graph: Graph) -> tuple[_Wiring, int]:
     links = graph.incidence()
     forest = links.nnz + connected_components(links, directed=False, return_labels=False) == links.shape[0]
     padding = np.arange(graph.most_states)[:, None] >= np.array(graph.cardinalities)
-    wiring = _Wiring([group.entries() for group in graph.groups], [g.scopes for g in graph.groups], padding)  # type: ignore[arg-type, misc]
+    entries = [None if group.is_contiguous else group.entries() for group in graph.groups]
+    wiring = _Wiring(entries, [group.scopes for group in graph.groups], padding)  # type: ignore[arg-type, misc]
     return wiring, _SWEEPS + 10 * graph.count * forest
 
 
@@ -231,7 +236,7 @@ def _over_lanes(
 ) -> Beliefs:
     def one(lane: tuple[Array, Array | None]) -> Beliefs:
         own = theta[0] if lane[1] is None else lane[1]
-        network = _connect(wiring, own, lane[0], fold_log_total if kind == "sum" else fold_max)
+        network = _connect(graph, wiring, own, lane[0], fold_log_total if kind == "sum" else fold_max)
         valid = jnp.all(own < jnp.inf) & (settings.damping >= 0) & (settings.damping < 1)
         return _propagate(graph, network, settings, valid)
 
@@ -242,18 +247,26 @@ def _over_lanes(
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
 
 
-def _connect(wiring: _Wiring, theta: Array, evidence: Array, reduce: Callable[..., Array]) -> _Network:
+def _connect(
+    graph: Graph, wiring: _Wiring, theta: Array, evidence: Array, reduce: Callable[..., Array]
+) -> _Network:
     unary = clamp(evidence[:, None], len(wiring.padding), theta.dtype)[..., 0].T
     unary, constant = jnp.where(wiring.padding, -jnp.inf, unary), jnp.zeros((), theta.dtype)
     tables, joined = [], []
-    for entries, scopes in zip(wiring.entries, wiring.scopes, strict=True):
+    for group, entries, scopes in zip(graph.groups, wiring.entries, wiring.scopes, strict=True):
+        if entries is None:
+            table = lax.slice_in_dim(theta, group.offsets[0], group.offsets[-1] + math.prod(group.shape))
+            table = jnp.moveaxis(table.reshape(-1, *group.shape), 0, -1)
+        else:
+            table = theta[entries]
+        table, scopes = split_last(table), split_last(scopes)
         if len(scopes) > 1:
-            tables.append(theta[entries])
+            tables.append(table)
             joined.append(scopes)
         elif len(scopes):
-            unary = unary.at[: len(entries), scopes[0]].add(theta[entries])
+            unary = unary.at[: len(table), scopes[0]].add(table)
         else:
-            constant = jnp.sum(theta[entries])
+            constant = jnp.sum(table)
     # At unit size, a table that is all large costs the messages no digits.
     shifts = [peak(table, tuple(range(table.ndim - 1))) for table in (unary, *tables)]
     unary, *tables = map(jnp.subtract, (unary, *tables), shifts)

@@ -24,6 +24,10 @@ class Group(NamedTuple):
     """(variables in a clique, cliques)."""
     offsets: np.ndarray
 
+    @property
+    def is_contiguous(self) -> bool:
+        return bool(np.all(np.diff(self.offsets) == math.prod(self.shape)))
+
     def entries(self) -> np.ndarray:
         """Return the place in θ of each entry: `shape`, then the cliques."""
         cells = np.arange(math.prod(self.shape), dtype=np.int32)

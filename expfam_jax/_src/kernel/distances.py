@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import as_numbers
+from expfam_jax._src.base.lookup import row_at
 
 _COLUMNS_AT_ONCE = 8
 _WILDEST = 1e3
@@ -54,7 +55,7 @@ def tame_points(X: Array, weights: Array | None) -> tuple[Array, Array, Array]:
     usable = jnp.all(jnp.isfinite(X), axis=1)
     live, sizes = usable if weights is None else usable & (weights > 0), jnp.max(jnp.abs(X), axis=1)
     usable &= sizes <= _WILDEST * (1 + jnp.max(jnp.where(live, sizes, 0)))
-    stand_in = lax.stop_gradient(jnp.where(jnp.any(live), X[jnp.argmax(live)], 0))
+    stand_in = lax.stop_gradient(jnp.where(jnp.any(live), row_at(X, jnp.argmax(live)), 0))
     return jnp.where(usable[:, None], X, stand_in[None]), usable, live
 
 

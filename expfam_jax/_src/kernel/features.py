@@ -10,9 +10,10 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from expfam_jax._src.base.arrays import cast, epsilon, full_precision
-from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.batching import map_blocks_with
 from expfam_jax._src.base.hardware import block_size
-from expfam_jax._src.base.memory import check_memory
+from expfam_jax._src.base.lookup import locate, row_at
+from expfam_jax._src.base.memory import check_memory, shares_of
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.kernel.kernels import Kernel, read_kernel
@@ -51,10 +52,10 @@ class FeatureMap:
             return self.kernel._features(X)  # type: ignore[return-value]
 
         @jax.checkpoint
-        def block(rows: Array) -> Array:
+        def block(root: Array, rows: Array) -> Array:
             return solve_triangular(root, self.kernel._gram(rows, self.landmarks).T, lower=True).T
 
-        return map_blocks(block, X, max(len(root), block_size(BLOCK_ENTRIES) // len(root)))
+        return map_blocks_with(block, root, X, max(len(root), block_size(BLOCK_ENTRIES) // len(root)))
 
 
 def read_rank(rank: Any, rows: int) -> int | None:
@@ -68,7 +69,8 @@ def check_fit(numbers: float, dtype: np.dtype, rows: int, rank: int | None) -> N
         remedy = "Pass rank=500 or so, for an approximation whose memory grows as rows × rank."
         check_memory(numbers, dtype, f"An exact fit to {rows:,} rows", remedy)
     else:
-        check_memory(numbers, dtype, f"A fit to {rows:,} rows at rank {rank:,}", "Pass a smaller rank.")
+        work = f"A fit to {rows:,} rows at rank {rank:,}"
+        check_memory(numbers / shares_of(rows), dtype, work, "Pass a smaller rank.")
 
 
 def choose_landmarks(X: Array, live: Array, count: int, key: Array) -> Array:
@@ -82,10 +84,9 @@ def choose_landmarks(X: Array, live: Array, count: int, key: Array) -> Array:
     X /= jnp.sqrt(share @ X**2)[None] + jnp.finfo(X.dtype).tiny
 
     def add(nearest: Array, draw: Array) -> tuple[Array, Array]:
-        total = jnp.cumsum(nearest)
-        row = jnp.minimum(jnp.searchsorted(total, draw * total[-1], side="right"), len(X) - 1)
-        row = jnp.where(nearest[row] > 0, row, jnp.argmax(jnp.where(live, nearest, -1)))
-        return jnp.minimum(nearest, jnp.sum((X - X[row][None]) ** 2, axis=1)), row
+        row = locate(nearest, draw, "right")
+        row = jnp.where(row_at(nearest, row) > 0, row, jnp.argmax(jnp.where(live, nearest, -1)))
+        return jnp.minimum(nearest, jnp.sum((X - row_at(X, row)[None]) ** 2, axis=1)), row
 
     # Single precision draws give the same landmarks in either precision.
     draws = jax.random.uniform(key, (count,), jnp.float32).astype(X.dtype)

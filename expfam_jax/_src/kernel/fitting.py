@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.glm.inputs import column_names
 from expfam_jax._src.glm.model import Data
@@ -15,6 +16,7 @@ from expfam_jax._src.kernel.result import KernelFit
 from expfam_jax._src.regression.links import Link
 
 
+@on_any_mesh
 def fit(
     family: Family,
     k: Kernel,
@@ -73,6 +75,7 @@ def fit(
     )
 
 
+@on_any_mesh
 def fit_natural(
     family: Family,
     k: Sequence[Kernel | None],

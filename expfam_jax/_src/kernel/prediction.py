@@ -19,6 +19,7 @@ from expfam_jax._src.base.arrays import (
 )
 from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.hardware import block_size
+from expfam_jax._src.base.lookup import first_true
 from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
@@ -213,9 +214,9 @@ def integrate(
         raise ValueError(
             explain(fit._model, fit._model.response(fit.family), Data(None), data, 0, dtype, DESIGNS)
         )
-    if (known := concrete(outside)) is not None and known.any():
+    for (row,) in first_true(outside):
         warn(
-            f"{known.sum():,} predictions are NaN, the first at row {known.argmax()}: the latent mean leaves "
+            f"{int(outside.sum()):,} predictions are NaN, the first at row {row}: the latent mean leaves "
             f"the domain of {fit.family._form.definition.label}. "
             "Predict nearer to the data, or shorten the lengthscale.",
             RuntimeWarning,

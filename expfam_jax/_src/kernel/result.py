@@ -9,6 +9,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import concrete, full_precision
 from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import Text, check_choice, number
 from expfam_jax._src.core.family import Family
@@ -70,6 +71,7 @@ class KernelFit:
         rows = self.coef[(slice(None),) * self.status.ndim + (slice(int(self._model.intercepts[0])),)]
         return jnp.sum(rows, axis=self.status.ndim)
 
+    @on_any_mesh
     def latent(self, X: Any, full_cov: bool = False, *, covariates: Any = None) -> tuple[Any, Any]:
         """Return the mean and the variance of the latent function, with any intercept and covariates.
 
@@ -78,12 +80,14 @@ class KernelFit:
         """
         return prediction.latent(self, Data((X, covariates)), read_flag(full_cov, "full_cov"))
 
+    @on_any_mesh
     def sample_latent(
         self, key: Array, X: Any, shape: int | tuple[int, ...] = (), *, covariates: Any = None
     ) -> Any:
         """Draw whole latent functions at X: `shape`, then the shape of `latent`'s mean."""
         return prediction.sample_latent(self, Data((X, covariates)), *read_request(key, shape))
 
+    @on_any_mesh
     def predict(self, X: Any, offset: Any = None, *, covariates: Any = None, trials: Any = None) -> Array:
         """Return the mean of y, or each class's probability, averaged over the latent function.
 
@@ -92,6 +96,7 @@ class KernelFit:
         given = Data((X, covariates), offset=offset, trials=trials)
         return prediction.integrate(integrals.expected_mean, self, given, ["offset", "trials"])
 
+    @on_any_mesh
     def log_predictive(
         self,
         X: Any,
@@ -111,6 +116,7 @@ class KernelFit:
         given = Data((X, covariates), y, weights, None, offset, trials)
         return prediction.integrate(integrals.log_predictive, self, given, ["offset", "trials"])
 
+    @on_any_mesh
     def interval(
         self,
         X: Any,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._src.base.arrays import cast, check_row_order, concrete
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.chain.inputs import is_length
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.observations import check_one_distribution
@@ -35,6 +36,7 @@ from expfam_jax._src.latent.options import Options
 from expfam_jax._src.latent.start import regression_features
 
 
+@on_any_mesh
 def fit_mixture(
     family: Family,
     x: Any,
@@ -74,7 +76,7 @@ def fit_mixture(
     form, x, weights = read_sample(form_of(family), x, weights)
     options = Options.read(x.dtype, key, restarts, pseudo_count, tol, max_steps, progress)
     count = options.read_count("components", components, len(x))
-    weights, sound = read_weights(weights, len(x), x.dtype)
+    weights, sound = read_weights(weights, x)
     x, seen, valid = screen(form, x, weights > 0)
     allowed, proper, certain = read_labels(labels, weights > 0, count)
     law = Independent(jnp.where(seen | ~allowed.all(axis=1), weights, 0))
@@ -83,6 +85,7 @@ def fit_mixture(
     return MixtureFit.of(cast(family, x.dtype), options.run(model, x, start, valid & proper & sound, certain))
 
 
+@on_any_mesh
 def fit_hmm(
     family: Family,
     x: Any,
@@ -123,16 +126,19 @@ def fit_hmm(
     x, seen, valid = screen(form, x, live)
     allowed, proper, certain = read_labels(labels, live, count)
 
-    def by_time(values: Any) -> Any:
-        return values.swapaxes(0, 1).reshape(-1, *values.shape[2:]) if lengths.ndim else values
+    def end_to_end(values: Any) -> Any:
+        return values.reshape(-1, *values.shape[2:]) if lengths.ndim else values
 
-    x, law = by_time(x), Markov(by_time(live).reshape(steps, -1))
+    x, law = end_to_end(x), Markov(live.reshape(-1, steps))
     start = read_init(init, form, {"start": (count,), "transition": (count, count)}, x.dtype)
     valid &= proper & is_length(lengths, steps).all()
-    model = Latent(Sample.of(form, x, prior), law, by_time(seen), by_time(allowed).T, options.pseudo_count)
+    model = Latent(
+        Sample.of(form, x, prior), law, end_to_end(seen), end_to_end(allowed).T, options.pseudo_count
+    )
     return HMMFit.of(cast(family, x.dtype), options.run(model, x, start, valid, certain))
 
 
+@on_any_mesh
 def fit_glm_mixture(
     family: Family,
     X: Any,
@@ -174,7 +180,7 @@ def fit_glm_mixture(
     (X,), y = inputs.shared.X, inputs.shared.y
     options = Options.read(y.dtype, key, restarts, pseudo_count, tol, max_steps, progress)
     count = options.read_count("components", components, len(y))
-    weights, sound = read_weights(weights, len(y), y.dtype)
+    weights, sound = read_weights(weights, y)
     allowed, proper, certain = read_labels(labels, weights > 0, count)
     seen = (weights > 0) & ~is_missing(family._form, y)
     inputs = inputs._replace(shared=inputs.shared._replace(freq_weights=jnp.where(seen, weights, 0)))

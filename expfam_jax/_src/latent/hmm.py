@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.chain import functions
 from expfam_jax._src.core.support import check_size
@@ -39,16 +40,19 @@ class HMMFit(FamilyFit):
         logs = {"transition": safe_log(self.transition), "start": safe_log(self.start)}
         return {"unary": self._table(x), "lengths": lengths, **logs}
 
+    @on_any_mesh
     def log_prob(self, x: Any, lengths: Any = None) -> Array:
         """Return each sequence's log probability."""
         return functions.log_partition(**self._chain(x, lengths))
 
+    @on_any_mesh
     def posterior(self, x: Any, lengths: Any = None) -> Array:
         """Return each state's probability at each position given its whole sequence; 0 past each length."""
         found = functions.marginals(**self._chain(x, lengths))
         report_unexplained(jnp.sum(found, axis=(-2, -1)), "NaN")
         return found
 
+    @on_any_mesh
     def predict(self, x: Any, lengths: Any = None) -> Array:
         """Return the most probable path, with −1 past each length."""
         path, score = functions.viterbi(**self._chain(x, lengths))

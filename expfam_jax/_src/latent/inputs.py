@@ -11,13 +11,14 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.lookup import fetch, filled, first_true, in_place, namespace, row_at
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.chain.inputs import Labels, read_lengths
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.observations import (
     explain_observation,
-    explain_weight,
     is_weight,
+    raise_for_weights,
     read_observations,
 )
 from expfam_jax._src.core.summary import block_rows, is_usable
@@ -39,7 +40,7 @@ def read_sequences(form: Form, x: Any, lengths: Any) -> tuple[Any, Any]:
             "Pad the sequences to one length and stack them; do not put them end to end."
         )
     lengths = read_lengths(lengths, x.shape[1])
-    return x, (jnp if isinstance(lengths, jax.Array) else np).broadcast_to(lengths, len(x))
+    return x, lengths + filled(x, (len(x),), 0, lengths.dtype)
 
 
 def is_missing(form: Form, x: Array) -> Array:
@@ -50,12 +51,11 @@ def is_missing(form: Form, x: Array) -> Array:
 def screen(form: Form, x: Array, live: Any) -> tuple[Array, Array, Array]:
     """Return x with a usable observation in each place, where it had one, and whether it is valid."""
     clean, seen, wrong = _screen(form, x, live)
-    for index in () if (known := concrete(wrong)) is None else np.argwhere(known)[:1]:
-        row = np.asarray(concrete(x))[tuple(index)]
-        reason = explain_observation(jax.tree.map(concrete, form), row, entry("x", index))
+    for index in first_true(wrong):
+        reason = explain_observation(jax.tree.map(concrete, form), fetch(x, index), entry("x", index))
         reason = reason.replace("Drop the row or give it weight 0.", "To leave it out, make it wholly NaN.")
         raise ValueError(reason)
-    if (known := concrete(seen)) is not None and not known.any():
+    if (known := in_place(seen)) is not None and not known.any():
         raise ValueError("Every observation is missing or has no weight, so there is nothing to fit.")
     return clean, seen, ~jnp.any(wrong)
 
@@ -65,40 +65,42 @@ def _screen(form: Form, x: Array, live: Array) -> tuple[Array, Array, Array]:
     rows = x.reshape(live.size, *form.definition.event_shape)
     usable = map_blocks(jax.vmap(lambda row: is_usable(form, row)), rows, block_rows(form))
     seen = usable & live.ravel()
-    stand_in = jax.lax.stop_gradient(rows[jnp.argmax(seen)])
+    stand_in = jax.lax.stop_gradient(row_at(rows, jnp.argmax(seen)))
     clean = jnp.where(jnp.expand_dims(seen, range(1, rows.ndim)), rows, stand_in[None]).reshape(x.shape)
     return clean, seen.reshape(live.shape), live & ~usable.reshape(live.shape) & ~is_missing(form, x)
 
 
-def read_weights(weights: Any, rows: int, dtype: np.dtype) -> tuple[Any, Any]:
-    """Return a weight for each row, and whether all are proper."""
-    weights = np.ones(rows, dtype) if weights is None else cast(as_numbers(weights, "weights"), dtype)
+def read_weights(weights: Any, x: Any) -> tuple[Any, Any]:
+    """Return a weight for each row of x, and whether all are proper."""
+    rows, dtype = len(x), x.dtype
+    weights = filled(x, (rows,), 1, dtype) if weights is None else cast(as_numbers(weights, "weights"), dtype)
     if weights.shape != (rows,):
         raise ValueError(f"weights has shape {weights.shape}, but must be ({rows},): one for each row.")
-    for row in () if (known := concrete(weights)) is None else np.flatnonzero(~is_weight(known))[:1]:
-        raise ValueError(explain_weight(known[row], f"weights[{row}]"))  # type: ignore[index]
+    raise_for_weights(weights)
     return weights, is_weight(weights).all()
 
 
 def read_labels(labels: Any, live: Any, count: int) -> tuple[Any, Any, bool]:
     """Return the labels that each place allows, whether all are proper, and whether none is in doubt."""
     if labels is None:
-        return np.ones((*live.shape, count), bool), True, count == 1
+        return filled(live, (*live.shape, count), True, bool), True, count == 1
     values: Any = as_numbers(labels, "labels")
     if np.shape(values) not in (live.shape, (*live.shape, count)):
         raise ValueError(
             f"labels has shape {np.shape(values)}, but must be {live.shape}, with −1 for unknown, "
             f"or a mask of shape {(*live.shape, count)}."
         )
-    traced = concrete(values) is None or concrete(live) is None
-    allowed, proper = Labels(values, values.ndim > live.ndim, True).read(count, jnp if traced else np)
+    known = in_place(values), in_place(live)
+    if not (traced := known[0] is None or known[1] is None):
+        values, live = known
+    allowed, proper = Labels(values, values.ndim > live.ndim, True).read(count, namespace(values, live))
     allowed, proper = allowed | ~live[..., None], (proper & allowed.any(axis=-1)) | ~live
-    for index in () if traced else np.argwhere(~proper)[:1]:
+    for index in first_true(~proper):
         raise ValueError(
-            f"{entry('labels', index)} is {number(values[tuple(index)])}, but must be from 0 to {count - 1}, "
+            f"{entry('labels', index)} is {number(fetch(values, index))}, but must be from 0 to {count - 1}, "
             "or −1 for unknown, or a mask of 0 and 1 that allows some label."
         )
-    return allowed, proper.all(), not traced and bool(np.all((allowed.sum(axis=-1) == 1) | ~live))
+    return allowed, proper.all(), not traced and bool(((allowed.sum(axis=-1) == 1) | ~live).all())
 
 
 def read_init(init: Any, form: Form, shapes: Mapping[str, tuple[int, ...]], dtype: np.dtype) -> Params | None:

@@ -34,10 +34,10 @@ class Independent:
 
 @pytree
 class Markov:
-    """Its probabilities are the start's and the transitions'. The rows are the positions, time first."""
+    """Its probabilities are the start's and the transitions'. The rows are the sequences, end to end."""
 
     live: Array
-    """(T, sequences)."""
+    """(sequences, T)."""
 
     @property
     def weights(self) -> Array:
@@ -45,16 +45,17 @@ class Markov:
 
     def log_partition(self, logs: tuple[Array, Array], table: Array) -> Array:
         start, transition = logs
-        unary, later = table.T.reshape(*self.live.shape, -1), jnp.arange(len(self.live))[:, None] > 0
-        chains = Chains.padded(unary.at[0].add(start[None]), transition, self.live & later, self.live)
+        unary, live = table.reshape(-1, *self.live.shape).T, self.live.T
+        later = jnp.arange(len(live))[:, None] > 0
+        chains = Chains.padded(unary.at[0].add(start[None]), transition, live & later, live)
         return total_log_partition(chains)
 
     def guess(self, shares: Array, key: Array) -> tuple[Any, Array]:
         """Return counts and weights to start from. Moves are those of the shares, made stickier at random."""
         weights = shares * self.weights[None]
-        by_time = weights.reshape(-1, *self.live.shape)
+        by_sequence = weights.reshape(-1, *self.live.shape)
         stay = jnp.exp(
             3 * jax.random.uniform(key, (), shares.dtype) ** 2 * jnp.eye(len(shares), dtype=shares.dtype)
         )
-        moves = jnp.einsum("its,jts->ij", by_time[:, :-1], by_time[:, 1:]) * stay
+        moves = jnp.einsum("ist,jst->ij", by_sequence[..., :-1], by_sequence[..., 1:]) * stay
         return (jnp.sum(weights, axis=1), moves), weights

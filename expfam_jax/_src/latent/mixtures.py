@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.hyperparameters import count
@@ -45,14 +46,17 @@ class MixtureFit(FamilyFit):
     def _describe(self) -> tuple[str, dict[str, Any]]:
         return f"Mixture of {len(self.weights)} {self.family.name}", {"weight": self.weights, **self.params}
 
+    @on_any_mesh
     def log_prob(self, x: Any) -> Array:
         """Return log p(x) for each observation."""
         return log_total(_joint(self.weights, self._table(x)), -1)
 
+    @on_any_mesh
     def posterior(self, x: Any) -> Array:
         """Return each component's probability given each observation: (n, components)."""
         return _posterior(_joint(self.weights, self._table(x)))
 
+    @on_any_mesh
     def predict(self, x: Any) -> Array:
         """Return each observation's most probable component."""
         return _likeliest(_joint(self.weights, self._table(x)))
@@ -119,14 +123,17 @@ class GLMMixtureFit(LatentFit):
             diagnostics.log_prob_or_missing(self._fits, Data(X, y, offset=offset, trials=trials)).T,
         )
 
+    @on_any_mesh
     def log_prob(self, X: Any, y: Any, *, offset: Any = None, trials: Any = None) -> Array:
         """Return log p(y | x) for each row."""
         return log_total(self._table(X, y, offset, trials), -1)
 
+    @on_any_mesh
     def posterior(self, X: Any, y: Any, *, offset: Any = None, trials: Any = None) -> Array:
         """Return each component's probability given each row: (n, components)."""
         return _posterior(self._table(X, y, offset, trials))
 
+    @on_any_mesh
     def predict(self, X: Any, y: Any = None, *, offset: Any = None, trials: Any = None) -> Array:
         """Return the mean of y for each row of X; or given y, each row's most probable component."""
         if y is not None:

@@ -7,7 +7,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.keys import read_optional_key
-from expfam_jax._src.base.memory import check_memory
+from expfam_jax._src.base.memory import check_memory, shares_of
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.glm.options import read_flag
 from expfam_jax._src.glm.weighted import Regression
@@ -50,7 +50,8 @@ class Options(NamedTuple):
         """Return the number of components, if EM has the memory for it."""
         count, dtype = check_size(name, count, 1), self.pseudo_count.dtype
         work = f"EM with {count:,} {name}, {rows:,} observations and {self.restarts:,} restarts"
-        check_memory(count * (rows + count) * (_COPIES + self.restarts), dtype, work, "Use fewer of some.")
+        numbers = count * (rows / shares_of(rows) + count) * (_COPIES + self.restarts)
+        check_memory(numbers, dtype, work, "Use fewer of some.")
         return count
 
     def run(self, model: Latent, features: Any, init: Params | None, valid: Any, certain: bool) -> Outcome:

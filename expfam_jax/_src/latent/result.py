@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.lookup import first_true
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import Text, entry, number, table
 from expfam_jax._src.core.definition import Natural, check_trailing_shape
@@ -114,10 +115,10 @@ class FamilyFit(LatentFit):
 
 def report_unexplained(total: Array, fill: str) -> None:
     """Warn of observations or sequences whose log probability is not finite."""
-    if (known := concrete(total)) is not None and (lost := ~(known > -np.inf)).any():
+    for index in first_true(lost := ~(total > -np.inf)):
         warn(
-            f"{entry('The input', np.argwhere(lost)[0])} has no probability under any component "
-            f"({lost.sum():,} of {lost.size:,} have none), so its result is {fill}. It is outside the "
+            f"{entry('The input', index)} has no probability under any component "
+            f"({int(lost.sum()):,} of {lost.size:,} have none), so its result is {fill}. It is outside the "
             "support, partly NaN, or unlike all training data: then fit with a prior= and a pseudo_count=.",
             RuntimeWarning,
         )

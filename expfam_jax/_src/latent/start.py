@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.lookup import draw_rows, row_at
 from expfam_jax._src.special.totals import proportions
 
 _REFINEMENTS = 8
@@ -44,6 +46,7 @@ def partition(key: Array, number: Array, features: Array, weights: Array, allowe
 
 
 @jax.jit
+@full_precision
 def regression_features(X: Array, y: Array, seen: Array) -> Array:
     """Return the residuals of a linear fit, alone and times each column. Regressions differ along these."""
     X, y = (
@@ -53,7 +56,9 @@ def regression_features(X: Array, y: Array, seen: Array) -> Array:
         [jnp.ones(len(X), X.dtype), X - jnp.sum(X, axis=0, keepdims=True) / jnp.sum(seen)]
     )
     design = jnp.where(seen[:, None], design, 0)
-    residuals = y - design @ jnp.linalg.lstsq(design, y)[0]
+    sizes = jnp.max(jnp.abs(design), axis=0, keepdims=True)
+    design /= jnp.where(sizes > 0, sizes, 1)
+    residuals = y - design @ jnp.linalg.lstsq(design.T @ design, design.T @ y)[0]
     return (jnp.sign(design)[:, :, None] * residuals[:, None, :]).reshape(len(X), -1)
 
 
@@ -66,7 +71,7 @@ def _standardise(features: Array, weights: Array) -> Array:
 
 
 def _ranks(key: Array, features: Array, weights: Array) -> Array:
-    rows = jax.random.choice(key, len(weights), (_RANKED_AGAINST,), p=weights)
+    rows = draw_rows(key, weights, (_RANKED_AGAINST,))
     return jax.vmap(jnp.searchsorted)(jnp.sort(features[:, rows], axis=1), features).astype(features.dtype)
 
 
@@ -79,8 +84,8 @@ def _seed(key: Array, points: Array, weights: Array, known: Array, evenly: Array
     def draw(least: Array, turn: tuple[Array, Array]) -> tuple[Array, Array]:
         key, centre = turn
         odds = weights * jnp.where(evenly | jnp.isinf(least), least > 0, least)
-        row = jax.random.choice(key, len(weights), p=jnp.where(jnp.any(odds > 0), odds, weights))
-        centre = jnp.where(jnp.isnan(centre), points[:, row], centre)
+        row = draw_rows(key, jnp.where(jnp.any(odds > 0), odds, weights))
+        centre = jnp.where(jnp.isnan(centre), row_at(points.T, row), centre)
         return jnp.minimum(least, gaps(centre)), centre
 
     least = lax.scan(

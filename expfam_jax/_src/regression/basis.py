@@ -121,22 +121,25 @@ def _orthonormal_columns(columns: Array, share: Array, l2: Array, norms: Array) 
     well_conditioned = eps * (jnp.sqrt(jnp.diag(gram)) @ jnp.abs(quick)) ** 2 <= 1e-3
     clear = jnp.all(well_conditioned & (100 * eps * (norms @ jnp.abs(quick)) <= 1))
 
-    # Below each column goes its recipe. A column takes three turns: two to remove what the others explain,
+    # With each column goes its recipe. A column takes three turns: two to remove what the others explain,
     # the second for what rounding left in the first, and one to measure what remains.
-    def turn(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        turns, found = state
+    def turn(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        turns, *found = state
         k, last = turns // 3, turns % 3 == 2
-        column = lax.dynamic_index_in_dim(found, k, keepdims=False)
-        recipe = column[-count:]
-        overlap = found @ jnp.concatenate([share * column[:-count], jnp.sum(l2 * recipe[None], axis=1)])
+        column, recipe = (lax.dynamic_index_in_dim(part, k, keepdims=False) for part in found)
+        overlap = found[0] @ (share * column) + found[1] @ jnp.sum(l2 * recipe[None], axis=1)
         size, square = jnp.abs(recipe), overlap[k]
         rounding = (10 * eps * jnp.sum(size * norms)) ** 2 + 10 * eps * jnp.sum(
             jnp.outer(size, size) * jnp.abs(l2)
         )
         factor = jnp.where(last, jnp.where(square > rounding, lax.rsqrt(square), 0), 1)
-        column = factor * column - jnp.where((jnp.arange(count) < k) & ~last, overlap, 0) @ found
-        return turns + 1, lax.dynamic_update_index_in_dim(found, column, k, 0)
+        overlap = jnp.where((jnp.arange(count) < k) & ~last, overlap, 0)
 
-    first = jnp.where(clear, 3 * count, 0), jnp.hstack([columns.T, jnp.eye(count, dtype=columns.dtype)])
-    found = lax.while_loop(lambda state: state[0] < 3 * count, turn, first)[1].T
-    return jnp.where(clear, quick, found[-count:]), found[:-count], clear
+        def update(part: Array, own: Array) -> Array:
+            return lax.dynamic_update_index_in_dim(part, factor * own - overlap @ part, k, 0)
+
+        return turns + 1, update(found[0], column), update(found[1], recipe)
+
+    first = jnp.where(clear, 3 * count, 0), columns.T, jnp.eye(count, dtype=columns.dtype)
+    _, found, recipes = lax.while_loop(lambda state: state[0] < 3 * count, turn, first)
+    return jnp.where(clear, quick, recipes.T), found.T, clear

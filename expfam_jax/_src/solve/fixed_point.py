@@ -1,15 +1,16 @@
 """Differentiate through the fixed point of an iteration, such as EM's or belief propagation's."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import bicgstab
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.batching import choose
 
 _Tree = TypeVar("_Tree")
 
@@ -21,37 +22,58 @@ def implicit_fixed_point(step: Callable[[_Tree], _Tree], point: _Tree, free: Any
 
     `free` is shaped like `point`, and marks the entries that have derivatives.
     """
-    (flat, restore), (mask, _) = ravel_pytree(lax.stop_gradient(point)), ravel_pytree(free)
-    origin = jnp.where(mask, flat, 0)
+    point = lax.stop_gradient(point)
+
+    # Each leaf is flattened alone, with its last axis first, so that rows which are sharded stay so.
+    def flatten(tree: _Tree) -> _Tree:
+        return jax.tree.map(lambda leaf: leaf.T.ravel(), tree)
+
+    def restore(flat: _Tree) -> _Tree:
+        return jax.tree.map(
+            lambda own, fixed, mask: jnp.where(mask, own.reshape(fixed.shape[::-1]).T, fixed),
+            flat,
+            point,
+            free,
+        )
+
+    def moving(tree: _Tree) -> _Tree:
+        return flatten(jax.tree.map(lambda leaf, mask: jnp.where(mask, leaf, 0), tree, free))
 
     @jax.jit  # Traced once for all its uses.
-    def condition(candidate: Array) -> Array:
-        image, _ = ravel_pytree(step(restore(jnp.where(mask, candidate, flat))))
-        return candidate - jnp.where(mask, image, 0)
+    def condition(candidate: _Tree) -> _Tree:
+        return jax.tree.map(jnp.subtract, candidate, moving(step(restore(candidate))))
 
-    def solve(times: Callable[[Array], Array], target: Array) -> Array:
+    def solve(times: Callable[[_Tree], _Tree], target: _Tree) -> _Tree:
         return lax.custom_linear_solve(times, target, _divide, _divide)
 
-    return restore(jnp.where(mask, lax.custom_root(condition, origin, lambda _, known: known, solve), flat))
+    return restore(lax.custom_root(condition, moving(point), lambda _, known: known, solve))
 
 
-def _divide(times: Callable[[Array], Array], target: Array) -> Array:
+def _largest(tree: Any) -> Array:
+    return functools.reduce(
+        jnp.maximum, (jnp.max(jnp.abs(leaf), initial=0) for leaf in jax.tree.leaves(tree))
+    )
+
+
+def _divide(times: Callable[[_Tree], _Tree], target: _Tree) -> _Tree:
     """Solve with I − J, or give NaN. BiCGSTAB is quick; the iteration itself is sure, as J contracts."""
-    size, accuracy = jnp.max(jnp.abs(target), initial=0), epsilon(target) ** 0.7
-    target = target / jnp.where(size > 0, size, 1)
+    size = _largest(target)
+    accuracy, target = epsilon(size) ** 0.7, jax.tree.map(lambda a: a / jnp.where(size > 0, size, 1), target)
 
-    def unfinished(state: tuple[Array, Array, Array]) -> Array:
+    def unfinished(state: tuple[_Tree, Array, Array]) -> Array:
         solution, error, steps = state
-        return (error > accuracy * (1 + jnp.max(jnp.abs(solution), initial=0))) & (steps < _PLAIN_STEPS)
+        return (error > accuracy * (1 + _largest(solution))) & (steps < _PLAIN_STEPS)
 
-    def turn(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def turn(state: tuple[_Tree, Array, Array]) -> tuple[_Tree, Array, Array]:
         solution, _, steps = state
-        residual = target - times(solution)
-        error = jnp.max(jnp.abs(residual), initial=0)
+        residual = jax.tree.map(jnp.subtract, target, times(solution))
+        error, moved = _largest(residual), jax.tree.map(jnp.add, solution, residual)
         worse = (steps == 0) & ~(error <= 1)
-        return jnp.where(worse, target, solution + residual), jnp.where(worse, jnp.inf, error), steps + 1
+        return choose(worse, target, moved), jnp.where(worse, jnp.inf, error), steps + 1
 
     guess, _ = bicgstab(times, target, tol=accuracy / 10, maxiter=_KRYLOV_STEPS)
-    first = jnp.where(jnp.all(jnp.isfinite(guess)), guess, target), jnp.full_like(size, jnp.inf), jnp.int32(0)
+    finite = jnp.all(jnp.array([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(guess)]))
+    first = choose(finite, guess, target), jnp.full_like(size, jnp.inf), jnp.int32(0)
     solution, error, steps = lax.while_loop(unfinished, turn, first)
-    return jnp.where(size == 0, 0, jnp.where((steps < _PLAIN_STEPS) & (error >= 0), size * solution, jnp.nan))
+    scale = jnp.where((steps < _PLAIN_STEPS) & (error >= 0), size, jnp.nan)
+    return jax.tree.map(lambda leaf: jnp.where(size == 0, 0, scale * leaf), solution)

@@ -11,6 +11,7 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.lookup import row_at
 from expfam_jax._src.solve.newton import Expansion
 from expfam_jax._src.special.matrices import factorise
 
@@ -139,7 +140,7 @@ def _lend_over_lanes(size: int, batched: list, keep: Array, shared: Any, row: Ar
         return _lend(keep, shared, row), (False, False)
     if any(jax.tree.leaves(batched[1])) or not (batched[0] and size):
         return (keep, row), (batched[0], batched[2])
-    return _lend(jnp.any(keep), shared, row[jnp.argmax(keep)] if batched[2] else row), (False, False)
+    return _lend(jnp.any(keep), shared, row_at(row, jnp.argmax(keep)) if batched[2] else row), (False, False)
 
 
 def mark_failure(converged: Array, outputs: _Tree, inputs: Any) -> _Tree:

@@ -13,6 +13,7 @@ from jax import Array
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, full_precision
 from expfam_jax._src.base.batching import map_lanes
 from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core.conjugacy import closed_form, inference
 from expfam_jax._src.core.conjugacy.belief import Belief, Decay
@@ -114,6 +115,7 @@ class Conjugate:
         """E[θ]. Laplace's approximation to it is the mode."""
         return self._describe(inference.mean_theta, "The mean of θ could not be computed, so it is NaN")
 
+    @on_any_mesh
     def update(self, x: Any, weights: Any = None, decay: Any = 1.0) -> "Conjugate":
         """Return the posterior, with τ ← decay · τ + Σ weight · T(x) and n₀ ← decay · n₀ + Σ weight.
 
@@ -131,6 +133,7 @@ class Conjugate:
             raise ValueError(f"The sum of T(x) overflows {self.n0.dtype}. Rescale the data.")
         return self.tree_unflatten(None, (updated,))
 
+    @on_any_mesh
     def log_evidence(self, x: Any, weights: Any = None) -> Array:
         """Return log ∫ p(θ) Π p(xᵢ; θ) dθ, which is Ã(posterior) − Ã(prior) + Σ log h(xᵢ).
 
@@ -145,6 +148,7 @@ class Conjugate:
         before, after = _normalise(belief), _normalise(_update(belief, summary, None), "The posterior")
         return inference.log_evidence(before, after, summary, rows, (belief, summary))
 
+    @on_any_mesh
     def log_predictive(self, x_new: Any) -> Array:
         """Return log ∫ p(θ) p(x; θ) dθ for each point by itself. It is −inf outside the support.
 

@@ -1,0 +1,144 @@
+"""Run the library's programs on arrays that are split over a mesh of devices.
+
+They are written for whole arrays, and XLA partitions them. So a call moves to the automatic version of its
+arguments' mesh, and its results move back.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax import Array, lax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from expfam_jax._src.base.compiling import is_eager
+
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
+
+_LONGEST_SEARCHED = 64
+
+
+def on_any_mesh(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Let `function` take sharded arguments. A result with an entry for each row is split as the rows are."""
+
+    @functools.wraps(function)
+    def call(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        given, current = (args, kwargs), jax.sharding.get_abstract_mesh()
+        placed = [
+            (leaf, found) for leaf in jax.tree.leaves(given, _is_opaque) if (found := _sharding_of(leaf))
+        ]
+        meshes = [sharding.mesh for _, sharding in placed] + [current] * (not current.empty)
+        if not meshes or meshes[0].manual_axes or current.manual_axes:
+            return function(*args, **kwargs)
+        if all(mesh.are_all_axes_auto and _abstract(mesh) == current for mesh in meshes):
+            return function(*args, **kwargs)
+
+        mesh = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), meshes[0])
+        mesh = jax.sharding.get_mesh() if is_eager() and not placed else mesh
+        automatic = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        for other in meshes:
+            if other.shape_tuple != mesh.shape_tuple:
+                raise ValueError(
+                    f"The arguments are on different meshes, {dict(mesh.shape)} and {dict(other.shape)}. "
+                    "Put them all on one, or leave the small ones on the host."
+                )
+        with _using(automatic):
+            args, kwargs = _replacing(given, {id(a): _move(a, automatic, own.spec) for a, own in placed})
+            result = function(*args, **kwargs)
+        rows = {leaf.shape[0]: own.spec[0] for leaf, own in placed if any(own.spec[:1])}
+        leaves = (leaf for leaf in jax.tree.leaves(result, _is_opaque) if isinstance(leaf, Array))
+        with _using(mesh):
+            return _replacing(result, {id(leaf): _move_back(leaf, mesh, rows) for leaf in leaves})
+
+    return call
+
+
+def _is_opaque(node: Any) -> bool:
+    """Return whether `node` is data on the host, which would be slow or impossible to flatten."""
+    if isinstance(node, list):
+        return len(node) > _LONGEST_SEARCHED and not isinstance(node[0], Array)
+    return isinstance(node, dict) and not all(isinstance(key, str) for key in node)
+
+
+def _replacing(tree: Any, new: dict[int, Array]) -> Any:
+    return jax.tree.map(lambda leaf: new.get(id(leaf), leaf), tree, is_leaf=_is_opaque)
+
+
+def _sharding_of(leaf: Any) -> NamedSharding | None:
+    """Return how an array lies on a mesh, if it does. Under `jit` the split is known for explicit axes."""
+    if not isinstance(leaf, Array) or (sharding := jax.typeof(leaf).sharding).mesh.empty:
+        return None
+    value = lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+    known = not isinstance(value, jax.core.Tracer) and isinstance(value.sharding, NamedSharding)
+    return value.sharding if known else sharding  # type: ignore[return-value]
+
+
+def _abstract(mesh: Mesh | AbstractMesh) -> AbstractMesh:
+    return mesh.abstract_mesh if isinstance(mesh, Mesh) else mesh
+
+
+def _using(mesh: Mesh | AbstractMesh) -> Any:
+    return jax.sharding.use_abstract_mesh(_abstract(mesh))
+
+
+def _move(array: Array, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> Array:
+    if not isinstance(array, jax.core.Tracer) and isinstance(mesh, Mesh):
+        with jax.core.eval_context():
+            return jax.device_put(array, NamedSharding(mesh, spec), may_alias=True)
+    if jax.typeof(array).sharding.mesh == _abstract(mesh):
+        return array
+    spec = PartitionSpec(*(axes if set(_names(axes)) <= set(mesh.explicit_axes) else None for axes in spec))
+    return jax.sharding.reshard(array, NamedSharding(_abstract(mesh), spec))
+
+
+def _move_back(array: Array, mesh: Mesh | AbstractMesh, rows: dict[int, Any]) -> Array:
+    spec = PartitionSpec(*(rows.get(length) for length in array.shape[:1]))
+    if isinstance(array, jax.core.Tracer):
+        return _move(array, mesh, spec)
+    if array.is_fully_replicated:
+        return _local(array)
+    return _move(array, mesh, spec if any(spec) else array.sharding.spec)  # type: ignore[attr-defined]
+
+
+def _local(array: Array) -> Array:
+    """Return what every device holds as a plain array, which goes with any other and needs no collective."""
+    if jax.typeof(array).sharding.mesh.empty:
+        return array
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        return jax.device_put(jax.device_get(array))
+
+
+def _names(axes: Any) -> tuple:
+    return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+
+
+def device_count() -> int:
+    """Return over how many devices the program that is being traced will be split."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+
+
+def pieces_of(length: int) -> int:
+    """Return into how many equal pieces to cut an axis, so that none straddles two devices."""
+    return math.gcd(length, device_count()) if length else 1
+
+
+def split_last(array: Array) -> Array:
+    """Have the devices share the last axis, however it divides."""
+    if device_count() == 1:
+        return array
+    axes = jax.sharding.get_abstract_mesh().auto_axes
+    return lax.with_sharding_constraint(array, PartitionSpec(*[None] * (array.ndim - 1), axes))
+
+
+def splitting_axes(array: Any) -> tuple:
+    """Return the mesh's axes that split an array's first: under `jit`, all of them if they divide it."""
+    mesh, sharding = jax.sharding.get_abstract_mesh(), _sharding_of(array)
+    if sharding is None or device_count() == 1:
+        return ()
+    if isinstance(sharding.mesh, Mesh):
+        return _names(sharding.spec[0]) if sharding.spec else ()
+    return mesh.auto_axes if len(array) % device_count() == 0 else ()
