@@ -8,6 +8,7 @@ from expfam_jax._src.glm.online import step
 from expfam_jax._src.glm.path import Path, fit_path
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.ridges import TunedPenalties, tune_penalties
+from expfam_jax._src.glm.streaming.fitting import fit_stream
 from expfam_jax._src.regression.links import Link
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "fit_many",
     "fit_natural",
     "fit_path",
+    "fit_stream",
     "from_formula",
     "step",
     "tune_penalties",

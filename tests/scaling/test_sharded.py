@@ -74,7 +74,7 @@ def glm(family, **options):
 
 def family_fit(family):
     def numbers(scale, x, weights):
-        fit = family.fit(scale * x, weights)
+        fit = family.fit(x, weights, ef.NormalPrior(0.0, scale))
         return fit.theta, fit.cov, fit.loglik
 
     return numbers
@@ -94,7 +94,9 @@ def low_rank(scale, **data):
 
 
 def mixture(scale, x, weights):
-    fit = ef.latent.fit_mixture(NORMAL, scale * x, 2, weights=weights, key=KEY, restarts=1, tol=1e-26)
+    fit = ef.latent.fit_mixture(
+        NORMAL, x, 2, weights=weights, pseudo_count=scale, key=KEY, restarts=1, tol=1e-26
+    )
     return fit.theta, fit.weights, fit.loglik
 
 
@@ -104,7 +106,7 @@ def glm_mixture(scale, **data):
 
 
 def hmm(scale, x, lengths):
-    fit = ef.latent.fit_hmm(NORMAL, scale * x, 2, lengths=lengths, key=KEY, restarts=1, tol=1e-26)
+    fit = ef.latent.fit_hmm(NORMAL, x, 2, lengths=lengths, pseudo_count=scale, key=KEY, restarts=1, tol=1e-26)
     return fit.theta, fit.transition, fit.loglik
 
 
@@ -198,7 +200,10 @@ def test_gradient_exchanges_only_parameters(case):
 @pytest.mark.core
 @pytest.mark.parametrize("kind", ["explicit", "auto", "grid"])
 def test_every_way_to_call(kind):
-    data, mesh, numbers = sample(201), mesh_of(kind), family_fit(NORMAL)
+    def numbers(scale, **data):
+        return NORMAL.fit(**data, prior=ef.NormalPrior(0.0, scale)).theta
+
+    data, mesh = sample(201), mesh_of(kind)
     expected, split = (numbers(1.0, **data), slope(numbers)(1.0, **data)), ef.shard(mesh, **data)
 
     def check():

@@ -1,6 +1,7 @@
 """What depends on the device: how much to work on at a time, and how large arrays get there."""
 
 import itertools
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -24,6 +25,12 @@ def block_size(in_cache: int, accelerator: int = 2**24) -> int:
     return max(in_cache, accelerator) if accelerated() else in_cache
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return an array that the CPU can take without a copy."""
+    raw = np.zeros(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT)
+
+
 def on_device(array: Any, dtype: np.dtype) -> Any:
     """Return a large NumPy array as the CPU's own, in this precision, and anything else as it is.
 
@@ -31,8 +38,7 @@ def on_device(array: Any, dtype: np.dtype) -> Any:
     """
     if not isinstance(array, np.ndarray) or array.size < _LARGE or accelerated():
         return array
-    raw = np.empty(array.size * dtype.itemsize + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT)
+    copy = aligned_zeros(array.shape, dtype)
 
     def fill(rows: slice) -> None:
         with np.errstate(over="ignore"):  # What overflows is inf, and is reported with its row.

@@ -36,7 +36,7 @@ def on_any_mesh(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
         if all(mesh.are_all_axes_auto and _abstract(mesh) == current for mesh in meshes):
             return function(*args, **kwargs)
 
-        mesh = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), meshes[0])
+        mesh = min(meshes, key=lambda mesh: (not isinstance(mesh, Mesh), mesh.are_all_axes_auto))
         mesh = jax.sharding.get_mesh() if is_eager() and not placed else mesh
         automatic = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         for other in meshes:
@@ -51,7 +51,8 @@ def on_any_mesh(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
         rows = {leaf.shape[0]: own.spec[0] for leaf, own in placed if any(own.spec[:1])}
         leaves = (leaf for leaf in jax.tree.leaves(result, _is_opaque) if isinstance(leaf, Array))
         with _using(mesh):
-            return _replacing(result, {id(leaf): _move_back(leaf, mesh, rows) for leaf in leaves})
+            moved = {id(leaf): _move_back(leaf, mesh, rows, not current.empty) for leaf in leaves}
+        return _replacing(result, moved)
 
     return call
 
@@ -94,10 +95,12 @@ def _move(array: Array, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> Array
     return jax.sharding.reshard(array, NamedSharding(_abstract(mesh), spec))
 
 
-def _move_back(array: Array, mesh: Mesh | AbstractMesh, rows: dict[int, Any]) -> Array:
+def _move_back(array: Array, mesh: Mesh | AbstractMesh, rows: dict[int, Any], entered: bool) -> Array:
     spec = PartitionSpec(*(rows.get(length) for length in array.shape[:1]))
     if isinstance(array, jax.core.Tracer):
-        return _move(array, mesh, spec)
+        # Outside both `jit` and `set_mesh`, JAX cannot begin a gradient from a scalar on an explicit mesh.
+        stranded = not (entered or any(spec) or isinstance(lax.stop_gradient(array), jax.core.Tracer))
+        return array if stranded else _move(array, mesh, spec)
     if array.is_fully_replicated:
         return _local(array)
     return _move(array, mesh, spec if any(spec) else array.sharding.spec)  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """X and the penalties, made ready for fitting, and the way back to the user's coefficients."""
 
+import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -60,6 +61,16 @@ class Columns(NamedTuple):
         first, *rest = self.blocks
         design = first.basis.design if first.mix is None else Mixed(first.basis.design, first.mix)
         return functools.reduce(lambda design, block: Joined(design, block.basis.design), rest, design)  # type: ignore[arg-type]
+
+    def with_rows(self, first: Design, rows: int) -> "Columns":
+        """Return the columns of a model with one design, over other rows that are all usable."""
+        ones = jnp.ones((rows, 1), self.blocks[0].basis.l2.dtype)
+        designs = [first, *(Dense(ones, block.width) for block in self.blocks[1:])]
+        blocks = (
+            dataclasses.replace(block, basis=block.basis._replace(design=design, usable=jnp.array(True)))
+            for block, design in zip(self.blocks, designs, strict=True)
+        )
+        return self._replace(blocks=tuple(blocks))
 
     @property
     def usable(self) -> Array:

@@ -1,7 +1,8 @@
 """Everything that is computed for one GLM. A batch is this under `vmap`."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import Array, lax
 
 from expfam_jax._src.base import progress
 from expfam_jax._src.core.family import Family
-from expfam_jax._src.glm import goodness, uncertainty
+from expfam_jax._src.glm import assembly, goodness
 from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.hyperparameters import estimate_jointly
 from expfam_jax._src.glm.model import Data, Model, Plan, Settings
@@ -25,7 +26,7 @@ from expfam_jax._src.regression.sketched import head_start
 from expfam_jax._src.regression.tall import Tall
 from expfam_jax._src.solve.implicit import mark_failure, shield
 from expfam_jax._src.solve.newton import Solution
-from expfam_jax._src.solve.status import is_converged
+from expfam_jax._src.solve.status import Status, is_converged
 
 
 class Aside(NamedTuple):
@@ -95,121 +96,41 @@ def estimate(
     if plan.progress:
         progress.finish("steps", solution.steps)
 
-    numbers, counts = _results(
-        model, plan, columns, likelihood, objective, solution, pooled, data, settings, valid
-    )
-    numbers["hyper"] = {name: likelihood.response.form.hyper[name] for name in model.estimate}
-    if response.dispersed and "dispersion" in family.hyper:
-        numbers["hyper"]["dispersion"] = numbers["dispersion"]
-    numbers = jax.tree.map(lambda value: jnp.where(valid, value, jnp.nan), numbers | {"hyper_se": hyper_se})
-    if plan.differentiable:
-        numbers = mark_failure(is_converged(solution.status) & smooth, numbers, (family, data, settings))
-    fit = GLMFit(
-        family=family._replace(numbers.pop("hyper"), unset=()),
-        status=solution.status,
-        steps=solution.steps,
-        _model=model,
-        _names=None,
-        **numbers,
-        **counts,
-    )
-    return fit, _aside(model, columns, objective, solution)
-
-
-def _results(
-    model: Model,
-    plan: Plan,
-    columns: Columns,
-    likelihood: Likelihood,
-    objective: Objective,
-    solution: Solution,
-    pooled: Solution,
-    data: Data,
-    settings: Settings,
-    valid: Array,
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the fields of the fit that have derivatives, and the others."""
-    response, point, converged = likelihood.response, solution.point, is_converged(solution.status)
-    coefs, designs = [block.to_user(point) for block in columns.blocks], len(model.intercepts)
-    shared = coefs[-1][0] if len(coefs) > designs else point[:0]
-    aliased = jnp.concatenate([jnp.repeat(block.basis.aliased, block.predictors) for block in columns.blocks])
-    selected = _is_set(settings.l1)
-    counted = ~aliased & (~selected | (jnp.concatenate([coef.ravel() for coef in coefs]) != 0))
     nobs = (
         jnp.sum(likelihood.copies())
         if data.freq_weights is not None
         else jnp.sum(likelihood.weights() > 0, dtype=jnp.int32)
     )
-    rank = jnp.sum(counted, dtype=jnp.int32)
-
-    eta = columns.design.matvec(point)
-    held = likelihood
-    if not model.natural:
-        held, eta = likelihood.holding(shared), eta[:, : response.width]
-    held = held.without_overflow(lax.stop_gradient(eta))
-    held, eta = shield(converged, (held, eta))
-    null = eta if model.natural else null_fit(model, held, pooled, valid)
-    safe = shield(converged, (held.without_link(), held.through_link(eta), null, data.y, settings.dispersion))
-    edf = rank.astype(point.dtype)
-    if plan.covariance:
-        information = uncertainty.measure_information(columns, objective, point, converged)
-        edf = jnp.where(converged & jnp.isfinite(information.edf), information.edf, edf)
+    fitted = _fitted(model, columns, likelihood, solution, pooled, data.y)
     tabled = isinstance(columns.design, Shared | Tall) and not plan.differentiable
-    measures = goodness.measure(model, tabled, *safe, nobs * response.width - edf)
-
-    root, se, evidence = (
-        None,
-        jnp.full(len(aliased), jnp.nan, point.dtype),
-        jnp.full((), jnp.nan, point.dtype),
+    measured = dataclasses.replace(fitted, tabled=tabled), nobs, settings.dispersion
+    measure = functools.partial(goodness.measure, model, *shield(is_converged(solution.status), measured))
+    numbers, counts = assembly.fields(model, plan, columns, objective, solution, settings, nobs, measure)
+    numbers = jax.tree.map(lambda value: jnp.where(valid, value, jnp.nan), numbers | {"hyper_se": hyper_se})
+    if plan.differentiable:
+        numbers = mark_failure(is_converged(solution.status) & smooth, numbers, (family, data, settings))
+    return assembly.build(model, family, solution, numbers, counts), _aside(
+        model, columns, objective, solution
     )
-    if plan.covariance:
-        root, logdet, _ = information
-        se = uncertainty.standard_errors(
-            root[: len(aliased)], measures.dispersion, ~aliased & converged & ~selected
+
+
+def _fitted(
+    model: Model, columns: Columns, held: Likelihood, solution: Solution, pooled: Solution, y: Array
+) -> goodness.Fitted:
+    point, valid = solution.point, solution.status != Status.INVALID_DATA.value
+    eta = columns.design.matvec(point)
+    if not model.natural:
+        held, eta = (
+            held.holding(assembly.shared_parameters(model, columns, point)),
+            eta[:, : held.response.width],
         )
-        if not (model.firth or model.is_quasi(response)) and columns.blocks[0].mix is None:
-            found = uncertainty.log_evidence(model, response, columns, settings.l2, point, logdet, measures)
-            evidence = jnp.where(converged & ~selected, found, jnp.nan)
-        root = jnp.where(converged, root, jnp.nan)
-
-    shapes = [(len(coef), *shape) for coef, shape in zip(coefs, model.shapes(response), strict=False)]
-    ends = [sum(coef.size for coef in coefs[: k + 1]) for k in range(designs)]
-    numbers = {
-        "coef": model.as_given([coef.reshape(shape) for coef, shape in zip(coefs, shapes, strict=False)]),
-        "se": model.as_given(
-            [own.reshape(shape) for own, shape in zip(jnp.split(se, ends), shapes, strict=False)]
-        ),
-        "deviance": measures.deviance,
-        "null_deviance": measures.null_deviance,
-        "loglik": measures.loglik,
-        "dispersion": measures.dispersion,
-        "log_evidence": evidence,
-        "edf": edf,
-        "_shared": shared,
-        "_root": root,
-    }
-    counts = {
-        "aliased": model.as_given([block.basis.aliased & valid for block in columns.blocks[:designs]]),
-        "nobs": nobs,
-        "df_resid": nobs * response.width - rank,
-        "_rank": rank,
-        "_penalised": selected | _is_set(settings.l2) | model.firth,
-        "_selected": selected,
-    }
-    return numbers, counts
-
-
-def _is_set(penalties: tuple | None) -> Array:
-    return jnp.any(jnp.array([jnp.any(penalty != 0) for penalty in penalties or (0,)]))
+    held, eta = shield(is_converged(solution.status), (held.without_overflow(lax.stop_gradient(eta)), eta))
+    null = eta if model.natural else null_fit(model, held, pooled, valid)
+    return goodness.Fitted(held.without_link(), held.through_link(eta), null, y)
 
 
 def _aside(model: Model, columns: Columns, objective: Objective, solution: Solution) -> Aside:
-    blocks, first = columns.blocks[: len(model.intercepts)], columns.blocks[0]
-    moving = [
-        jnp.max(jnp.abs(block.to_user(solution.direction)), axis=1)
-        / jnp.where(block.basis.aliased, 1, block.basis.transform.reach())
-        for block in blocks
-    ]
+    first, moving = columns.blocks[0], assembly.still_moving(model, columns, solution)
     objective, point = lax.stop_gradient((objective, solution.point))
     scale = first.basis.transform.diagonal()
     curvatures = objective.likelihood.expand(objective.design.matvec(point), observed=False).hessian
@@ -219,4 +140,4 @@ def _aside(model: Model, columns: Columns, objective: Objective, solution: Solut
 
     scale = jnp.where(scale == 0, jnp.inf, scale)
     stiffness = by_column(objective.design.diagonal(curvatures)) / scale**2
-    return Aside(jnp.concatenate(moving), by_column(objective.slopes(point)[1]) / scale, stiffness)
+    return Aside(moving, by_column(objective.slopes(point)[1]) / scale, stiffness)

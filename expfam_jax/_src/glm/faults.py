@@ -1,5 +1,6 @@
 """Name the first entry of a GLM's data that cannot be used. Only eager code comes here."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ from expfam_jax._src.glm.screening import is_trials, judged_by, screen_penalty
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.regression.sparse import SparseMatrix
 
+BAD_INIT = "init holds a value that is not finite. Leave it out, or take it from a converged fit."
+NO_WEIGHT = "No row has a positive weight, so there is nothing to fit."
 _REMEDY = "Drop the row or give it weight 0."
 
 
@@ -36,18 +39,25 @@ def raise_for_penalty(settings: Settings) -> None:
 
 
 def explain(
-    model: Model, response: Response, own: Data, shared: Data, lane: int, dtype: np.dtype, names: tuple = ()
+    model: Model,
+    response: Response,
+    own: Data,
+    shared: Data,
+    lane: int,
+    dtype: np.dtype,
+    names: tuple = (),
+    label: Callable[[str, Sequence[int]], str] = entry,
 ) -> str:
     """Name the first bad entry of one model's data. `own` holds the arrays that have a models axis.
 
-    `names` are those of the designs, if they are not a GLM's.
+    `names` are those of the designs, if they are not a GLM's. `label` names an entry of `shared`.
     """
     data = merge(jax.tree.map(lambda value: fetch(value, (lane,)), own), shared, dtype)
     response, data = jax.tree.map(in_place, (judged_by(response, model.is_quasi(response)), data))
 
     def name(argument: str, *index: int) -> str:
         if getattr(own, argument[0] if argument.startswith("X") else argument, None) is None:
-            return entry(argument, index)
+            return label(argument, index)
         return entry("Y" if argument == "y" else argument, (lane, *index))
 
     counts: Any = True
@@ -85,5 +95,5 @@ def explain(
             message += " For rates or proportions, pass dispersion='pearson'."
         return message
     if not all(np.isfinite(init).all() for init in data.init or ()):
-        return "init holds a value that is not finite. Leave it out, or take it from a converged fit."
-    return "No row has a positive weight, so there is nothing to fit."
+        return BAD_INIT
+    return NO_WEIGHT

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import only_if
+from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.divergence import difference, divergence, with_value
 from expfam_jax._src.core.form import expand
 from expfam_jax._src.glm.model import Model
@@ -36,46 +37,79 @@ class Goodness(NamedTuple):
     """The dispersion at which `loglik` was taken."""
 
 
-def measure(
-    model: Model,
-    tabled: bool,
-    held: Likelihood,
-    z: Array,
-    null: Array,
-    y: Array,
-    given: Array,
-    df_resid: Array,
-) -> Goodness:
-    """Measure the fit `z` and the null model. `held` has no link, and `given` is a fixed dispersion.
+@pytree
+class Fitted:
+    """Rows at the fit `z` and at the null model. Streamed rows have a class with the same methods."""
 
-    If `tabled`, the log-likelihood of small counts is found sooner, but with no derivative in y.
-    """
-    response, nobs = held.response, jnp.sum(held.copies())
+    held: Likelihood
+    z: Array
+    null: Array
+    y: Array
+    tabled: bool = static(default=False)
+    """Whether to find the log-likelihood of small counts sooner, but with no derivative in y."""
+
+    @property
+    def response(self) -> Response:
+        return self.held.response
+
+    def across(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Return `function(self, *args)`, which is a sum over the rows."""
+        return function(self, *args)
+
+    def differentiable(self, loss: Callable[..., Expansion], point: Array, converged: Array) -> Array:
+        """Return the minimiser of `loss(self, point)`, with its derivatives."""
+        return implicit(functools.partial(loss, shield(converged, self)), point, converged)
+
+
+def measure(model: Model, fitted: Any, nobs: Array, given: Array, df_resid: Array) -> Goodness:
+    """Measure a fit, whose rows have no link, and the null model. `given` is a fixed dispersion."""
+    response, nobs = fitted.response, nobs.astype(given.dtype)
     if model.natural:
         # With every parameter free, one row's likelihood has no maximum.
-        unknown = jnp.full_like(given, jnp.nan)
-        return Goodness(unknown, unknown, log_likelihood(held, z, y), given, jnp.ones_like(given))
+        unknown, one = jnp.full_like(given, jnp.nan), jnp.ones_like(given)
+        return Goodness(unknown, unknown, fitted.across(total_log_prob, one), given, one)
 
-    best, null = (
-        held.each(functools.partial(saturate, anchor=held.anchor), z),
-        jnp.broadcast_to(null, z.shape),
-    )
-    residual = deviance(held, z, best)
-    null_deviance = deviance(held.without_overflow(lax.stop_gradient(null)), null, best)
+    residual, null_deviance = fitted.across(_deviances)
     dispersion = likeliest = given
     if response.dispersed and model.dispersion != "fixed":
-        dispersion = likeliest = most_likely_dispersion(held, z, y, residual / nobs)
+        dispersion = likeliest = _most_likely_dispersion(fitted, nobs, residual / nobs)
     if model.dispersion == "pearson":
-        dispersion = jnp.where(df_resid > 0, pearson(held, z) / jnp.where(df_resid > 0, df_resid, 1), jnp.nan)
-    direct = functools.partial(log_likelihood, held, z, y, jnp.where(likeliest == 0, 1, likeliest))
-    loglik = _from_table(held, y, residual, direct) if tabled and model.dispersion == "fixed" else direct()
+        dispersion = jnp.where(
+            df_resid > 0, fitted.across(pearson) / jnp.where(df_resid > 0, df_resid, 1), jnp.nan
+        )
+    direct = functools.partial(fitted.across, total_log_prob, jnp.where(likeliest == 0, 1, likeliest))
+    tabled = isinstance(fitted, Fitted) and fitted.tabled and model.dispersion == "fixed"
+    loglik = _from_table(fitted.held, fitted.y, residual, direct) if tabled else direct()
     loglik = jnp.where(likeliest == 0, jnp.inf, loglik)
-    if model.dispersion == "pearson" and not response.dispersed:
-        outside = held.each(lambda row, _, __, y: ~row.form.in_support(y), z, y) & (held.weights() > 0)
-        loglik = jnp.where(jnp.any(outside), jnp.nan, loglik)
+    if model.is_quasi(response):
+        loglik = jnp.where(fitted.across(_count_outside) > 0, jnp.nan, loglik)
     return Goodness(
         residual, null_deviance, loglik, dispersion, likeliest if response.dispersed else 1 + 0 * given
     )
+
+
+def foreseen_sums(model: Model, response: Response, given: Array) -> list[tuple]:
+    """Return the calls of `across` that `measure` will make, as far as their arguments are known."""
+    known = not response.dispersed or model.dispersion == "fixed"
+    sums: list[tuple] = [(_deviances,)] + [(total_log_prob, given)] * known
+    return (
+        sums + [(pearson,)] * (model.dispersion == "pearson") + [(_count_outside,)] * model.is_quasi(response)
+    )
+
+
+def _deviances(fitted: Fitted) -> tuple[Array, Array]:
+    held, z, null = fitted.held, fitted.z, jnp.broadcast_to(fitted.null, fitted.z.shape)
+    best = held.each(functools.partial(saturate, anchor=held.anchor), z)
+    return deviance(held, z, best), deviance(held.without_overflow(lax.stop_gradient(null)), null, best)
+
+
+def _count_outside(fitted: Fitted) -> Array:
+    outside = fitted.held.each(lambda row, _, __, y: ~row.form.in_support(y), fitted.z, fitted.y)
+    return jnp.sum(outside & (fitted.held.weights() > 0), dtype=fitted.z.dtype)
+
+
+def total_log_prob(fitted: Fitted, dispersion: Array | float) -> Array:
+    return log_likelihood(fitted.held, fitted.z, fitted.y, dispersion)
 
 
 def deviance(likelihood: Likelihood, eta: Array, best: Array) -> Array:
@@ -92,14 +126,15 @@ def deviance(likelihood: Likelihood, eta: Array, best: Array) -> Array:
     return 2 * with_value(plain, only_if(cancelled, lambda: total(divergence, *fixed), value))
 
 
-def pearson(likelihood: Likelihood, eta: Array) -> Array:
+def pearson(fitted: Fitted) -> Array:
     """Return Pearson's X² for a scalar statistic."""
 
     def squared(response: Response, eta: Array, statistic: Array) -> Array:
-        _, residual, variance = expand_loss(response, eta, statistic)
+        z = response.through_link(eta, statistic)
+        _, residual, variance = expand_loss(response.without_link(), z, statistic)
         return residual[0] ** 2 / jnp.where(residual[0] == 0, 1, variance[0, 0])
 
-    return likelihood.total(squared, eta)
+    return fitted.held.total(squared, fitted.z)
 
 
 def log_likelihood(likelihood: Likelihood, eta: Array, y: Array, dispersion: Array | float = 1.0) -> Array:
@@ -145,16 +180,18 @@ def _from_table(held: Likelihood, y: Array, residual: Array, direct: Callable[[]
     return only_if(~small, direct, only_if(small, look_up, residual))
 
 
-def most_likely_dispersion(likelihood: Likelihood, eta: Array, y: Array, guess: Array) -> Array:
-    """Return the dispersion that maximises the log-likelihood at `eta`. A perfect fit keeps `guess`."""
-    count = lax.stop_gradient(jnp.sum(likelihood.copies()))
+def _by_log_dispersion(fitted: Fitted, point: Array, count: Array) -> Expansion:
+    return expand(lambda log: -total_log_prob(fitted, jnp.exp(log[0])) / count, point)
 
-    def loss(data: tuple[Likelihood, Array, Array], point: Array) -> Expansion:
-        return expand(lambda log: -log_likelihood(*data, jnp.exp(log[0])) / count, point)
 
-    fixed, start = lax.stop_gradient(((likelihood, eta, y), jnp.log(guess)[None]))
-    problem = Problem(lambda point: loss(fixed, point), jnp.zeros_like(start))
+def _most_likely_dispersion(fitted: Any, nobs: Array, guess: Array) -> Array:
+    """Return the dispersion that maximises the log-likelihood. A perfect fit keeps `guess`."""
+    fixed, count, start = lax.stop_gradient((fitted, nobs, jnp.log(guess)[None]))
+
+    def loss(rows: Any, point: Array) -> Expansion:
+        return rows.across(_by_log_dispersion, point, count)
+
+    problem = Problem(functools.partial(loss, fixed), jnp.zeros_like(start))
     point, status, *_ = newton(problem, start, max_steps=_MAX_STEPS)
     converged = is_converged(status)
-    data = shield(converged, (likelihood, eta, y))
-    return jnp.where(converged, jnp.exp(implicit(lambda log: loss(data, log), point, converged)[0]), guess)
+    return jnp.where(converged, jnp.exp(fitted.differentiable(loss, point, converged)[0]), guess)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ class Estimates(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Joint:
+class JointLoss:
     """The loss in the coefficients and the nuisance: the hyperparameters, then any unknown dispersion."""
 
     model: Model
@@ -59,9 +59,18 @@ class _Joint:
             return 1.0
         return values[-1] if len(values) > self.layout.size else self.dispersion
 
+    def named(self, values: Array) -> dict[str, Array]:
+        return self.layout.unravel(values[: self.layout.size])
+
+    def response_at(self, values: Array) -> Response:
+        return self.objective.likelihood.response.with_hyper(**self.named(values))
+
+    def fitted(self, objective: Objective, point: Array) -> Any:
+        eta = objective.design.matvec(point)
+        return goodness.Fitted(objective.likelihood, eta, eta, self.y)
+
     def at(self, values: Array) -> Objective:
-        likelihood = self.objective.likelihood
-        response = likelihood.response.with_hyper(**self.layout.unravel(values[: self.layout.size]))
+        likelihood, response = self.objective.likelihood, self.response_at(values)
 
         def statistic(y: Array, trials: Array | None, live: Array | None) -> Array:
             return where_possible(
@@ -75,7 +84,7 @@ class _Joint:
     def loss(self, point: Array, values: Array) -> Array:
         objective, spread = self.at(values), self.spread(values)
         penalty = objective.penalty.value(point) + (objective.jeffreys(point) if objective.firth else 0)
-        loglik = goodness.log_likelihood(objective.likelihood, objective.design.matvec(point), self.y, spread)
+        loglik = self.fitted(objective, point).across(goodness.total_log_prob, spread)
         return (penalty / spread - loglik) / self.count
 
     def slope(self, point: Array, values: Array) -> Array:
@@ -90,46 +99,52 @@ class _Joint:
 
 def _standard_errors(model: Model, parts: tuple, known: Array) -> Array:
     """Return those of the nuisance parameters, from the curvature of their profile."""
-    own, (point, values) = _Joint(model, *parts[:3]), jnp.split(parts[3], [len(parts[3]) - len(known)])
+    own, (point, values) = JointLoss(model, *parts[:3]), jnp.split(parts[3], [len(parts[3]) - len(known)])
     hessian = eliminate(Joint(own.loss, None, own.slope, own.divide), point, values)[3]  # type: ignore[arg-type]
     return jnp.sqrt(jnp.diag(inverse_and_logdet(identity_outside(known, hessian))[0]) / own.count)
+
+
+def search_jointly(
+    loss: JointLoss, first: Solution, limits: Limits
+) -> tuple[Solution, nuisance.Found, Joint]:
+    """Go on from the `first` fit, at the family's own hyperparameters, with no derivatives."""
+    ready, model, response = is_converged(first.status), loss.model, loss.objective.likelihood.response
+    values = loss.layout.ravel([response.form.hyper[name] for name in model.estimate])
+    if response.dispersed and model.dispersion != "fixed":
+        values = jnp.append(
+            values, loss.fitted(loss.objective, first.point).across(goodness.pearson) / loss.count
+        )
+
+    def solve(nearby: Array, values: Array) -> Array:
+        found = search(
+            loss.at(values), nearby, Limits(tol=limits.tol, valid=ready, tick=limits.tick, refit=True)
+        )
+        return jnp.where(is_converged(found.status), found.point, jnp.nan)
+
+    joint = Joint(loss.loss, solve, loss.slope, loss.divide)
+    found = nuisance.search(joint, first.point, values, ready)
+    lost = ~jnp.all(jnp.isfinite(found.point))
+    point, values = choose(lost | ~ready, (first.point, values), (found.point, found.nuisance))
+    found = found._replace(point=point, nuisance=values, status=jnp.where(ready, found.status, first.status))
+    return first._replace(point=point, status=found.status, steps=first.steps + found.steps), found, joint
 
 
 def estimate_jointly(
     model: Model, objective: Objective, y: Array, dispersion: Array, start: Array, limits: Limits
 ) -> Estimates:
     """Maximise over the coefficients and the hyperparameters that the model names, differentiably."""
-    first = search(objective, start, limits)
-    ready = is_converged(first.status)
-    fixed = _Joint(model, *lax.stop_gradient((objective, y, dispersion)))
-    likelihood = fixed.objective.likelihood.without_idle_rows()
-    fixed = dataclasses.replace(fixed, objective=fixed.objective.with_likelihood(likelihood))
-    values = fixed.layout.ravel([likelihood.response.form.hyper[name] for name in model.estimate])
-    if likelihood.response.dispersed and model.dispersion != "fixed":
-        z = likelihood.through_link(fixed.objective.design.matvec(first.point))
-        values = jnp.append(values, goodness.pearson(likelihood.without_link(), z) / fixed.count)
-
-    def solve(nearby: Array, values: Array) -> Array:
-        found = search(
-            fixed.at(values), nearby, Limits(tol=limits.tol, valid=ready, tick=limits.tick, refit=True)
-        )
-        return jnp.where(is_converged(found.status), found.point, jnp.nan)
-
-    joint = Joint(fixed.loss, solve, fixed.slope, fixed.divide)
-    found = nuisance.search(joint, first.point, values, ready)
-    lost = ~jnp.all(jnp.isfinite(found.point))
-    point, values = choose(lost | ~ready, (first.point, values), (found.point, found.nuisance))
-    found = found._replace(point=point, nuisance=values, status=jnp.where(ready, found.status, first.status))
-    solution = first._replace(point=point, status=found.status, steps=first.steps + found.steps)
+    fixed = JointLoss(model, *lax.stop_gradient((objective.for_search(), y, dispersion)))
+    solution, found, joint = search_jointly(fixed, search(objective, start, limits), limits)
+    point = solution.point
 
     converged = is_converged(found.status)
-    safe = _Joint(model, objective.settle(solution), *shield(converged, (y, dispersion)))
+    safe = JointLoss(model, objective.settle(solution), *shield(converged, (y, dispersion)))
     both = nuisance.differentiable_by_blocks(safe.loss, joint, found, objective.penalty.free(point))
     known, parts = converged & ~found.held, (safe.objective, safe.y, safe.dispersion, both)
     se = on_demand(
         functools.partial(_standard_errors, model), parts, known, found.spread / jnp.sqrt(fixed.count)
     )
     se = jnp.where(known, se, jnp.nan)
-    final = _Joint(model, objective, shield(converged, y), dispersion).at(both[len(point) :])
-    se = fixed.layout.unravel(se[: fixed.layout.size])
+    final = JointLoss(model, objective, shield(converged, y), dispersion).at(both[len(point) :])
+    se = fixed.named(se)
     return Estimates(solution._replace(point=both[: len(point)]), final, se, found.smooth | ~converged)

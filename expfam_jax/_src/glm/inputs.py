@@ -160,7 +160,7 @@ def read(
     models, rows = (y.shape[:1], y.shape[1]) if many else (None, len(y))
 
     X = tuple(
-        np.zeros((rows, 0), bool) if natural and X is None else _read_design(X, rows, models) for X in given
+        np.zeros((rows, 0), bool) if natural and X is None else read_design(X, rows, models) for X in given
     )
     intercepts = tuple(read_flag(intercept, "intercept") or part is None for part in given)
     link = read_link(form.definition.hooks.default_link if link is None else link)
@@ -218,7 +218,7 @@ def read(
     return Inputs(model, plan, cast(family, dtype), own, shared, settings, tuple(map(column_names, given)))
 
 
-def _read_design(X: Any, rows: int, models: tuple[int, ...] | None) -> Any:
+def read_design(X: Any, rows: int, models: tuple[int, ...] | None) -> Any:
     X = read_matrix(X)
     if np.shape(X) == (rows,):
         return X.reshape(rows, 1)

@@ -19,7 +19,6 @@ from expfam_jax._src.glm.inputs import Inputs
 from expfam_jax._src.glm.model import Data, Model, Plan, Settings
 from expfam_jax._src.glm.screening import effective_weights
 from expfam_jax._src.regression import tall
-from expfam_jax._src.regression.design import Dense, Design
 from expfam_jax._src.regression.likelihood import Likelihood
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.scaling import Scaling
@@ -88,17 +87,10 @@ def draw(model: Model, plan: Plan, family: Family, data: Data, settings: Setting
 
 
 def _with_rows(columns: Columns, X: Array) -> Columns:
-    first, *shared = columns.blocks
+    first = columns.blocks[0]
     scaling = cast(Scaling, first.basis.transform)
-    designs: list[Design] = [
-        Tall(X, (scaling.centre / scaling.scale)[-X.shape[1] :], scaling.scale, first.width)
-    ]
-    designs += [Dense(jnp.ones((len(X), 1), X.dtype), block.width) for block in shared]
-    blocks = (
-        dataclasses.replace(block, basis=block.basis._replace(design=design, usable=jnp.array(True)))
-        for block, design in zip(columns.blocks, designs, strict=True)
-    )
-    return columns._replace(blocks=tuple(blocks))
+    design = Tall(X, (scaling.centre / scaling.scale)[-X.shape[1] :], scaling.scale, first.width)
+    return columns.with_rows(design, len(X))
 
 
 def _oddity(values: Array) -> Array:

@@ -79,7 +79,9 @@ def _means_only(definition: Definition) -> Definition:
     return dataclasses.replace(definition, support=None, h=None, log_h=None)
 
 
-def screen(response: Response, data: Data, usable: Array, quasi: bool) -> Screened:
+def screen(
+    response: Response, data: Data, usable: Array, quasi: bool, may_be_empty: bool = False
+) -> Screened:
     """Return the likelihood, with every bad entry made finite, and whether all rows that count are good.
 
     `usable` marks the good rows of X.
@@ -113,7 +115,7 @@ def screen(response: Response, data: Data, usable: Array, quasi: bool) -> Screen
     one = response.with_trials(None if trials is None else jnp.ones((), y.dtype))
     origin = one.start(y.dtype)
     likelihood = Likelihood(response, rows, lax.stop_gradient(one.predictor_near(origin, 1.0)), origin)
-    return Screened(likelihood, jnp.all(valid) & (weights is None or jnp.any(weights > 0)))
+    return Screened(likelihood, jnp.all(valid) & (may_be_empty or weights is None or jnp.any(weights > 0)))
 
 
 def _have_mass(response: Response, y: Array, trials: Array | None) -> Array:

@@ -1,7 +1,10 @@
 """Where a GLM's iterations begin: as near as the design allows to the fit that ignores X."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,11 +23,11 @@ from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import Status, as_status
 from expfam_jax._src.special.matrices import factorise
 
-_POOLED_STEPS = 300
+POOLED_STEPS = 300
 _MOST_ROUNDS = 60
 
 
-def _without_columns(likelihood: Likelihood) -> Objective:
+def without_columns(likelihood: Likelihood) -> Objective:
     ones = jnp.ones((len(likelihood.rows.statistic), 1), likelihood.anchor.dtype)
     return Objective(Dense(ones, likelihood.response.size), likelihood, Penalty())
 
@@ -43,7 +46,7 @@ def pooled_fit(likelihood: Likelihood, valid: Array) -> Solution:
     start = (
         likelihood.origin if closed is None else jnp.where(jnp.isfinite(closed), closed, likelihood.origin)
     )
-    return minimize(_without_columns(pooled), start, Limits(_POOLED_STEPS, valid=valid))[0]
+    return minimize(without_columns(pooled), start, Limits(POOLED_STEPS, valid=valid))[0]
 
 
 def _exactly_pooled(
@@ -77,27 +80,30 @@ def pooled_predictor(likelihood: Likelihood, pooled: Solution) -> Array:
 
 
 def choose_start(
-    model: Model, columns: Columns, objective: Objective, pooled: Solution, init: tuple | None
+    model: Model,
+    columns: Columns,
+    objective: Objective,
+    pooled: Solution,
+    init: tuple | None,
+    nearest: Callable[[Any, Array], Array] | None = None,
 ) -> Array:
-    """Return the point at which to start: the user's `init`, or one at which every row is valid."""
+    """Return the point at which to start: the user's `init`, or one at which every row is valid.
+
+    `nearest` takes the place of `nearest_coefficients`, for an objective whose Hessian is always formed.
+    """
+    formed = objective.factorised or nearest is not None
     likelihood, blocks = objective.likelihood, columns.blocks
     centre = pooled_predictor(likelihood, pooled)
     if not all(model.intercepts) or model.firth:
         # The pooled fit may be at infinity when this model's is not.
         centre = jnp.where(pooled.status == Status.NO_MLE.value, likelihood.anchor, centre)
 
-    if (
-        init is None
-        and likelihood.rows.offset is not None
-        and all(model.intercepts)
-        and not objective.factorised
-    ):
-        centre = nearest_coefficients(_without_columns(likelihood), centre)
+    if init is None and likelihood.rows.offset is not None and all(model.intercepts) and not formed:
+        centre = nearest_coefficients(without_columns(likelihood), centre)
     elif init is None and not (likelihood.rows.offset is None and all(model.intercepts)):
-        anywhere = likelihood.response.link is None and not likelihood.response.geometry.bounded
-        if anywhere and not objective.factorised:
+        if is_valid_anywhere(likelihood.response) and not formed:
             return jnp.zeros(objective.design.size, centre.dtype)
-        return nearest_coefficients(objective, centre)
+        return (nearest or nearest_coefficients)(objective, centre)
 
     pieces = []
     for k, block in enumerate(blocks):
@@ -112,20 +118,52 @@ def choose_start(
     return jnp.concatenate(pieces)
 
 
+def for_null(model: Model, held: Likelihood) -> Likelihood:
+    """Return the likelihood in which the null model has one predictor for all rows."""
+    return held.without_link() if model.intercepts[0] and held.rows.offset is None else held
+
+
+def is_null_pooled(held: Likelihood) -> bool:
+    """Return whether the null model with an intercept is the pooled fit."""
+    return held.rows.offset is None and held.rows.trials is None and held.response.held is None
+
+
 def null_fit(model: Model, held: Likelihood, pooled: Solution, valid: Array) -> Array:
     """Return z under the model with no columns, which keeps the intercept, offset and shared parameters."""
     rows, width = held.rows, held.response.width
-    point = jnp.zeros(width, rows.statistic.dtype)
+    if model.intercepts[0] and is_null_pooled(held):
+        return pooled.point
+    point, held = jnp.zeros(width, rows.statistic.dtype), for_null(model, held)
     if model.intercepts[0]:
-        if rows.offset is None:
-            if rows.trials is None and held.response.held is None:
-                return pooled.point
-            held = held.without_link()
-        objective = _without_columns(held)
+        objective = without_columns(held)
         start = nearest_coefficients(objective, pooled_predictor(held, pooled))
-        null, _ = minimize(objective, start, Limits(_POOLED_STEPS, valid=valid))
+        null, _ = minimize(objective, start, Limits(POOLED_STEPS, valid=valid))
         point = jnp.where(null.status <= Status.NO_MLE.value, null.point, jnp.nan)
     return held.through_link(jnp.broadcast_to(point, (len(rows.statistic), width)))
+
+
+def is_valid_anywhere(response: Response) -> bool:
+    return response.link is None and not response.geometry.bounded
+
+
+def is_outside(target: Array, response: Response, eta: Array, statistic: Array) -> Array:
+    """Return whether one row cannot start at `eta`. `target` is a valid predictor."""
+    value, _, curvature = expand_loss(response, eta, statistic, observed=False)
+    inside = jnp.isfinite(value) & jnp.all(jnp.diag(curvature) >= 0)
+    if response.geometry.folded and response.link is None:
+        # No value shows a fold, so stay within the distance that cannot reach one.
+        gap = eta - target
+        inside &= gap @ expand(response.cumulant, target).hessian @ gap <= 0.8
+    return ~inside
+
+
+def normal_equations(objective: Objective, target: Array, weights: Array) -> tuple[Any, Array]:
+    """Return the matrix without l2, or if that is not formed its operator with l2, and the right side."""
+    design, offset = objective.design, objective.likelihood.rows.offset
+    wanted = jnp.broadcast_to(target, (len(weights), len(target))) - (0 if offset is None else offset)
+    curvatures = weights[:, None, None] * jnp.eye(len(target), dtype=target.dtype)[None]
+    matrix = design.gram(curvatures) if objective.factorised else objective.operator(curvatures)
+    return matrix, design.rmatvec(weights[:, None] * wanted)
 
 
 def nearest_coefficients(objective: Objective, target: Array) -> Array:
@@ -134,36 +172,23 @@ def nearest_coefficients(objective: Objective, target: Array) -> Array:
     This is least squares. While some rows fall outside the domain, their weights are raised.
     """
     objective, target = lax.stop_gradient((objective, target))
-    design, likelihood, size = objective.design, objective.likelihood, len(target)
-    weights, offset = likelihood.weights(), likelihood.rows.offset
-    wanted = jnp.broadcast_to(target, (len(weights), size)) - (0 if offset is None else offset)
+    design, likelihood = objective.design, objective.likelihood
 
     def solve(weights: Array) -> Array:
-        curvatures = weights[:, None, None] * jnp.eye(size, dtype=target.dtype)[None]
-        pull = design.rmatvec(weights[:, None] * wanted)
+        matrix, pull = normal_equations(objective, target, weights)
         if not objective.factorised:
-            return objective.operator(curvatures).divide(pull, None, 1e-3)[0]
-        return factorise(design.gram(curvatures) + objective.penalty.matrix(design.size))[0] @ pull
-
-    if not likelihood.response.geometry.bounded and likelihood.response.link is None:
-        coef = solve(weights)
-        return jnp.where(jnp.isfinite(coef), coef, 0)
-
-    def outside(response: Response, eta: Array, statistic: Array) -> Array:
-        value, _, curvature = expand_loss(response, eta, statistic, observed=False)
-        inside = jnp.isfinite(value) & jnp.all(jnp.diag(curvature) >= 0)
-        if response.geometry.folded and response.link is None:
-            # No value shows a fold, so stay within the distance that cannot reach one.
-            gap = eta - target
-            inside &= gap @ expand(response.cumulant, target).hessian @ gap <= 0.8
-        return ~inside
+            return matrix.divide(pull, None, 1e-3)[0]
+        return factorise(matrix + objective.penalty.matrix(design.size))[0] @ pull
 
     def reweigh(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         rounds, weights, _, _ = state
         coef = solve(weights)
-        bad = likelihood.each(outside, design.matvec(coef)) & (weights > 0)
+        bad = likelihood.each(functools.partial(is_outside, target), design.matvec(coef)) & (weights > 0)
         return rounds + 1, jnp.where(bad, 2 * weights, weights), coef, jnp.any(bad)
 
-    first = jnp.int32(0), weights, jnp.zeros(design.size, target.dtype), jnp.array(True)
-    coef = lax.while_loop(lambda state: state[3] & (state[0] < _MOST_ROUNDS), reweigh, first)[2]
+    if is_valid_anywhere(likelihood.response):
+        coef = solve(likelihood.weights())
+    else:
+        first = jnp.int32(0), likelihood.weights(), jnp.zeros(design.size, target.dtype), jnp.array(True)
+        coef = lax.while_loop(lambda state: state[3] & (state[0] < _MOST_ROUNDS), reweigh, first)[2]
     return jnp.where(jnp.isfinite(coef), coef, 0)

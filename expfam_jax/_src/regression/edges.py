@@ -6,7 +6,6 @@ fit follows ever weaker barriers, and then tries again. If only that last leg fa
 edge, where θ is infinite.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,6 @@ from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose
-from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 from expfam_jax._src.solve.steps import Problem
@@ -34,20 +32,12 @@ def round_the_edge(
     objective: "Objective", problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]
 ) -> Solution:
     """Return `run(problem, start)`, by way of the barriers if that is blocked."""
-    likelihood, last = objective.likelihood, len(_BARRIERS) - 1
+    inward, last = objective.inward(start), len(_BARRIERS) - 1
     strengths = epsilon(start) ** jnp.array(_BARRIERS, start.dtype)
-
-    def shortfall(response: Response, eta: Array, statistic: Array) -> Array:
-        return response.link_mean(eta) - statistic[: response.width]
-
-    inward = likelihood.each(shortfall, objective.design.matvec(start))
-    inward = jnp.pad(inward, ((0, 0), (0, objective.design.width - inward.shape[1])))
 
     def leg(state: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
         count, point, best = state
-        rows = likelihood.rows._replace(statistic=likelihood.rows.statistic + strengths[count] * inward)
-        moved = objective.with_likelihood(dataclasses.replace(likelihood, rows=rows))
-        direct = (count == 0) | (count == last)
+        moved, direct = inward(strengths[count]), (count == 0) | (count == last)
         own = problem._replace(
             expand=lambda coef: moved.local_model(coef, problem.unit),
             patience=jnp.where(direct, _BLOCKED, problem.patience),

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -60,8 +60,15 @@ class Objective:
         """Whether a step comes from one factorisation of the whole Hessian."""
         return not self.matrix_free and self.penalty.l1 is None
 
-    def with_likelihood(self, likelihood: Likelihood) -> "Objective":
+    def with_likelihood(self, likelihood: Likelihood) -> Self:
         return dataclasses.replace(self, likelihood=likelihood)
+
+    def across(self, function: Callable[..., Any], *args: Any, largest: bool = False) -> Any:
+        """Return `function(self, *args)`, which is a sum over the rows or their `largest`.
+
+        An objective whose rows are not in memory combines that of each block.
+        """
+        return function(self, *args)
 
     def _sum(self, function: Callable[[Design, Expansion], Any], coef: Array, observed: bool) -> Any:
         """Add up `function(design, the rows' expansions)` over blocks of rows."""
@@ -83,8 +90,7 @@ class Objective:
 
     def information(self, coef: Array) -> Array:
         """Return the expected Hessian of the loss and the ridge."""
-        gram = self._sum(lambda design, rows: design.gram(rows.hessian), coef, False)
-        return gram + self.penalty.matrix(len(coef))
+        return self.across(_information, coef) + self.penalty.matrix(len(coef))
 
     def jeffreys(self, coef: Array) -> Array:
         assert self.firth_weight is not None
@@ -92,10 +98,7 @@ class Objective:
 
     def slopes(self, coef: Array) -> tuple[Array, Array]:
         """Return the value and the gradient."""
-        sums = self._sum(
-            lambda design, rows: (jnp.sum(rows.value), design.rmatvec(rows.gradient)), coef, False
-        )
-        sums = self._with_ridge(coef, *sums)
+        sums = self._with_ridge(coef, *self.across(_slopes, coef))
         return jax.tree.map(jnp.add, sums, jax.value_and_grad(self.jeffreys)(coef)) if self.firth else sums
 
     def sample_gradient(self, coef: Array, rows: Array) -> Array:
@@ -108,11 +111,7 @@ class Objective:
 
     def expand(self, coef: Array) -> Expansion:
         """Return the value, the gradient and the observed Hessian."""
-
-        def totals(design: Design, rows: Expansion) -> Expansion:
-            return Expansion(sum_rows(rows.value), design.rmatvec(rows.gradient), design.gram(rows.hessian))
-
-        value, gradient, hessian = self._sum(totals, coef, True)
+        value, gradient, hessian = self.across(expansion, coef)
         found = Expansion(*self._with_ridge(coef, value, gradient), hessian + self.penalty.matrix(len(coef)))
         if not self.firth:
             return found
@@ -167,11 +166,32 @@ class Objective:
         times = self.operator(jnp.where(near, self.likelihood.expand(eta).hessian, curvatures)).times
         return value, gradient, expected._replace(times=times)
 
-    def for_search(self) -> "Objective":
+    def for_search(self) -> Self:
         return self.with_likelihood(self.likelihood.without_idle_rows())
 
     def problem(self, start: Array) -> Problem:
         return shared.shortened(self, _problem(self, start))
+
+    def fence(self) -> Fence:
+        expected = functools.partial(expand_loss, observed=False)
+        return Fence(
+            lambda coef: self.likelihood.each(expected, self.design.matvec(coef)).hessian, self.design.matvec
+        )
+
+    def inward(self, start: Array) -> Callable[[Array], "Objective"]:
+        """Return share → the objective with each statistic moved that far towards its mean at `start`."""
+
+        def shortfall(response: Response, eta: Array, statistic: Array) -> Array:
+            return response.link_mean(eta) - statistic[: response.width]
+
+        rows, way = self.likelihood.rows, self.likelihood.each(shortfall, self.design.matvec(start))
+        way = jnp.pad(way, ((0, 0), (0, self.design.width - way.shape[1])))
+
+        def moved(share: Array) -> Objective:
+            own = rows._replace(statistic=rows.statistic + share * way)
+            return self.with_likelihood(dataclasses.replace(self.likelihood, rows=own))
+
+        return moved
 
     def first_order(self, start: Array) -> Slopes:
         diagonal = self.operator(self.likelihood.expand(self.design.matvec(start), False).hessian).scale
@@ -183,7 +203,7 @@ class Objective:
             return run(problem, start)
         return round_the_edge(self, problem, start, run)
 
-    def settle(self, solution: Solution) -> "Objective":
+    def settle(self, solution: Solution) -> Self:
         """Return the objective without the rows, or after a failure the family, that spoil a derivative."""
         converged, eta = is_converged(solution.status), lax.stop_gradient(self.design.matvec(solution.point))
         likelihood = self.likelihood.without_overflow(eta).keeping(converged)
@@ -193,10 +213,29 @@ class Objective:
         return shield(converged, settled) if self.firth else settled
 
 
-def _problem(objective: Objective, start: Array) -> Problem:
+def expansion(objective: Objective, coef: Array) -> Expansion:
+    """Expand the loss alone."""
+
+    def totals(design: Design, rows: Expansion) -> Expansion:
+        return Expansion(sum_rows(rows.value), design.rmatvec(rows.gradient), design.gram(rows.hessian))
+
+    return objective._sum(totals, coef, True)
+
+
+def _slopes(objective: Objective, coef: Array) -> tuple[Array, Array]:
+    return objective._sum(
+        lambda design, rows: (jnp.sum(rows.value), design.rmatvec(rows.gradient)), coef, False
+    )
+
+
+def _information(objective: Objective, coef: Array) -> Array:
+    return objective._sum(lambda design, rows: design.gram(rows.hessian), coef, False)
+
+
+def _sizes(objective: Objective, start: Array) -> tuple[Array, Array, Array]:
+    """Return the size of the terms in the gradient, the total weight, and how many rows have any."""
     design, likelihood = objective.design, objective.likelihood
     weights = likelihood.weights()
-    unit = jnp.sum(weights) / jnp.maximum(jnp.sum(weights > 0), 1).astype(weights.dtype)
 
     def magnitude(response: Response, eta: Array, statistic: Array) -> Array:
         slope = jax.jacfwd(response.through_link)(eta, statistic)
@@ -214,18 +253,19 @@ def _problem(objective: Objective, start: Array) -> Problem:
         # Errors of either sign add up as a random walk does.
         largest = jnp.max(sizes) + jnp.finfo(sizes.dtype).tiny
         noise = 4 * largest * jnp.sqrt(design.diagonal(jax.vmap(jnp.diag)(sizes / largest) ** 2))
+    return noise, jnp.sum(weights), jnp.sum(weights > 0).astype(weights.dtype)
 
-    fence = None
-    if likelihood.response.geometry.folded:
-        expected = functools.partial(expand_loss, observed=False)
-        fence = Fence(lambda coef: likelihood.each(expected, design.matvec(coef)).hessian, design.matvec)
+
+def _problem(objective: Objective, start: Array) -> Problem:
+    noise, total, count = objective.across(_sizes, start)
+    unit, rows = total / jnp.maximum(count, 1), len(objective.likelihood.rows.statistic)
     return Problem(
         lambda coef: objective.local_model(coef, unit),
         epsilon(start) * noise,
         functools.partial(rays.resistance, objective),
         unit,
-        fence,
+        objective.fence() if objective.likelihood.response.geometry.folded else None,
         hills=not objective.convex,
-        rows=None if objective.factorised else len(weights) * design.width,
+        rows=None if objective.factorised else rows * objective.design.width,
         l1=objective.penalty.l1,
     )

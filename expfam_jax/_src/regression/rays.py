@@ -18,19 +18,30 @@ def resistance(objective: "Objective", step: Array) -> Array:
     """Return how far `step` is from a ray along which no row's loss, and no penalty, ever rises."""
     if objective.firth:
         return jnp.ones((), step.dtype)
-    likelihood, penalty, moves = objective.likelihood, objective.penalty, objective.design.matvec(step)
-    longest = jnp.max(jnp.where((likelihood.weights() > 0)[:, None], jnp.abs(moves), 0))
+    likelihood, penalty = objective.likelihood, objective.penalty
+    worst = objective.across(
+        _worst_row, step, objective.across(_longest_move, step, largest=True), largest=True
+    )
+    if likelihood.response.size > 1 and likelihood.response.geometry.bounded:
+        # A small variance looks like none here, so only rounding is forgiven.
+        worst /= 16 * epsilon(step) ** 0.5
+    return jnp.maximum(worst, penalty.resistance(step)) if penalty.ridges else worst
+
+
+def _longest_move(objective: "Objective", step: Array) -> Array:
+    moves = objective.design.matvec(step)
+    return jnp.max(jnp.where((objective.likelihood.weights() > 0)[:, None], jnp.abs(moves), 0))
+
+
+def _worst_row(objective: "Objective", step: Array, longest: Array) -> Array:
+    likelihood, moves = objective.likelihood, objective.design.matvec(step)
 
     def of_row(response: Response, _: Array, statistic: Array, move: Array) -> Array:
         if response.link is None:
             return horizon.resistance(response.cumulant, likelihood.anchor, statistic, move)
         return _through_link(response, likelihood.anchor, statistic, move)
 
-    worst = jnp.max(likelihood.each(of_row, moves, moves / longest))
-    if likelihood.response.size > 1 and likelihood.response.geometry.bounded:
-        # A small variance looks like none here, so only rounding is forgiven.
-        worst /= 16 * epsilon(step) ** 0.5
-    return jnp.maximum(worst, penalty.resistance(step)) if penalty.ridges else worst
+    return jnp.max(likelihood.each(of_row, moves, moves / longest))
 
 
 def _through_link(response: Response, anchor: Array, statistic: Array, move: Array) -> Array:

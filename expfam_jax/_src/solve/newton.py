@@ -13,7 +13,7 @@ from jax import Array, lax
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.solve.status import Status, as_status
-from expfam_jax._src.solve.steps import Fence, Iterate, Problem, before_start, examine
+from expfam_jax._src.solve.steps import Fence, Iterate, Problem, before_start, examine, stride
 from expfam_jax._src.special.matrices import add_up
 
 _RUNNING = -1
@@ -222,14 +222,11 @@ def _pace(fence: Fence | None, here: Iterate, trial: Iterate, fraction: Array) -
     """
     if fence is None or here.fisher is None or trial.fisher is None:
         return jnp.array(True), jnp.ones_like(fraction)
-
-    def length(step: Array, fisher: Array) -> Array:
-        moves = fence.moves(step)
-        return jnp.sqrt(jnp.max(jnp.sum(moves[:, :, None] * fisher * moves[:, None, :], axis=(1, 2))))
-
-    before, after = (jnp.diagonal(f, axis1=1, axis2=2) for f in (here.fisher, trial.fisher))
-    change = jnp.max(jnp.where((before > 0) & (after > 0), jnp.abs(jnp.log(after / before)), 0))
-    taken = fraction * length(here.step, here.fisher)
+    if fence.measure is None:
+        length, change, onward = stride(fence.moves, here.step, here.fisher, trial.step, trial.fisher)
+    else:
+        length, change, onward = fence.measure(here, trial)
+    taken = fraction * length
     smooth = (taken <= 1.01 * _SAFE_LENGTH) | (change <= 2)
     radius = jnp.maximum(_SAFE_LENGTH, taken * jnp.minimum(4, 0.7 / change))
-    return smooth, jnp.fmin(1, radius / length(trial.step, trial.fisher))
+    return smooth, jnp.fmin(1, radius / onward)

@@ -19,6 +19,22 @@ class Fence(NamedTuple):
     """point → each row's Fisher information, (rows, k, k). By default there is one row: the Hessian."""
     moves: Callable[[Array], Array] = jnp.atleast_2d
     """step → each row's change in θ, (rows, k)."""
+    measure: Callable[["Iterate", "Iterate"], tuple[Array, Array, Array]] | None = None
+    """Two iterates → their `stride`, where the rows' information cannot be kept."""
+
+
+def stride(
+    moves: Callable[[Array], Array], step: Array, fisher: Array, onward: Array, later: Array
+) -> tuple[Array, Array, Array]:
+    """Return the largest, over the rows, of a step's length, the log change in curvature, and the next's."""
+
+    def length(step: Array, fisher: Array) -> Array:
+        own = moves(step)
+        return jnp.sqrt(jnp.max(jnp.sum(own[:, :, None] * fisher * own[:, None, :], axis=(1, 2))))
+
+    before, after = (jnp.diagonal(f, axis1=1, axis2=2) for f in (fisher, later))
+    change = jnp.max(jnp.where((before > 0) & (after > 0), jnp.abs(jnp.log(after / before)), 0))
+    return length(step, fisher), change, length(onward, later)
 
 
 class Problem(NamedTuple):

@@ -1,0 +1,1 @@
+"""GLMs on data that is read in batches, a pass at a time."""

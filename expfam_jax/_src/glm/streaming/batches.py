@@ -1,0 +1,127 @@
+"""Check the batches that users yield, and recut them into blocks of one size, so that one program serves."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from expfam_jax._src.base.arrays import check_row_order, float_type
+from expfam_jax._src.base.hardware import aligned_zeros, block_size
+from expfam_jax._src.base.text import entry
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.observations import read_observations
+from expfam_jax._src.glm.inputs import Inputs, column_names, is_sparse, read, read_design, read_row_arguments
+from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data
+
+_BLOCK_ENTRIES, _FEWEST_ROWS = 2**19, 256
+_KEYS = ("X", "y", *ROW_ARGUMENTS)
+
+
+class Chunk(NamedTuple):
+    """A block of rows. It always has weights, which are 0 past the `rows` that came from batches."""
+
+    data: Data
+    rows: int
+    origins: list[tuple[int, int, int]]
+    """For each batch in it: the row of the block at which that begins, its number, and its own row there."""
+
+    def name(self, argument: str, index: Sequence[int]) -> str:
+        """Return how the user knows an entry."""
+        start, batch, row = max(origin for origin in self.origins if origin[0] <= index[0])
+        return f"In batch {batch}, {entry(argument, (row + index[0] - start, *index[1:]))}"
+
+
+class Batches:
+    """A user's source. Its first batch settles the columns, the arguments and the precision."""
+
+    def __init__(self, family: Family, source: Callable[[], Iterable], init: Any, **options: Any) -> None:
+        if not callable(source):
+            raise TypeError(
+                f"batches is a {type(source).__name__}, but must be a function that starts the batches anew, "
+                "since the fit reads them several times. Pass a generator function, or lambda: a_list."
+            )
+        self._source, rest = source, _numbered(source())
+        if (first := next(rest, None)) is None:
+            raise ValueError(
+                "batches() yielded no rows. If it returns an iterator, make a new one each time."
+            )
+        self._begun: Iterator | None = itertools.chain([first], rest)
+        self.inputs: Inputs = read(family, Data(**first[1], init=init), solver="irls", **options)
+        self.dtype = self.inputs.settings.dispersion.dtype
+        shared = self.inputs.shared
+        self._shapes = {name: getattr(shared, name).shape[1:] for name in ("y", *self.inputs.model.used)}
+        self._shapes["X"] = shared.X[0].shape[1:]
+        self.inputs = self.inputs._replace(shared=Data(None, init=shared.init))
+        width = (self._shapes["X"][0] + 1) * self.inputs.response.size
+        self._size, self._settled = max(_FEWEST_ROWS, block_size(_BLOCK_ENTRIES) // width), False
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Make one pass."""
+        batches, self._begun = self._begun or _numbered(self._source()), None
+        buffers, filled, origins = self._empty(), 0, []
+        for number, batch in batches:
+            arrays, row = self._read(number, batch), 0
+            while count := min(len(arrays["y"]) - row, self._size - filled):
+                for name, array in arrays.items():
+                    part = array[row : row + count]
+                    with np.errstate(over="ignore"):  # What overflows is inf, and is reported with its row.
+                        buffers[name][filled : filled + count] = part.toarray() if is_sparse(part) else part
+                origins.append((filled, number, row))
+                row, filled = row + count, filled + count
+                if filled == self._size:
+                    yield self._chunk(buffers, filled, origins)
+                    buffers, filled, origins = self._empty(), 0, []
+        if not self._settled:
+            self._size = min(self._size, max(_FEWEST_ROWS, 1 << (filled - 1).bit_length()))
+        if filled:
+            yield self._chunk(buffers, filled, origins)
+
+    def _empty(self) -> dict[str, np.ndarray]:
+        shapes = self._shapes | {"weights": ()}
+        return {name: aligned_zeros((self._size, *shape), self.dtype) for name, shape in shapes.items()}
+
+    def _chunk(self, buffers: dict[str, np.ndarray], count: int, origins: list) -> Chunk:
+        self._settled = True
+        if "weights" not in self._shapes:
+            buffers["weights"][:count] = 1
+        arrays = jax.device_put({name: own[: self._size] for name, own in buffers.items()}, may_alias=True)
+        return Chunk(Data(**arrays | {"X": (arrays["X"],)}), count, origins)
+
+    def _read(self, number: int, batch: dict[str, Any]) -> dict[str, Any]:
+        family, response, (names,) = self.inputs.family, self.inputs.response, self.inputs.names
+        try:
+            if set(batch) != set(self._shapes):
+                raise ValueError(f"It has {sorted(batch)}, but every batch must have {sorted(self._shapes)}.")
+            check_row_order(**batch)
+            y = read_observations(response.form, batch["y"], "y")
+            X = read_design(batch["X"], len(y), None)
+            if X.shape[1:] != self._shapes["X"] or (names and column_names(batch["X"]) not in (None, names)):
+                raise ValueError(
+                    f"X has the columns {column_names(batch['X']) or X.shape[1]}, but the first batch had "
+                    f"{names or self._shapes['X'][0]}. Code each factor with all its levels, in one order."
+                )
+            if float_type(np.zeros(0, X.dtype), np.zeros(0, self.dtype)) != self.dtype:
+                raise ValueError(f"X has type {X.dtype}, but the first batch set {self.dtype}. Use one type.")
+            rows = read_row_arguments(family, response, Data(**batch), len(y), None)
+        except ValueError as error:
+            raise ValueError(f"Batch {number} cannot be used. {error}") from None
+        arrays = {"X": X, "y": y} | {name: value for name, (value, _) in rows.items() if value is not None}
+        return {name: own.tocsr() if is_sparse(own) else np.asarray(own) for name, own in arrays.items()}
+
+
+def _numbered(batches: Any) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield the batches that have rows, without the arguments that are None."""
+    if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
+        raise TypeError(f"batches() returned a {type(batches).__name__}, but must yield dicts, one a batch.")
+    for number, batch in enumerate(batches):
+        named = isinstance(batch, Mapping)
+        given = {name: value for name, value in batch.items() if value is not None} if named else {}
+        if not {"X", "y"} <= set(given) <= set(_KEYS):
+            found = f"has the keys {list(given)}" if named else f"is a {type(batch).__name__}"
+            raise ValueError(
+                f"Batch {number} {found}, but must be a dict of 'X', 'y' and any of {list(ROW_ARGUMENTS)}."
+            )
+        if np.shape(given["y"])[:1] != (0,) or np.shape(given["X"])[:1] != (0,):
+            yield number, given

@@ -1,0 +1,170 @@
+"""`fit_stream`."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.compiling import is_eager, program
+from expfam_jax._src.core.family import Family
+from expfam_jax._src.glm import assembly, goodness
+from expfam_jax._src.glm.columns import Columns, prepare
+from expfam_jax._src.glm.diagnosis import report
+from expfam_jax._src.glm.faults import BAD_INIT, raise_for_penalty
+from expfam_jax._src.glm.hyperparameters import JointLoss, search_jointly
+from expfam_jax._src.glm.model import Model, Plan, Settings
+from expfam_jax._src.glm.options import read_flag
+from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.glm.start import choose_start, pooled_fit
+from expfam_jax._src.glm.streaming.batches import Batches
+from expfam_jax._src.glm.streaming.objective import FittedLens, Lens, Streamed, StreamedFit
+from expfam_jax._src.glm.streaming.passes import Passes
+from expfam_jax._src.glm.streaming.start import nearest_coefficients, null_point
+from expfam_jax._src.glm.streaming.survey import Survey, survey
+from expfam_jax._src.regression.links import Link
+from expfam_jax._src.regression.minimize import Limits, search
+from expfam_jax._src.regression.objective import Objective, expansion
+from expfam_jax._src.solve.newton import Solution
+from expfam_jax._src.solve.status import is_converged
+
+
+def fit_stream(
+    family: Family,
+    batches: Callable[[], Iterable[Mapping[str, Any]]],
+    *,
+    link: str | Link | None = None,
+    intercept: bool = True,
+    l1: Any = 0.0,
+    l2: Any = 0.0,
+    dispersion: Any = None,
+    estimate: str | Sequence[str] = (),
+    init: Any = None,
+    tol: float | None = None,
+    max_steps: int | None = None,
+    progress: bool = False,
+    checkpoint: Callable[[np.ndarray], Any] | None = None,
+) -> GLMFit:
+    """Fit the GLM that `fit` would, to data that is read in batches. Memory does not grow with the rows.
+
+    >>> def batches():
+    ...     yield {"X": [0, 1, 2], "y": [1, 0, 4]}
+    ...     yield {"X": [3, 4], "y": [6, 13]}
+    >>> print(ef.glm.fit_stream(ef.families.Poisson(), batches).coef.round(4))
+    [-0.5132  0.7734]
+
+    Args:
+        batches: is called once a pass, and yields dicts of `X`, `y` and any of `weights`, `freq_weights`,
+            `offset` and `trials`. Each pass must have the same rows, in any order and batches of any size.
+        init: coefficients to start from, or an earlier fit, such as one that `max_steps` ended.
+        checkpoint: is called with the coefficients after each pass that improved them. They resume the fit.
+
+    The others are as in `fit`.
+
+    Raises:
+        ValueError: for a batch that cannot be used, an exhausted iterator, or data that changes.
+    """
+    if not is_eager():
+        raise TypeError(
+            "fit_stream reads its batches on the host, so jax.grad, jit and vmap cannot pass through. "
+            "Use ef.glm.fit, with ef.shard for data that one device cannot hold."
+        )
+    if isinstance(init, GLMFit):
+        earlier = {name: init.family.hyper[name] for name in init._model.estimate if name in family.hyper}
+        family, init = family._replace(earlier), init.coef
+    options = {"link": link, "intercept": intercept, "l1": l1, "l2": l2, "dispersion": dispersion}
+    source = Batches(family, batches, init, **options, estimate=estimate, tol=tol, max_steps=max_steps)
+    inputs = source.inputs
+    raise_for_penalty(inputs.settings)
+    if not all(np.isfinite(part).all() for part in inputs.shared.init or ()):
+        raise ValueError(BAD_INIT)
+    with contextlib.closing(Passes(source, read_flag(progress, "progress"))) as passes:
+        result, moving = _estimate(passes, checkpoint)
+    result = dataclasses.replace(result, _names=inputs.names)
+    report(inputs, result, moving)
+    return result
+
+
+@program("model", "plan")
+@full_precision
+def _set_up(model: Model, plan: Plan, few: Survey, settings: Settings) -> tuple[Columns, Lens, Solution]:
+    response = few.likelihood.response
+    columns = prepare(model, plan, response, (few.X,), few.likelihood.weights(), settings)
+    lens = Lens.of(model, response, columns, jnp.mean(few.X, axis=0))
+    return columns, lens, pooled_fit(few.likelihood, jnp.array(True))
+
+
+@full_precision
+def _estimate(passes: Passes, checkpoint: Callable | None) -> tuple[GLMFit, Array]:
+    model, plan, family, _, given, settings, _ = passes.batches.inputs
+    few = survey(passes)
+    columns, lens, pooled = _set_up(model, plan, few, settings)
+    keep = checkpoint and _keeper(checkpoint, columns, lens.response.coef_shape)
+    objective = Streamed.of(Objective(columns.design, few.likelihood, columns.penalty), lens, passes, keep)
+    limits, hyper_se = Limits(settings.max_steps, settings.tol), {}
+
+    # Unless it depends on the result, the null model is fitted in the same passes.
+    independent = lens.response.size == lens.response.width and not model.estimate
+    null = functools.partial(null_point, objective, pooled, lens.shared)
+    with passes.carrying(null if independent else lambda: None):
+        start = choose_start(model, columns, objective, pooled, given.init, nearest_coefficients)
+        with jax.disable_jit():
+            solution = search(objective, start, limits)
+    if model.estimate:
+        loss = _StreamedLoss(model, objective, few.nobs, settings.dispersion)
+        with jax.disable_jit():
+            solution, found, _ = search_jointly(loss, solution, limits)
+        known = is_converged(found.status) & ~found.held
+        hyper_se = loss.named(jnp.where(known, found.spread / jnp.sqrt(loss.count), jnp.nan))
+        objective = loss.at(found.nuisance)
+
+    point = solution.point
+    shared = assembly.shared_parameters(model, columns, point)
+    fitted = StreamedFit(FittedLens(objective.lens, point, null_point(objective, pooled, shared)), passes)
+    for call in goodness.foreseen_sums(model, lens.response, settings.dispersion):
+        fitted.plan(*call)
+    passes.plan(*[objective.request(expansion, point)] * (not objective.convex))
+
+    def measure(df_resid: Array) -> goodness.Goodness:
+        with jax.disable_jit():
+            return goodness.measure(model, fitted, few.nobs, settings.dispersion, df_resid)
+
+    numbers, counts = assembly.fields(model, plan, columns, objective, solution, settings, few.nobs, measure)
+    fit = assembly.build(model, family, solution, numbers | {"hyper_se": hyper_se}, counts)
+    return fit, assembly.still_moving(model, columns, solution)
+
+
+def _keeper(checkpoint: Callable, columns: Columns, shape: tuple[int, ...]) -> Callable[[Array, Array], None]:
+    least = np.inf
+
+    def keep(point: Array, value: Array) -> None:
+        nonlocal least
+        if value < least:
+            least = float(value)
+            checkpoint(np.array(columns.blocks[0].to_user(point)).reshape(-1, *shape))
+
+    return keep
+
+
+@dataclasses.dataclass(frozen=True)
+class _StreamedLoss(JointLoss):
+    """In place of y it holds the number of observations."""
+
+    objective: Streamed
+
+    @property
+    def count(self) -> Array:
+        dispersed = self.objective.likelihood.response.dispersed
+        return self.y.astype(self.dispersion.dtype) if dispersed else super().count
+
+    def at(self, values: Array) -> Streamed:
+        return self.objective.with_response(self.response_at(values))
+
+    def fitted(self, objective: Any, point: Array) -> Any:
+        return StreamedFit(FittedLens(objective.lens, point), objective.passes)

@@ -1,0 +1,153 @@
+"""A GLM's objective, and its measures of fit, whose sums over rows are passes over the batches.
+
+The loops that use them are those of `ef.glm.fit`. Under `jax.disable_jit` they run as Python's own.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.glm.columns import Columns
+from expfam_jax._src.glm.goodness import Fitted
+from expfam_jax._src.glm.model import Data, Model
+from expfam_jax._src.glm.screening import screen
+from expfam_jax._src.glm.start import for_null, without_columns
+from expfam_jax._src.glm.streaming.passes import Passes, Request
+from expfam_jax._src.regression.design import Dense
+from expfam_jax._src.regression.likelihood import Likelihood
+from expfam_jax._src.regression.objective import Objective, expansion
+from expfam_jax._src.regression.penalty import Penalty
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.solve.newton import Expansion
+from expfam_jax._src.solve.steps import Fence, Iterate, Problem, stride
+
+
+@pytree
+class Lens:
+    """Shows a block as an objective with no penalty."""
+
+    model: Model = static()
+    response: Response
+    columns: Columns | None
+    """None for the null model, in which the `shared` parameters are held."""
+    centre: Array
+    mix: Array
+    """The basis is [1, X − centre]·mix, where the 1 is there if the model has an intercept."""
+    shared: Array
+    barrier: tuple[Array, Array] | None = None
+
+    @classmethod
+    def of(cls, model: Model, response: Response, columns: Columns, mean: Array) -> "Lens":
+        basis, centre = columns.blocks[0].basis, mean * model.intercepts[0]
+        mix = basis.transform.apply(jnp.eye(len(basis.aliased), dtype=mean.dtype))
+        mix = mix.at[0].add(centre @ mix[1:]) if model.intercepts[0] else mix
+        return cls(model, response, columns, centre, mix, mean[:0])
+
+    def likelihood(self, data: Data) -> Likelihood:
+        quasi = self.model.is_quasi(self.response)
+        return screen(self.response, data, jnp.array(True), quasi).likelihood.without_idle_rows()
+
+    def open(self, data: Data) -> Objective:
+        likelihood, ones = self.likelihood(data), int(self.model.intercepts[0])
+        if self.columns is None:
+            objective = without_columns(for_null(self.model, likelihood.holding(self.shared)))
+        else:
+            centred = jnp.where(likelihood.weights()[:, None] > 0, data.X[0] - self.centre[None], 0)
+            matrix = centred @ self.mix[ones:] + (self.mix[:1] if ones else 0)
+            design = self.columns.with_rows(Dense(matrix, self.columns.blocks[0].width), len(matrix)).design
+            objective = Objective(design, likelihood, Penalty())
+        return objective if self.barrier is None else objective.inward(self.barrier[0])(self.barrier[1])
+
+
+@pytree
+class Streamed(Objective):
+    """Its own design and likelihood are those of the survey's few rows, and only give the shapes."""
+
+    lens: Any = None
+    passes: Any = static(default=None)
+    checkpoint: Callable[[Array, Array], None] | None = static(default=None)
+
+    @classmethod
+    def of(cls, few: Objective, lens: Lens, passes: Passes, checkpoint: Any = None) -> "Streamed":
+        return cls(few.design, few.likelihood, few.penalty, lens=lens, passes=passes, checkpoint=checkpoint)
+
+    def request(self, function: Callable[..., Any], *args: Any, largest: bool = False) -> Request:
+        return Request(function, self.lens, args, largest)
+
+    def across(self, function: Callable[..., Any], *args: Any, largest: bool = False) -> Any:
+        return self.passes.total(self.request(function, *args, largest=largest))
+
+    def local_model(self, coef: Array, unit: Array | float) -> tuple[Array, Array, Any]:
+        found = super().local_model(coef, unit)
+        if self.checkpoint is not None and self.lens.barrier is None:
+            self.checkpoint(coef, found[0] + (0 if self.penalty.l1 is None else self.penalty.l1 @ abs(coef)))
+        return found
+
+    def problem(self, start: Array) -> Problem:
+        self.passes.plan(self.request(expansion, start))
+        return super().problem(start)
+
+    def fence(self) -> Fence:
+        def measure(here: Iterate, trial: Iterate) -> Any:
+            return self.across(_stride, here.point, here.step, trial.point, trial.step, largest=True)
+
+        return Fence(lambda point: point, measure=measure)
+
+    def inward(self, start: Array) -> Callable[[Array], Objective]:
+        def moved(strength: Array) -> Objective:
+            return self._through(barrier=(start, strength)) if strength else self
+
+        return moved
+
+    def with_response(self, response: Response) -> "Streamed":
+        likelihood = dataclasses.replace(self.likelihood, response=response)
+        return dataclasses.replace(self._through(response=response), likelihood=likelihood, checkpoint=None)
+
+    def _through(self, **changes: Any) -> "Streamed":
+        return dataclasses.replace(self, lens=dataclasses.replace(self.lens, **changes))
+
+
+def _stride(block: Objective, here: Array, step: Array, trial: Array, onward: Array) -> Any:
+    fence: Any = block.fence()
+    return stride(fence.moves, step, fence.fisher(here), onward, fence.fisher(trial))
+
+
+@pytree
+class FittedLens:
+    """Shows a block at the fit, and at the null model's predictor."""
+
+    lens: Lens
+    point: Array
+    null: Array | None = None
+
+    def open(self, data: Data) -> Fitted:
+        block, response = self.lens.open(data), self.lens.response
+        held = block.likelihood.holding(self.point[len(self.point) - response.size + response.width :])
+        z = held.through_link(block.design.matvec(self.point)[:, : response.width])
+        null = z if self.null is None else jnp.broadcast_to(self.null, z.shape)
+        return Fitted(held.without_link(), z, for_null(self.lens.model, held).through_link(null), data.y)
+
+
+@pytree
+class StreamedFit:
+    """What `goodness.measure` needs of a `Fitted`."""
+
+    view: FittedLens
+    passes: Passes = static()
+
+    @property
+    def response(self) -> Response:
+        return self.view.lens.response
+
+    def across(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self.passes.total(Request(function, self.view, args))
+
+    def plan(self, function: Callable[..., Any], *args: Any) -> None:
+        self.passes.plan(Request(function, self.view, args))
+
+    def differentiable(self, _: Callable[..., Expansion], point: Array, converged: Array) -> Array:
+        return point

@@ -1,0 +1,107 @@
+"""The first pass. It checks every row, and finds a few rows that have the moments of them all.
+
+The basis, the aliased columns and the start depend on the data only through those moments.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from expfam_jax._src.base.arrays import epsilon, full_precision
+from expfam_jax._src.glm.faults import NO_WEIGHT, explain
+from expfam_jax._src.glm.model import Data
+from expfam_jax._src.glm.screening import screen
+from expfam_jax._src.glm.streaming.passes import Passes
+from expfam_jax._src.regression.likelihood import Likelihood, Rows
+from expfam_jax._src.regression.response import Response
+
+
+class Survey(NamedTuple):
+    """Rows with the weighted mean and covariance of X and the offset, and with the mean statistic."""
+
+    X: Array
+    likelihood: Likelihood
+    nobs: Array
+
+
+def survey(passes: Passes) -> Survey:
+    model, response, dtype = passes.batches.inputs.model, passes.batches.inputs.response, passes.batches.dtype
+    quasi, shift = model.is_quasi(response), None
+
+    def start(chunk: Any) -> Any:
+        nonlocal shift
+        shift = _typical(chunk.data) if shift is None else shift
+        return _moments(response, chunk.data, shift, quasi)
+
+    # Merging in pairs, as a binary counter carries, keeps rounding from hiding an aliased column.
+    roots: list[np.ndarray] = []
+    sums: Any = 0
+    for number, (chunk, found) in enumerate(passes.over_chunks(start), 1):
+        valid, root, own, ends = found
+        if not valid:
+            raise ValueError(explain(model, response, Data(None), chunk.data, 0, dtype, label=chunk.name))
+        sums = sums + np.asarray(own, float)
+        roots.append(np.asarray(root, float))
+        for _ in range((number & -number).bit_length() - 1):
+            roots.append(_merged([roots.pop(), roots.pop()]))
+    (total, nobs, trials, *statistic), root = sums, _merged(roots)
+    if not total > 0:
+        raise ValueError(NO_WEIGHT)
+
+    spread = root[1:, 1:] * np.sqrt((len(root) - 1) / total)
+    mean = np.asarray(shift) + root[0, 1:] / root[0, 0]
+    points = mean + np.vstack([spread, -spread]) if len(spread) else mean[None]
+    columns, count = chunk.data.X[0].shape[1], len(points)
+    offset = np.pad(points[:, columns:], ((0, 0), (0, response.size - response.width)))
+    rows = Rows(
+        np.tile(np.array(statistic) / total, (count, 1)),  # type: ignore[arg-type]
+        np.full(count, total / count),  # type: ignore[arg-type]
+        offset if "offset" in model.used else None,  # type: ignore[arg-type]
+        np.full(count, trials / total) if "trials" in model.used else None,  # type: ignore[arg-type]
+    )
+    X, rows = jax.tree.map(lambda values: jnp.asarray(values, dtype), (points[:, :columns], rows))
+    whole = "freq_weights" not in model.used and nobs < 2**31
+    return Survey(X, Likelihood(response, rows, *ends), jnp.asarray(nobs, jnp.int32 if whole else dtype))
+
+
+def _merged(roots: list[np.ndarray]) -> Any:
+    return np.linalg.qr(np.vstack(roots), mode="r")
+
+
+def _columns(data: Data) -> Array:
+    (X,), offset = data.X, data.offset
+    return X if offset is None else jnp.hstack([X, offset.reshape(len(X), -1)])
+
+
+@jax.jit
+def _typical(data: Data) -> Array:
+    """Return a point among the rows. Moments about it lose no digits to the columns' means."""
+    columns, live = _columns(data), data.weights > 0
+    live &= jnp.all(jnp.isfinite(columns), axis=1) & (data.freq_weights is None or data.freq_weights > 0)
+    return jnp.sum(jnp.where(live[:, None], columns, 0) / jnp.maximum(jnp.sum(live), 1), axis=0)
+
+
+@functools.partial(jax.jit, static_argnames="quasi")
+@full_precision
+def _moments(response: Response, data: Data, shift: Array, quasi: bool) -> tuple[Array, ...]:
+    """Return whether a block is valid, the R of its weighted [1, X, offset], its sums, and its anchors."""
+    usable = jnp.all(jnp.isfinite(data.X[0]), axis=1)
+    likelihood, valid = screen(response, data, usable, quasi, may_be_empty=True)
+    weights, rows = likelihood.weights()[:, None], likelihood.rows
+    centred = jnp.pad(_columns(data) - shift[None], ((0, 0), (1, 0)), constant_values=1)
+    centred = jnp.where(weights > 0, jnp.sqrt(weights) * centred, 0)
+
+    def by_reflections() -> Array:
+        return jnp.linalg.qr(jnp.pad(centred, ((0, max(len(gram) - len(centred), 0)), (0, 0))), mode="r")
+
+    # Cholesky's factor is several times as quick, and as good unless columns are nearly collinear.
+    quick = jnp.linalg.cholesky(gram := centred.T @ centred).T
+    clear = jnp.all(jnp.diag(quick) ** 2 > epsilon(gram) ** 0.25 * jnp.diag(gram))
+    root = lax.cond(clear, lambda: quick, by_reflections)
+    trials = 0 * weights if rows.trials is None else weights * rows.trials[:, None]
+    terms = jnp.hstack([weights, likelihood.copies()[:, None], trials, weights * rows.statistic])
+    return valid, root, jnp.sum(terms, axis=0), (likelihood.anchor, likelihood.origin)  # type: ignore[return-value]
