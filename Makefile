@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-core lint bench clean
+.PHONY: demo test test-all test-core lint notebooks bench clean
 
 demo: $(VENV)/.has-core
 	$(BIN)/python -m expfam_jax
@@ -21,6 +21,10 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The kernel is the `python` on the path. Nothing is written back.
+notebooks: $(VENV)/.has-notebooks
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter-execute --timeout=300 notebooks/*.ipynb
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python bench/run.py

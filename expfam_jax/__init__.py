@@ -1,6 +1,19 @@
 """Exponential families from T, A and h alone. Derivatives of A give the moments, the fits and the GLMs."""
 
-from expfam_jax import bayesnet, chain, crf, families, glm, graph, kernel, latent, sklearn, special, support
+from expfam_jax import (
+    bayesnet,
+    chain,
+    crf,
+    families,
+    glm,
+    graph,
+    kernel,
+    latent,
+    plot,
+    sklearn,
+    special,
+    support,
+)
 from expfam_jax._src.core.checking.check import check
 from expfam_jax._src.core.combinators.product import product
 from expfam_jax._src.core.combinators.transform import transform
@@ -13,6 +26,7 @@ from expfam_jax._src.core.summary import Summary
 from expfam_jax._src.frontends.comparison import lr_test
 from expfam_jax._src.frontends.delta import Derived, delta_method
 from expfam_jax._src.frontends.influence import row_influence
+from expfam_jax._src.frontends.numpyro.convert import to_numpyro
 from expfam_jax._src.frontends.sharding import shard
 from expfam_jax._src.frontends.storage.files import load, save
 from expfam_jax._src.glm.diagnosis import AliasingWarning
@@ -42,6 +56,7 @@ __all__ = [
     "latent",
     "load",
     "lr_test",
+    "plot",
     "product",
     "row_influence",
     "save",
@@ -49,6 +64,7 @@ __all__ = [
     "sklearn",
     "special",
     "support",
+    "to_numpyro",
     "transform",
     "truncate",
 ]

@@ -1,0 +1,1 @@
+"""Families as NumPyro distributions. Only `convert` can be imported without NumPyro."""

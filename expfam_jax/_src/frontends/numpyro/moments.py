@@ -1,0 +1,54 @@
+"""The mean and the variance of x itself, which need not be one of T's statistics."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.core.definition import Definition, call, studied
+from expfam_jax._src.core.distribution import Expectation
+from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.integration.measure import is_integrable
+from expfam_jax._src.core.support import Circle
+
+
+@studied
+def _entries_of_x(definition: Definition) -> slice | None:
+    """Return where a flat T(x) holds x, if T passes it through untouched."""
+    x = np.zeros(definition.event_shape, np.float32)
+    program = jax.make_jaxpr(lambda x, hyper: call(definition.T, hyper, x))(x, dict(definition.example_hyper))
+    ends = np.cumsum([0, *definition.layout.sizes])
+    parts = (k for k, part in enumerate(program.jaxpr.outvars) if part is program.jaxpr.invars[0])
+    return next((slice(ends[k], ends[k + 1]) for k in parts), None)
+
+
+def has_moments(definition: Definition) -> bool:
+    return _entries_of_x(definition) is not None or is_integrable(definition)
+
+
+def needs_quadrature(definition: Definition) -> bool:
+    return definition.A is None or _entries_of_x(definition) is None
+
+
+def _resultant(form: Form, theta: Array) -> Array:
+    return Expectation(lambda x: jnp.stack([jnp.sin(x), jnp.cos(x)]))(form, theta)
+
+
+def mean(form: Form, theta: Array) -> Array:
+    """Return E[x]; for angles, the mean direction."""
+    if isinstance(form.definition.support, Circle):
+        return jnp.arctan2(*_resultant(form, theta))
+    if (own := _entries_of_x(form.definition)) is None:
+        return Expectation(lambda x: x)(form, theta)
+    return jax.grad(form.cumulant)(theta)[own].reshape(form.definition.event_shape)
+
+
+def variance(form: Form, theta: Array) -> Array:
+    """Return each entry's variance; for angles, 1 less the length of the mean resultant."""
+    if isinstance(form.definition.support, Circle):
+        return 1 - jnp.linalg.norm(_resultant(form, theta))
+    if (own := _entries_of_x(form.definition)) is None:
+        centre = mean(form, theta)
+        return Expectation(lambda x: (x - centre) ** 2)(form, theta)
+    curvature = jax.hessian(lambda part: form.cumulant(theta.at[own].set(part)))(theta[own])
+    return jnp.diag(curvature).reshape(form.definition.event_shape)

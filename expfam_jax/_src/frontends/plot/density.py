@@ -1,0 +1,212 @@
+"""A fitted distribution over the data."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from expfam_jax._src.core.conjugacy.conjugate import Conjugate
+from expfam_jax._src.core.fit import Fit
+from expfam_jax._src.core.support import Circle, ZeroOrPositive
+from expfam_jax._src.frontends.plot import canvas
+from expfam_jax._src.frontends.plot.canvas import Axes, plain
+from expfam_jax._src.frontends.plot.fits import (
+    check_drawable,
+    check_kind,
+    check_single,
+    find_column,
+    name_of,
+    on_host,
+)
+from expfam_jax._src.frontends.plot.laws import Law, counted_range, is_whole, law_of, listed_values
+from expfam_jax._src.glm.inputs import column_names
+from expfam_jax._src.glm.wald import read_level
+from expfam_jax._src.kernel.density_fit import DensityFit
+from expfam_jax._src.latent.result import FamilyFit
+
+_POINTS, _SIDE, _DRAWS = 400, 100, 50_000
+_MOST_BARS = 60
+_MOST_COUNTS = 2048
+_DATA = {"color": "0.8", "edgecolor": "white", "linewidth": 0.5, "label": "data"}
+_MASSES = (0.95, 0.8, 0.5, 0.2)
+
+
+def density(
+    fit: Any,
+    x: Any,
+    *,
+    weights: Any = None,
+    bins: Any = None,
+    column: Any = None,
+    level: float = 0.95,
+    ax: Axes = None,
+) -> Axes:
+    """Draw a fitted distribution over a histogram of x, or its probabilities over the data's shares.
+
+    >>> counts = [0, 1, 1, 2, 2, 3, 5]
+    >>> ax = ef.plot.density(ef.families.Poisson().fit(counts), counts)
+    >>> ax.get_ylabel()
+    'probability'
+
+    Args:
+        fit: from `family.fit`, `fit_mixture`, `fit_hmm` or `fit_density`; or a `Conjugate`, whose
+            predictive distribution is drawn. A mixture also shows its components.
+        x: the observations; for an HMM, one sequence. Rows with NaN are left out.
+        weights: how many times each row counts.
+        bins: the histogram's number of bins, or their edges.
+        column: for vector observations, the name or position of the entry to show. Its distribution comes
+            from draws. Without it, pairs of real numbers get contours.
+        level: that of a kernel density's band.
+        ax: the axes to draw on. They are returned.
+    """
+    check_kind(fit, Fit | FamilyFit | DensityFit | Conjugate, "density", "a fitted distribution")
+    check_single(fit)
+    event = (fit.support if isinstance(fit, DensityFit) else fit.family).event_shape
+    unnamed = [f"x{i}" for i in range(math.prod(event))] if event else [name_of(x, "x")]
+    names = list(column_names(x) or unnamed)
+    whole, x, shares = _read(x, weights, event)
+    law, level = law_of(fit, whole), float(read_level(level))
+    place = 0 if column is None else find_column(names, column)
+    if event and (column is not None or not law.fills_a_plane):
+        if law.draw is None:
+            raise ValueError("This density is over vectors, and has no draws. Tabulate fit.log_prob instead.")
+        if column is None and len(names) > 1:
+            raise ValueError(
+                f"An observation has shape {event}, and only single numbers or pairs of real ones can be "
+                "drawn whole. Pass column=0, or another name or position, to draw one entry."
+            )
+        draws = np.asarray(law.draw(_DRAWS), float).reshape(_DRAWS, -1)[:, place]
+        check_drawable(fit, draws, "draws")
+        _from_draws(ax := canvas.read_axes(ax), law, x.reshape(len(x), -1)[:, place], shares, draws, bins)
+    else:
+        check_drawable(fit, law(x[:1]), "densities")
+        ax = canvas.read_axes(ax)
+        if event:
+            _contours(ax, law, x, shares)
+            ax.set_ylabel(plain(names[1]))
+        else:
+            points = _numbers(ax, law, x, shares, bins)
+            if isinstance(fit, DensityFit):
+                _band(ax, fit, points, level)
+    ax.set_xlabel(plain(names[place]))
+    canvas.legend(ax)
+    return ax
+
+
+def _read(x: Any, weights: Any, event: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return all rows, those that count, and their shares."""
+    x = on_host(x, "x")
+    x = x[:, 0] if not event and x.shape[1:] == (1,) else x
+    if not x.ndim or x.shape[1:] != event:
+        raise ValueError(
+            f"x has shape {x.shape}, but must be {('n', *event)}: a row for each observation.".replace(
+                "'", ""
+            )
+        )
+    weights = np.ones(len(x)) if weights is None else on_host(weights, "weights")
+    if weights.shape != (len(x),) or not np.all((weights >= 0) & (weights < np.inf)):
+        raise ValueError(f"weights must be {len(x):,} finite numbers from 0, one for each row of x.")
+    used = np.isfinite(x).all(axis=tuple(range(1, x.ndim))) & (weights > 0)
+    if not used.any():
+        raise ValueError("x has no finite row of positive weight. Pass the observations that were fitted.")
+    return x, x[used], weights[used] / weights[used].sum()
+
+
+def _edges(x: np.ndarray, bins: Any, counts: bool) -> np.ndarray:
+    """Return the edges of bins. For counts they lie halfway between whole numbers, and as many apart."""
+    if bins is not None and np.ndim(bins):
+        return np.histogram_bin_edges(x, bins)
+    if counts:
+        width = math.ceil((np.ptp(x) + 1) / (len(np.histogram_bin_edges(x, bins or _MOST_BARS)) - 1))
+        return np.arange(x.min() - 0.5, x.max() + width, width)
+    return np.histogram_bin_edges(x, bins or int(np.clip(2.5 * len(x) ** (1 / 3), 5, _MOST_BARS)))
+
+
+def _histogram(ax: Axes, x: np.ndarray, shares: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    heights = np.histogram(x, edges, weights=shares)[0] / np.diff(edges)
+    ax.bar(edges[:-1], heights, np.diff(edges), align="edge", **_DATA)
+    return heights
+
+
+def _numbers(ax: Axes, law: Law, x: np.ndarray, shares: np.ndarray, bins: Any) -> np.ndarray:
+    """Draw single numbers, and return the points at which the law was evaluated."""
+    if (points := listed_values(law)) is not None:
+        width = 0.8 * min(np.diff(points), default=1)
+        values, codes = np.unique(x, return_inverse=True)
+        ax.bar(values, np.bincount(codes, shares), width, **_DATA)
+        _lines(ax, law, points, marked=True)
+    elif (ends := counted_range(law, x)) is not None:
+        _histogram(ax, x, shares, _edges(x, bins, True))
+        margin = max(1, round(0.1 * np.ptp(x)))
+        low, high = max(ends[0], x.min() - margin), min(ends[1], x.max() + margin)
+        low, high = ends if ends[1] - ends[0] <= 12 else (low, high)
+        points = np.arange(math.ceil(low), high + 0.5, math.ceil((high - low + 1) / _MOST_COUNTS), float)
+        _lines(ax, law, points, marked=len(points) <= 1.5 * _MOST_BARS)
+        canvas.whole_ticks(ax.xaxis)
+    else:
+        return _continuous(ax, law, x, shares, bins)
+    ax.set_ylabel("probability")
+    return points
+
+
+def _continuous(ax: Axes, law: Law, x: np.ndarray, shares: np.ndarray, bins: Any) -> np.ndarray:
+    circle, atom = isinstance(law.support, Circle), isinstance(law.support, ZeroOrPositive)
+    x = (x + math.pi) % (2 * math.pi) - math.pi if circle else x
+    spread = x != 0 if atom and x.any() else np.ones(len(x), bool)
+    edges = _edges(
+        np.append(x, law.ends) if circle else x, bins, is_whole(x) and np.ptp(x) > 3 and not circle
+    )
+    heights = _histogram(ax, x[spread], shares[spread], edges)
+    # Beyond the data, a formula with no declared support may not be a density.
+    first, last = law.ends or (x.min(), x.max())
+    margin = 0.1 * np.ptp(edges)
+    cuts = np.linspace(max(first, edges[0] - margin), min(last, edges[-1] + margin), _POINTS + 1)
+    points = (cuts[1:] + cuts[:-1]) / 2
+    total = _lines(ax, law, points, marked=False)
+    top = max(heights.max(), np.quantile(np.nan_to_num(total, posinf=0), 0.98))
+    if total.max() > 2 * top:  # A pole at the edge would flatten everything else.
+        ax.set_ylim(0, 1.5 * top)
+    if atom:
+        zero = f"P(0) = {law(np.zeros(1))[0]:.3g}; {shares[x == 0].sum():.3g} in the data"
+        ax.axvline(0, **canvas.GUIDE, label=zero)
+    ax.set_ylabel("density")
+    return points
+
+
+def _lines(ax: Axes, law: Law, points: np.ndarray, marked: bool) -> np.ndarray:
+    parts = law.parts(points)
+    style = {"marker": "o", "markersize": 5 if len(points) < 30 else 3, "linewidth": 0.8} if marked else {}
+    ax.plot(points, total := parts.sum(axis=1), label=plain(law.name), zorder=3, **{"linewidth": 2} | style)
+    for k, part in enumerate(parts.T if parts.shape[1] > 1 else ()):
+        ax.plot(points, part, "--", linewidth=1.2, label=f"{law.part_name} {k}" if k < 9 else None)
+    return total
+
+
+def _band(ax: Axes, fit: DensityFit, points: np.ndarray, level: float) -> None:
+    style = {"color": ax.lines[-1].get_color(), "alpha": 0.25, "linewidth": 0, "zorder": 2}
+    ends = np.asarray(fit.interval(points, level)).T
+    ax.fill_between(points, *ends, label=f"{canvas.percent(level)} interval", **style)
+
+
+def _from_draws(ax: Axes, law: Law, x: np.ndarray, shares: np.ndarray, draws: np.ndarray, bins: Any) -> None:
+    counts = is_whole(draws)
+    _histogram(ax, x, shares, edges := _edges(x, bins, counts))
+    heights = np.histogram(draws, edges)[0] / len(draws) / np.diff(edges)
+    ax.plot((edges[1:] + edges[:-1]) / 2, heights, "o-", markersize=4, label=plain(f"{law.name}, from draws"))
+    ax.set_ylabel("probability" if counts else "density")
+    if counts:
+        canvas.whole_ticks(ax.xaxis)
+
+
+def _contours(ax: Axes, law: Law, x: np.ndarray, shares: np.ndarray) -> None:
+    """Outline, for each component, the smallest regions that hold given shares of it."""
+    margin = 0.2 * np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1)
+    mesh = np.meshgrid(*np.linspace(x.min(axis=0) - margin, x.max(axis=0) + margin, _SIDE).T)
+    parts = np.nan_to_num(law.parts(np.stack(mesh, axis=-1).reshape(-1, 2)), posinf=0)
+    style = canvas.dots(len(x))
+    ax.scatter(*x.T, color="0.45", label="data", **style | {"s": style["s"] * shares * len(x)})
+    for k, part in enumerate(parts.T):
+        falling = np.sort(part)[::-1]
+        levels = np.unique(falling[np.searchsorted(np.cumsum(falling), np.multiply(_MASSES, part.sum()))])
+        (entry,) = ax.plot([], [], label=f"{law.part_name} {k}" if parts.shape[1] > 1 else plain(law.name))
+        ax.contour(*mesh, part.reshape(_SIDE, _SIDE), levels, colors=[entry.get_color()], linewidths=1.3)

@@ -1,0 +1,186 @@
+"""The residual plots of a GLM."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.frontends.formula_fit import FormulaFit
+from expfam_jax._src.frontends.plot import canvas
+from expfam_jax._src.frontends.plot.canvas import GUIDE, Axes, plain
+from expfam_jax._src.frontends.plot.fits import check_drawable, check_kind, check_single, on_host
+from expfam_jax._src.frontends.plot.slices import entry_names
+from expfam_jax._src.glm.result import GLMFit
+
+_NAMED = 3
+_ROWS_A_BIN, _MOST_BINS = 10, 12
+
+
+class Residuals(NamedTuple):
+    """The rows that count. `fitted` and `values` have a column for each entry of the mean."""
+
+    fitted: np.ndarray
+    values: np.ndarray
+    hat: np.ndarray
+    cooks: np.ndarray
+    rows: np.ndarray
+    """Their labels."""
+    entries: list[str]
+    title: str
+
+    def styles(self) -> list[dict[str, Any]]:
+        """Return how to draw the points of each entry."""
+        names: list[Any] = [plain(name) for name in self.entries] or [None]
+        return [{"color": f"C{k}", "label": n} | canvas.dots(self.values.size) for k, n in enumerate(names)]
+
+
+def _trend(ax: Axes, x: np.ndarray, y: np.ndarray, color: str) -> None:
+    """Join the means of bins that hold equally many rows. Rows of equal x stay together."""
+    cuts = np.quantile(x, np.linspace(0, 1, np.clip(len(x) // _ROWS_A_BIN, 1, _MOST_BINS) + 1)[1:-1])
+    codes = np.unique(np.searchsorted(cuts, x), return_inverse=True)[1]
+    if len(counts := np.bincount(codes)) > 1:
+        ax.plot(np.bincount(codes, x) / counts, np.bincount(codes, y) / counts, color=color, linewidth=1.6)
+
+
+def _against_fitted(ax: Axes, found: Residuals, values: np.ndarray) -> None:
+    for x, y, style in zip(found.fitted.T, values.T, found.styles(), strict=True):
+        ax.scatter(x, y, **style)
+        _trend(ax, x, y, style["color"] if found.entries else "C3")
+    if found.fitted.min() > 0 and found.fitted.max() > 30 * np.quantile(found.fitted, 0.5):
+        ax.set_xscale("log")
+
+
+def _residuals(ax: Axes, found: Residuals) -> None:
+    _against_fitted(ax, found, found.values)
+    ax.axhline(0, **GUIDE)
+    ax.set(title="Residuals", xlabel="fitted mean", ylabel=found.title)
+
+
+def _quantiles(ax: Axes, found: Residuals) -> None:
+    normal = ndtri((np.arange(len(found.values)) + 0.5) / len(found.values))
+    for values, style in zip(found.values.T, found.styles(), strict=True):
+        ax.scatter(normal, np.sort(values), **style)
+    ax.axline((0, 0), slope=1, **GUIDE)
+    ax.set(title="Normal Q-Q", xlabel="normal quantile", ylabel=found.title)
+
+
+def _scale(ax: Axes, found: Residuals) -> None:
+    _against_fitted(ax, found, np.sqrt(np.abs(found.values)))
+    ax.set(title="Scale", xlabel="fitted mean", ylabel="√|residual|")
+
+
+def _influence(ax: Axes, found: Residuals) -> None:
+    ax.scatter(found.hat, found.cooks, color="C0", **canvas.dots(len(found.hat)))
+    for row in np.argsort(-np.nan_to_num(found.cooks))[:_NAMED]:
+        place = found.hat[row], found.cooks[row]
+        ax.annotate(
+            plain(found.rows[row]), place, (-4, 2), textcoords="offset points", ha="right", size="small"
+        )
+    ax.margins(0.1)
+    ax.set(title="Influence", xlabel="leverage", ylabel="Cook's distance")
+
+
+_PANELS: dict[str, Callable[[Axes, Residuals], None]] = {
+    "residuals": _residuals,
+    "qq": _quantiles,
+    "scale": _scale,
+    "influence": _influence,
+}
+
+
+def diagnostics(
+    fit: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    which: str | Sequence[str] | None = None,
+    kind: str | None = None,
+    ax: Any = None,
+    **rows: Any,
+) -> Any:
+    """Draw a GLM's standardised residuals against its means and normal quantiles, and each row's influence.
+
+    >>> x, y = [0, 1, 2, 3, 4], [1, 0, 4, 6, 13]
+    >>> axes = ef.plot.diagnostics(ef.glm.fit(ef.families.Poisson(), x, y), x, y)
+    >>> [ax.get_title() for ax in axes]
+    ['Residuals', 'Normal Q-Q', 'Scale', 'Influence']
+
+    Args:
+        fit: one GLM, fitted to arrays or by a formula.
+        X: the design that was fitted, or for a formula the frame.
+        y: the response. A frame holds its own.
+        which: any of 'residuals', 'qq', 'scale' and 'influence'. By default they are drawn in that order:
+            all four, or as many as there are axes in `ax`.
+        kind: 'deviance' or 'pearson'. The default is 'deviance', unless that has no sign or does not exist.
+        ax: the axes for each panel. They are returned: alone for one panel, else as a flat array.
+        **rows: `offset`, `trials`, `weights` and the rest, as the fit's methods take them.
+    """
+    check_kind(fit, GLMFit | FormulaFit, "diagnostics", "a GLM")
+    check_single(fit)
+    given = None if ax is None else [canvas.read_axes(one) for one in np.ravel(ax)]
+    panels = (
+        list(_PANELS)[: None if given is None else len(given)] if which is None else np.ravel(which).tolist()
+    )
+    for panel in panels or [None]:
+        check_choice("which", panel, list(_PANELS))
+    if given is not None and len(given) != len(panels):
+        raise ValueError(f"ax has {len(given)} axes for the panels {panels}. Pass one for each.")
+    found = _read(fit, X, y, kind, rows)
+    if "influence" in panels and not np.isfinite(found.cooks).any():
+        raise ValueError(
+            "This fit has no leverages, since it failed or is too large. Pass which='residuals'."
+        )
+
+    axes = np.array(given or _new_axes(len(panels)))
+    for panel, one in zip(panels, axes, strict=True):
+        _PANELS[panel](one, found)
+    canvas.legend(axes[0])
+    return axes[0] if len(axes) == 1 else axes
+
+
+def _new_axes(count: int) -> list[Axes]:
+    shape = (2, 2) if count == 4 else (1, count)
+    size = canvas.SIZE if count == 1 else (4.0 * shape[1], 2.9 * shape[0])
+    return list(np.ravel(canvas.matplotlib("pyplot").subplots(*shape, figsize=size, layout="constrained")[1]))
+
+
+def _read(fit: Any, X: Any, y: Any, kind: str | None, rows: dict[str, Any]) -> Residuals:
+    formula = isinstance(fit, FormulaFit)
+    if y is None and not formula:
+        raise ValueError("A fit stores no rows, so residuals need y. Call ef.plot.diagnostics(fit, X, y).")
+    inner = fit._fit if formula else fit
+    response = inner._model.response(fit.family)
+    signed = not (response.coef_shape or inner._model.natural)
+    kind = kind or ("deviance" if signed else "pearson")
+    check_choice("kind", kind, ("deviance", "pearson"))
+    if kind == "deviance" and not signed:
+        raise ValueError("This fit has no signed deviance residuals. Pass kind='pearson'.")
+
+    own = {name: value for name, value in rows.items() if name != "freq_weights"}
+    fitted, values = fit.predict(X, **own), fit.residuals(X, y, kind=kind, **own)
+    count, labelled = len(values), [v.index for v in (values, X, y) if hasattr(v, "iloc")]
+    labels = np.asarray(labelled[0], object) if labelled else np.arange(count)
+    fitted, values = (np.asarray(v, float).reshape(count, -1) for v in (fitted, values))
+    hat = cooks = np.full(count, np.nan)
+    if inner._root is not None:
+        hat, cooks = (np.asarray(v, float) for v in fit.influence(X, y, **own)[:2])
+    # With several predictors in a row, its leverage is their total, and says little of any one residual.
+    left = 1 - np.nan_to_num(hat) * (response.size == 1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        values = values / np.sqrt(float(fit.dispersion) * np.where(left > 1e-6, left, np.nan))[:, None]
+
+    used = np.isfinite(values + fitted).all(axis=1) & _counted(fit, X, y, rows)
+    check_drawable(fit, values[used], "residuals")
+    title = f"standardised {'Pearson' if kind == 'pearson' else kind} residual"
+    return Residuals(*(v[used] for v in (fitted, values, hat, cooks, labels)), entry_names(fit), title)
+
+
+def _counted(fit: Any, X: Any, y: Any, rows: dict[str, Any]) -> Any:
+    """Return which rows have a positive weight."""
+    names = [name for name in ("weights", "freq_weights") if rows.get(name) is not None]
+    if isinstance(fit, FormulaFit):
+        names += [name for name in ("weights", "freq_weights") if fit._sources.get(name) is not None]
+        return fit._read(X, rows, ["trials", "y", *names], y)[0].used
+    return np.all(np.broadcast_arrays(True, *(on_host(rows[name], name) > 0 for name in names)), axis=0)

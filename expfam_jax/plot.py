@@ -1,0 +1,10 @@
+"""Pictures of fits. matplotlib is imported when one is first drawn."""
+
+from expfam_jax._src.frontends.plot.coefficients import coefficients
+from expfam_jax._src.frontends.plot.curve import curve
+from expfam_jax._src.frontends.plot.density import density
+from expfam_jax._src.frontends.plot.diagnostics import diagnostics
+from expfam_jax._src.frontends.plot.marginals import marginals
+from expfam_jax._src.frontends.plot.path import path
+
+__all__ = ["coefficients", "curve", "density", "diagnostics", "marginals", "path"]
