@@ -27,6 +27,8 @@ from expfam_jax._src.core.support import (
     Support,
     ZeroOrPositive,
 )
+from expfam_jax._src.families.simplex import _CountsWithTotal
+from expfam_jax._src.graph.field import _Assignments
 
 # A circle is also an instance of the reals, so it comes first.
 _FIXED = {
@@ -52,17 +54,15 @@ class Membership(constraints.Constraint):
 
     @property
     def is_discrete(self) -> bool:
-        support: Any = self.family.support
-        if (moves := directions(support, self.family.event_shape)) is not None:
-            return not moves.size
-        # The only other way to tell is a support's own account of itself.
-        return "whole numbers" in support._describe()
+        support = self.family.support
+        moves = directions(support, self.family.event_shape)
+        return isinstance(support, _Assignments) or (moves is not None and not moves.size)
 
     def __call__(self, x: Any) -> Array:
         return _contains(self.family._form, jnp.asarray(x, float))
 
     def feasible_like(self, prototype: Any) -> Array:
-        """Return some member, which NumPyro puts in the place of masked observations."""
+        """Return what NumPyro puts in the place of masked observations, whose density it then ignores."""
         support = self.family.support
         member = support.values[0] if isinstance(support, Finite) else 0.0
         return jnp.broadcast_to(jnp.asarray(member, jnp.result_type(prototype)), jnp.shape(prototype))
@@ -85,6 +85,8 @@ def constraint_of(family: Family) -> Any:
     found = next((own for kind, own in _FIXED.items() if isinstance(support, kind)), None)
     if isinstance(support, Interval | Counts):
         found = _range(support, family)
+    if isinstance(support, _CountsWithTotal):
+        found = constraints.multinomial(family.hyper["trials"])
     if found is None:
         return Membership(family)
     rest = len(family.event_shape) - found.event_dim

@@ -98,11 +98,8 @@ def _read(x: Any, weights: Any, event: tuple[int, ...]) -> tuple[np.ndarray, np.
     x = on_host(x, "x")
     x = x[:, 0] if not event and x.shape[1:] == (1,) else x
     if not x.ndim or x.shape[1:] != event:
-        raise ValueError(
-            f"x has shape {x.shape}, but must be {('n', *event)}: a row for each observation.".replace(
-                "'", ""
-            )
-        )
+        wanted = f"(n, {', '.join(map(str, event))})" if event else "(n,)"
+        raise ValueError(f"x has shape {x.shape}, but must be {wanted}, with a row for each observation.")
     weights = np.ones(len(x)) if weights is None else on_host(weights, "weights")
     if weights.shape != (len(x),) or not np.all((weights >= 0) & (weights < np.inf)):
         raise ValueError(f"weights must be {len(x):,} finite numbers from 0, one for each row of x.")

@@ -132,7 +132,7 @@ def _read_table(found: Any) -> tuple[np.ndarray, Any, Any]:
         :1
     ]:
         raise ValueError(
-            f"Row {row} is not a distribution: it must be from 0 and sum to 1, and sums to {totals[row]:.4g}. "
+            f"Row {row} sums to {totals[row]:.4g}, but must hold numbers from 0 that sum to 1. "
             "Pass probabilities with the states on the last axis, and not scores."
         )
     return table, states, names
