@@ -132,6 +132,7 @@ def smallest_relative_pivot(matrix: Array) -> Array:
     return jnp.min(jnp.where(relative > 0, relative, 0), initial=1)
 
 
+@jax.jit
 def whitener(matrix: Array) -> Array:
     """Return the upper triangular M with Mᵀ·matrix·M = I; it is not finite if there is none."""
     size = len(matrix)
