@@ -42,6 +42,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python bench/latent.py
 	$(BIN)/python bench/tagging.py
 	$(BIN)/python bench/gradients.py
+	$(BIN)/python bench/streaming.py
 
 clean:
 	rm -rf $(VENV)

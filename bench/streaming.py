@@ -1,0 +1,75 @@
+"""A logistic regression of up to 50 million rows and 20 columns, which are drawn anew on every pass."""
+
+import subprocess
+import sys
+import time
+
+import numpy as np
+from footprint import peak_bytes
+from scipy.special import expit
+
+COLUMNS, SIZES = 20, (5_000_000, 15_000_000, 50_000_000)
+SLOPES = np.linspace(-1, 1, COLUMNS)
+
+
+class Source:
+    """Yields batches of 50,000 to 150,000 rows, and keeps count of its passes and its own time."""
+
+    def __init__(self, rows):
+        self.rows, self.passes, self.seconds = rows, 0, 0.0
+
+    def __call__(self):
+        self.passes += 1
+        rng, left = np.random.Generator(np.random.SFC64(0)), self.rows
+        while left:
+            start, count = time.perf_counter(), min(left, rng.integers(50_000, 150_000))
+            X = rng.random((count, COLUMNS))
+            y = rng.random(count) < expit(np.einsum("np,p->n", X, SLOPES) - 1)
+            self.seconds, left = self.seconds + time.perf_counter() - start, left - count
+            yield {"X": X, "y": y}
+
+
+def library(source):
+    import jax
+
+    import expfam_jax as ef
+
+    jax.config.update("jax_enable_x64", True)
+    fit = ef.glm.fit_stream(ef.families.Bernoulli(), source)
+    assert fit.converged
+    return np.asarray(fit.coef)
+
+
+def by_hand(source):
+    """Newton's method in NumPy, with no checks, deviance or likelihood."""
+    coef, step = np.zeros(COLUMNS + 1), np.inf
+    while np.abs(step).max() > 1e-8:
+        score, hessian = 0, 0
+        for batch in source():
+            X = np.c_[np.ones(len(batch["y"])), batch["X"]]
+            mean = expit(X @ coef)
+            score, hessian = score + (batch["y"] - mean) @ X, hessian + (X.T * (mean * (1 - mean))) @ X
+        coef += (step := np.linalg.solve(hessian, score))
+    return coef
+
+
+def measure(method, rows):
+    fit = {"library": library, "by_hand": by_hand}[method]
+    start = time.perf_counter()
+    fit(Source(200_000))
+    first, source, start = time.perf_counter() - start, Source(rows), time.perf_counter()
+    coef = fit(source)
+    seconds = time.perf_counter() - start
+    print(
+        f"{method:8}{rows:11,} rows: {seconds:5.1f} s, {seconds / rows * 1e6:.2f} µs a row, {source.passes} passes, "
+        f"{source.seconds:.1f} s in the source, {first:.1f} s to warm up, peak {peak_bytes() / 1e6:.0f} MB, "
+        f"intercept {coef[0]:.10f}"
+    )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        measure(sys.argv[1], int(sys.argv[2]))
+    else:
+        for method, rows in [*(("library", rows) for rows in SIZES), ("by_hand", SIZES[-1])]:
+            subprocess.run([sys.executable, __file__, method, str(rows)], check=True)
