@@ -61,9 +61,9 @@ def measure(method, rows):
     coef = fit(source)
     seconds = time.perf_counter() - start
     print(
-        f"{method:8}{rows:11,} rows: {seconds:5.1f} s, {seconds / rows * 1e6:.2f} µs a row, {source.passes} passes, "
-        f"{source.seconds:.1f} s in the source, {first:.1f} s to warm up, peak {peak_bytes() / 1e6:.0f} MB, "
-        f"intercept {coef[0]:.10f}"
+        f"{method:8}{rows:11,} rows: {seconds:5.1f} s, {seconds / rows * 1e6:.2f} µs a row, "
+        f"{source.passes} passes, {source.seconds:.1f} s in the source, {first:.1f} s to warm up, "
+        f"peak {peak_bytes() / 1e6:.0f} MB, intercept {coef[0]:.10f}"
     )
 
 

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import process_worker as worker
 import pytest
-import worker
 from helpers import close
 
 import expfam_jax as ef

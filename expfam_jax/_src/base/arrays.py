@@ -89,11 +89,18 @@ def cast(tree: _Tree, dtype: Any) -> _Tree:
 
 def concrete(value: Any) -> np.ndarray | None:
     """Return `value` on the host, or None under `jit` or `vmap`, where it is not known yet."""
-    if isinstance(value, jax.core.Tracer):
-        value = jax.lax.stop_gradient(value)
-    if isinstance(value, jax.core.Tracer):
-        return None
-    return np.asarray(gathered(value))
+    value = untracked(value)
+    return None if isinstance(value, jax.core.Tracer) else np.asarray(gathered(value))
+
+
+def untracked(value: Any) -> Any:
+    """Return `value` without its derivatives. Outside `jit` and `vmap` that is no tracer."""
+    return jax.lax.stop_gradient(value) if isinstance(value, jax.core.Tracer) else value
+
+
+def is_traced(tree: Any) -> bool:
+    """Return whether any leaf is a tracer."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def gathered(value: Any) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.base.arrays import concrete, untracked
 from expfam_jax._src.base.meshes import device_count, pieces_of
 
 
@@ -44,7 +44,7 @@ def is_split(value: Any) -> bool:
 
 def in_place(value: Any) -> Any:
     """Like `concrete`, but leave an array that is split on its devices."""
-    value = lax.stop_gradient(value) if isinstance(value, jax.core.Tracer) else value
+    value = untracked(value)
     return value if is_split(value) else concrete(value)
 
 

@@ -13,6 +13,7 @@ import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from expfam_jax._src.base.arrays import is_traced, untracked
 from expfam_jax._src.base.compiling import is_eager
 
 _Args = ParamSpec("_Args")
@@ -72,7 +73,7 @@ def _sharding_of(leaf: Any) -> NamedSharding | None:
     """Return how an array lies on a mesh, if it does. Under `jit` the split is known for explicit axes."""
     if not isinstance(leaf, Array) or (sharding := jax.typeof(leaf).sharding).mesh.empty:
         return None
-    value = lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+    value = untracked(leaf)
     known = not isinstance(value, jax.core.Tracer) and isinstance(value.sharding, NamedSharding)
     return value.sharding if known else sharding  # type: ignore[return-value]
 
@@ -99,7 +100,7 @@ def _move_back(array: Array, mesh: Mesh | AbstractMesh, rows: dict[int, Any], en
     spec = PartitionSpec(*(rows.get(length) for length in array.shape[:1]))
     if isinstance(array, jax.core.Tracer):
         # Outside both `jit` and `set_mesh`, JAX cannot begin a gradient from a scalar on an explicit mesh.
-        stranded = not (entered or any(spec) or isinstance(lax.stop_gradient(array), jax.core.Tracer))
+        stranded = not (entered or any(spec) or is_traced(untracked(array)))
         return array if stranded else _move(array, mesh, spec)
     if array.is_fully_replicated:
         return _local(array)

@@ -9,6 +9,9 @@ import jax
 
 from expfam_jax._src.base.extras import require
 
+Tick = Callable[[], None] | None
+"""What a loop is to call on each turn, if anything."""
+
 _BARS: dict[str, Any] = {}
 _LOCK = threading.Lock()
 
@@ -26,7 +29,7 @@ def tick(unit: str, total: int | None = None, count: int = 1) -> None:
     jax.debug.callback(advance)
 
 
-def ticker(shown: bool, unit: str = "steps") -> Callable[[], None] | None:
+def ticker(shown: bool, unit: str = "steps") -> Tick:
     """Return what a loop is to call on each turn, if a bar is `shown`."""
     return functools.partial(tick, unit) if shown else None
 

@@ -1,20 +1,9 @@
-"""Plain-text tables for printing fits."""
+"""Numbers, entries and choices, as messages and tables word them."""
 
-import html
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
-
-class Text(str):
-    """A string that shows itself as it prints, in a terminal or a notebook."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self)}</pre>"
 
 
 def number(value: Any, digits: int = 6) -> str:
@@ -23,17 +12,6 @@ def number(value: Any, digits: int = 6) -> str:
         np.asarray(value), formatter={"all": lambda v: f"{v:.{digits}g}"}, threshold=16, separator=", "
     )
     return " ".join(text.split())
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Align rows under a header: the first column to the left, the others to the right."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-
-    def line(cells: Sequence[str]) -> str:
-        rest = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))
-        return "  ".join([cells[0].ljust(widths[0]), *rest]).rstrip()
-
-    return "\n".join(map(line, [header, *rows]))
 
 
 def entry(name: str, index: Sequence[int]) -> str:
@@ -47,3 +25,9 @@ def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
         raise ValueError(
             f"{name} is {value!r}, but must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}."
         )
+
+
+def read_flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False; under jax.jit, close over it or make it static.")
+    return bool(value)

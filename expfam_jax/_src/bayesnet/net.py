@@ -10,13 +10,13 @@ import numpy as np
 from expfam_jax._src.base.arrays import in_float64
 from expfam_jax._src.base.frames import read_frame
 from expfam_jax._src.base.keys import read_optional_key
+from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.bayesnet import learning
 from expfam_jax._src.bayesnet.node import Node, check_nodes
 from expfam_jax._src.bayesnet.queries import Network
 from expfam_jax._src.bayesnet.result import BayesNetFit
 from expfam_jax._src.bayesnet.variables import find_states, link_up
 from expfam_jax._src.core.support import check_size
-from expfam_jax._src.glm.options import read_flag
 from expfam_jax._src.solve.em import read_em_limits
 from expfam_jax._src.solve.limits import read_number
 

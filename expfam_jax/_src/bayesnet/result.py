@@ -4,16 +4,16 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import in_float64
+from expfam_jax._src.base.display import Parts, Shown, Table
 from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.frames import listed, pandas, read_frame, show
 from expfam_jax._src.base.keys import read_optional_key, read_request
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.base.text import Text, number, table
+from expfam_jax._src.base.text import number
 from expfam_jax._src.bayesnet import conditionals
 from expfam_jax._src.bayesnet.queries import Answers, Network, report
 from expfam_jax._src.bayesnet.variables import Variable, link_up, read_cells
@@ -27,7 +27,7 @@ _SHOWN = 40
 
 
 @pytree
-class BayesNetFit:
+class BayesNetFit(Shown):
     """What `BayesNet.fit` returns. Its methods take frames, work in float64, and give pandas or NumPy.
 
     Attributes:
@@ -209,9 +209,7 @@ class BayesNetFit:
             model.add_cpds(cpd)
         return model
 
-    def __repr__(self) -> str:
-        if not isinstance(self.status, np.ndarray | jax.Array) or isinstance(self.status, jax.core.Tracer):
-            return "BayesNetFit(...)"
+    def _view(self) -> Parts:
         rows = []
         for (name, node), states in list(zip(self.net.nodes.items(), self._states, strict=True))[:_SHOWN]:
             kind = "table" if node.family is None else f"{node.family.name}{' GLM' * bool(node.parents)}"
@@ -222,8 +220,4 @@ class BayesNetFit:
                 f", fitted to {number(self.nobs, 12)} rows\n{Status(int(self.status)).name}"
                 f"{f' in {self.steps} EM steps' * bool(self.steps)}, log-likelihood {number(self.loglik, 8)}"
             )
-        listing = table(["node", "model", "states", "parents"], rows)
-        return f"{title}\n{listing}" + "\n..." * (len(self._states) > _SHOWN)
-
-    def _repr_html_(self) -> str:
-        return Text(repr(self))._repr_html_()
+        return [title, Table(["node", "model", "states", "parents"], rows, len(self._states) > _SHOWN)]

@@ -9,6 +9,7 @@ from jax import Array
 from jax.scipy.special import gammaincc
 
 from expfam_jax._src.base.arrays import concrete, epsilon
+from expfam_jax._src.base.display import Parts, Shown
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.fit import Estimate
@@ -30,7 +31,7 @@ _FAULTS = (
 
 
 @pytree
-class LRTest:
+class LRTest(Shown):
     """The result of `ef.lr_test`. For batches of fits, every attribute has their leading axes."""
 
     statistic: Array
@@ -40,13 +41,10 @@ class LRTest:
     pvalue: Array
     """The chance that a χ² variable with `df` degrees of freedom exceeds the statistic."""
 
-    def __repr__(self) -> str:
-        values = self.statistic, self.df, self.pvalue
-        known = [concrete(v) if isinstance(v, jax.Array | np.ndarray | np.generic) else None for v in values]
-        if any(value is None for value in known):
-            return "LRTest(...)"
+    def _view(self) -> Parts:
         heading = f"{self.df.size:,} likelihood-ratio tests" if self.df.ndim else "Likelihood-ratio test"
-        return "{}: statistic {}, df {}, p-value {}".format(heading, *(number(value, 4) for value in known))
+        statistic, df, pvalue = (number(value, 4) for value in (self.statistic, self.df, self.pvalue))
+        return [f"{heading}: statistic {statistic}, df {df}, p-value {pvalue}"]
 
 
 class _Side(NamedTuple):

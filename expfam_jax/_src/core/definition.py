@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import Numbers, as_numbers, cast, float_type, run_now
+from expfam_jax._src.base.arrays import Numbers, as_numbers, cast, float_type, is_traced, run_now
 from expfam_jax._src.core.support import Support
 
 Natural = Any
@@ -233,7 +233,7 @@ def _examples(definition: Definition, shape: tuple[int, ...]) -> tuple[np.ndarra
 def closes_over_tracer(definition: Definition, function: Function, shape: tuple[int, ...]) -> bool:
     """Return whether `function(array, hyper)` depends on a value that is not known yet."""
     constants = jax.make_jaxpr(function)(*_examples(definition, shape)).consts
-    return any(isinstance(value, jax.core.Tracer) for value in constants)
+    return is_traced(constants)
 
 
 def compile_on_host(definition: Definition, function: Function, shape: tuple[int, ...]) -> Function:

@@ -12,7 +12,7 @@ from jax import Array
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
 from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.meshes import on_any_mesh
-from expfam_jax._src.base.text import entry, number
+from expfam_jax._src.base.text import entry, number, read_flag
 from expfam_jax._src.core import derived, distribution
 from expfam_jax._src.core.conjugacy.conjugate import Conjugate, usual_prior
 from expfam_jax._src.core.construction import define, read_default_estimate, read_hyper
@@ -315,17 +315,20 @@ class Family:
         weights: Any = None,
         prior: NormalPrior | Conjugate | None = None,
         estimate: str | Sequence[str] = (),
+        *,
+        progress: bool = False,
     ) -> Fit:
         """Return the θ whose moments match the mean of T(x), or with a prior the posterior mode.
 
         `x` is (n, *event_shape) or a `Summary`. A weight counts a row that many times.
         The hyperparameters named in `estimate` are fitted with θ, and returned in `fit.family.hyper`.
+        `progress` counts Newton's steps on a bar.
 
         >>> fit = ef.families.Normal().fit([1.0, 2.0, 6.0], weights=[2, 1, 1])
         >>> float(fit.params["mean"]), float(fit.params["variance"])
         (2.5, 4.25)
         """
-        return fit(self, x, weights, prior, estimate)
+        return fit(self, x, weights, prior, estimate, read_flag(progress, "progress"))
 
     def prior(self, **params: Any) -> Conjugate:
         """Return the conjugate prior with these usual parameters, if the family has one in closed form.

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import cast, concrete, full_precision
 from expfam_jax._src.base.batching import map_lanes
 from expfam_jax._src.base.compiling import program
+from expfam_jax._src.base.display import Parts, Shown, Table
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.base.text import number, table
+from expfam_jax._src.base.text import number
 from expfam_jax._src.core import hyperparameters
 from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.definition import Natural
@@ -40,7 +42,7 @@ if TYPE_CHECKING:
     from expfam_jax._src.core.family import Family
 
 
-class Estimate:
+class Estimate(Shown):
     """What every fit derives from its status and its log-likelihood."""
 
     status: Array
@@ -115,28 +117,22 @@ class Fit(Estimate):
         cov = _covariance(self) if self._joint_cov is None else self._joint_cov
         return cov[..., 0, 0] if layout.is_scalar else cov[..., : layout.size, : layout.size]
 
-    def __repr__(self) -> str:
-        status = concrete(self.status) if isinstance(self.status, jax.Array | np.ndarray) else None
-        if status is None:
-            return "Fit(...)"
+    def _view(self) -> Parts:
         name = self._target.form.definition.label
-        if status.ndim:
-            return f"{status.size:,} fits of {name}: {tally(status)}"
+        if self.status.ndim:
+            return [f"{self.status.size:,} fits of {name}: {tally(np.asarray(self.status))}"]
         shown = [*self.params.items(), *((key, self.family.hyper[key]) for key in self.hyper_se)]
-        rows = [[key, _show(value)] for key, value in shown]
-        rows.append(["log-likelihood", number(concrete(self.loglik))])
-        heading = (
-            f"Fit of {name} to {number(concrete(self.nobs), 12)} observations: {Status(int(status)).name}"
-        )
-        return heading + table(["", ""], rows)
+        rows = [[key, _show(value)] for key, value in [*shown, ("log-likelihood", self.loglik)]]
+        heading = f"Fit of {name} to {number(self.nobs, 12)} observations: {Status(int(self.status)).name}"
+        return [heading, Table(["", ""], rows)]
 
 
 def _show(value: Any) -> str:
     """Format an array, or a tuple of them such as a θ."""
-    return f"({', '.join(map(_show, value))})" if isinstance(value, tuple) else number(concrete(value))
+    return f"({', '.join(map(_show, value))})" if isinstance(value, tuple) else number(value)
 
 
-def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = ()) -> Fit:
+def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = (), shown: bool = False) -> Fit:
     """Check the input, fit, and report any failure."""
     form = family._form
     names = hyperparameters.read_names(form, estimate)
@@ -158,7 +154,7 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = ()) 
         form, x, weights = read_sample(form, x, weights)
         dtype = x.dtype
     prior = read_prior(prior, dtype)
-    result = _fit(cast(family, dtype), x, weights, prior, names)
+    result = _fit(cast(family, dtype), x, weights, prior, names, shown)
     result = _in_parts(result) if is_matrix_free(form) else result
 
     status = concrete(result.status)
@@ -199,7 +195,7 @@ def _explain(result: Fit, status: Status, dtype: np.dtype) -> str:
     return advice
 
 
-@program("names")
+@program("names", "shown")
 @full_precision
 def _fit(
     family: "Family",
@@ -207,16 +203,19 @@ def _fit(
     weights: Array | None,
     given: NormalPrior | Belief | None,
     names: tuple[str, ...],
+    shown: bool,
 ) -> Fit:
-    form = family._form
+    form, tick = family._form, progress.ticker(shown)
     prior = None if given is None else flatten_prior(given, form.layout)
     summary = checked_against(form, x) if isinstance(x, Summary) else summarize(form, x, weights)
     (target, valid, constant), inputs = aim(form, summary, prior), (family, x, weights, prior)
     _, mean, count, _, centre = target
     if names and not isinstance(x, Summary):
-        found = hyperparameters.estimate_jointly(names, target, x, weights, valid, constant)
+        found = hyperparameters.estimate_jointly(names, target, x, weights, valid, constant, tick)
     else:
-        found = hyperparameters.Estimates({}, *match(target, valid, constant)[:3])
+        found = hyperparameters.Estimates({}, *match(target, valid, constant, tick)[:3])
+    if shown:
+        progress.finish("steps", found.steps)
 
     converged, centred = is_converged(found.status), found.theta
     form, mean, count = shield(converged, (Form(form.hyper | found.hyper, form.definition), mean, count))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import concrete, epsilon
+from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.definition import Layout
 from expfam_jax._src.core.form import Form
@@ -82,6 +83,7 @@ class _Sample:
     target: Target
     x: Array
     weights: Array | None
+    tick: Tick = None
 
     @property
     def layout(self) -> Layout:
@@ -105,6 +107,8 @@ class _Sample:
         return (target.penalty(theta) - loglik) / self.whole
 
     def solve(self, nearby: Array, hyper: Array) -> Array:
+        if self.tick is not None:
+            self.tick()
         target = self.at(hyper)
         form, shape = target.form, geometry(target.form.definition)
         tally = summarize(form, self.x, self.weights)._tally
@@ -120,16 +124,25 @@ class _Sample:
             usable = jnp.isfinite(form.cumulant(target.theta(nearby))) & jnp.all(jnp.isfinite(nearby))
             start = jnp.where(usable, nearby, jnp.pad(shape.start(form, nearby.dtype), spare))
             noise = jnp.pad(epsilon(start) * jnp.abs(shape.restrict(tally.mean)), spare)
-            problem, tol = Problem(target.expand, noise, fence=Fence()), epsilon(start) ** 0.75
+            problem, tol = (
+                Problem(target.expand, noise, fence=Fence()),
+                epsilon(start) ** 0.75,
+            )
             point, status, *_ = newton(problem, start, max_steps=_INNER_STEPS, tol=tol, valid=tally.valid)
         return jnp.where(is_converged(status), point, jnp.nan)
 
 
 def estimate_jointly(
-    names: tuple[str, ...], target: Target, x: Array, weights: Array | None, valid: Array, constant: Array
+    names: tuple[str, ...],
+    target: Target,
+    x: Array,
+    weights: Array | None,
+    valid: Array,
+    constant: Array,
+    tick: Tick,
 ) -> Estimates:
     """Maximise over θ and the named hyperparameters, differentiably. `constant` is as for `match`."""
-    size, fixed = target.size(), _Sample(names, *lax.stop_gradient((target, x, weights)))
+    size, fixed = target.size(), _Sample(names, *lax.stop_gradient((target, x, weights)), tick)
     start = fixed.layout.ravel([fixed.target.form.hyper[name] for name in names])
     found = nuisance.search(
         Joint(fixed.loss, fixed.solve), jnp.full(size, jnp.nan, start.dtype), start, valid

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.solve.curvature import Curvature
@@ -52,11 +53,13 @@ def _expand(target: "Target", theta: Array) -> tuple[Array, Array, Curvature]:
     return value, gradient, Curvature(lambda move: along(move)[1] + ridge * move, diagonal)
 
 
-def match_indicators(target: "Target", valid: Array) -> tuple[Array, Array, Array, Array]:
+def match_indicators(target: "Target", valid: Array, tick: Tick) -> tuple[Array, Array, Array, Array]:
     """Return θ, the status, the steps and the last decrement."""
     fixed, origin = lax.stop_gradient(target), jnp.zeros_like(target.mean)
     eps = epsilon(origin)
-    problem = Problem(lambda theta: _expand(fixed, theta), eps * fixed.magnitude(), rows=len(origin))
+    problem = Problem(
+        lambda theta: _expand(fixed, theta), eps * fixed.magnitude(), rows=len(origin), tick=tick
+    )
     point, status, steps, _, decrement = newton(
         problem, origin, max_steps=_MAX_STEPS, tol=eps**0.75, valid=valid
     )

@@ -1,13 +1,15 @@
 """Moment matching: find the θ at which ∇A(θ) is a given mean."""
 
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import vmapped_in_blocks
+from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.form import Form, expand
 from expfam_jax._src.core.geometry import geometry
@@ -102,7 +104,7 @@ class Target(NamedTuple):
         return expand(objective, point)
 
 
-def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
+def match(target: Target, valid: Array, constant: Array | None = None, tick: Tick = None) -> Match:
     """Minimise `target`, differentiably.
 
     `constant` marks the statistics that never varied, if the mean came from data.
@@ -113,9 +115,10 @@ def match(target: Target, valid: Array, constant: Array | None = None) -> Match:
     if hook is not None and target.prior is None:
         return _closed_form(hook, target, valid, constant)
     if is_matrix_free(target.form):
-        return Match(*match_indicators(target, valid))
+        return Match(*match_indicators(target, valid, tick))
 
-    search = _search if target.form.block is None else vmapped_in_blocks(_search, target.form.block)
+    search: Callable[..., Any] = functools.partial(_search, tick=tick)
+    search = search if target.form.block is None else vmapped_in_blocks(search, target.form.block)
     point, status, steps, decrement = search(lax.stop_gradient(target), valid, constant)
     converged = is_converged(status)
     live = shield(converged, target)
@@ -142,7 +145,7 @@ def _pooled(
     return Target(target.form, mean), valid, None if constant is None else constant & agrees
 
 
-def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array, ...]:
+def _search(target: Target, valid: Array, constant: Array | None, tick: Tick) -> tuple[Array, ...]:
     """Run Newton's method, and return the point, the status, the number of steps and the decrement."""
     shape, dtype = geometry(target.form.definition), target.mean.dtype
     cumulant, mean = shape.cumulant(target.form), shape.restrict(target.mean)
@@ -165,7 +168,7 @@ def _search(target: Target, valid: Array, constant: Array | None) -> tuple[Array
         fence = Fence(
             lambda p: expand(cumulant, p[: shape.rank]).hessian[None], lambda step: step[None, : shape.rank]
         )
-    problem = Problem(target.expand, noise, resist, fence=fence)
+    problem = Problem(target.expand, noise, resist, fence=fence, tick=tick)
     solve = newton_with_detours if shape.bounded and 1 < shape.rank <= _MOST_DETOURS else newton
     point, status, steps, last, decrement = solve(
         problem, jnp.pad(origin, spare), max_steps=_MAX_STEPS, tol=epsilon(mean) ** 0.75, valid=valid

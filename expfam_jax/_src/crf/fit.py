@@ -12,6 +12,7 @@ from jax import Array
 from expfam_jax._src.base.lookup import first_true, in_place
 from expfam_jax._src.base.memory import check_memory, shares_of
 from expfam_jax._src.base.meshes import on_any_mesh, pieces_of
+from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.chain.constraints import Constraints
 from expfam_jax._src.chain.inputs import Labels, is_length, read_labels
 from expfam_jax._src.core.support import check_size
@@ -26,7 +27,6 @@ from expfam_jax._src.crf.packing import Lanes
 from expfam_jax._src.crf.result import CRFFit
 from expfam_jax._src.crf.rules import dead_ends, read_forbidden
 from expfam_jax._src.crf.training import report, train
-from expfam_jax._src.glm.options import read_flag
 from expfam_jax._src.graph.elimination import block_lanes
 from expfam_jax._src.kernel.features import FeatureMap, feature_map
 

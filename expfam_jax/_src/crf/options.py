@@ -9,10 +9,10 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.base.text import check_choice, read_flag
 from expfam_jax._src.chain.margins import COSTS
 from expfam_jax._src.core.support import check_size
-from expfam_jax._src.glm.options import is_zero, read_flag
+from expfam_jax._src.glm.options import is_zero
 from expfam_jax._src.solve.limits import read_number
 
 LOSSES = ("likelihood", "margin", "perceptron")

@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.display import Parts, Shown, Table
 from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.base.text import Text, number, table
+from expfam_jax._src.base.text import number
 from expfam_jax._src.chain import functions
 from expfam_jax._src.crf.features import read_features
 from expfam_jax._src.kernel.features import FeatureMap
@@ -20,7 +21,7 @@ _SHOWN = 12
 
 
 @pytree
-class CRFFit:
+class CRFFit(Shown):
     """What `ef.crf.fit` returns. Its methods take X of shape (sequences, T, p), or (T, p) for one.
 
     Attributes:
@@ -74,30 +75,22 @@ class CRFFit:
     def _ends(self) -> dict[str, Array]:
         return {"start": self.start, "end": self.end}
 
-    def __repr__(self) -> str:
-        if not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in (self.coef, self.status)) or any(
-            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)
-        ):
-            return f"CRFFit(coef={self.coef!r}, transition={self.transition!r})"
+    def _view(self) -> Parts:
         states, kind = self.coef.shape[-1], "kernel " * (self._features is not None) + self._kind()
         title = f"{kind[0].upper()}{kind[1:]} of {states} states on {self._columns} features, by {self.loss}"
-        if self.status.ndim or self.status.dtype.kind != "i":
-            return f"{title}: {tally(np.asarray(self.status))}" if self.status.dtype.kind == "i" else title
+        if self.status.ndim:
+            return [f"{title}: {tally(np.asarray(self.status))}"]
         ending = (
             f"{Status(int(self.status)).name} in {self.steps} steps, objective {number(self.objective, 8)}"
         )
         if self.transition is None:
-            return f"{title}\n{ending}"
+            return [title, ending]
         shown = np.asarray(self.transition)[:_SHOWN, :_SHOWN]
         rows = [[str(state), *(number(score, 3) for score in row)] for state, row in enumerate(shown)]
-        moves = table(["from \\ to", *map(str, range(len(shown)))], rows) + "\n..." * (states > _SHOWN)
-        return f"{title}\n{ending}\n{moves}"
+        return [title, ending, Table(["from \\ to", *map(str, range(len(shown)))], rows, states > _SHOWN)]
 
     def _kind(self) -> str:
         return "chain CRF"
-
-    def _repr_html_(self) -> str:
-        return Text(repr(self))._repr_html_()
 
 
 @jax.jit

@@ -11,7 +11,8 @@ import numpy as np
 from scipy import sparse
 
 from expfam_jax._src.base.arrays import float_type, untraced
-from expfam_jax._src.base.text import Text, check_choice, number, table
+from expfam_jax._src.base.display import Table, Text
+from expfam_jax._src.base.text import check_choice, number
 from expfam_jax._src.chain.constraints import Constraints
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.crf.decoding import Decoder
@@ -54,6 +55,8 @@ class Tagger(Estimator):
     """
 
     classes_: list
+    objective_: float
+    steps_: int
     _attributes: dict[str, int]
     _weights: sparse.csr_array
     _scores: Constraints
@@ -170,16 +173,23 @@ class Tagger(Estimator):
         if label is not None and label not in self.classes_:
             raise ValueError(f"label is {label!r}, but must be one of {self.classes_}.")
 
-        def view(header: list[str], weights: dict[tuple, float]) -> str:
+        def view(header: list[str], weights: dict[tuple, float]) -> Table:
             chosen = (item for item in weights.items() if label is None or item[0][1] == label)
             best = heapq.nlargest(n, chosen, key=lambda item: abs(item[1]))
-            return table([*header, "weight"], [[*map(_printable, pair), number(w, 4)] for pair, w in best])
+            return Table([*header, "weight"], [[*map(str, pair), number(w, 4)] for pair, w in best])
 
         moves, own = (
             view(["from", "to"], self.transition_features_),
             view(["attribute", "label"], self.state_features_),
         )
-        return Text(f"{moves}\n\n{own}")
+        return Text(moves, "", own)
+
+    def _repr_html_(self) -> str:
+        if not hasattr(self, "classes_"):
+            return Text(repr(self))._repr_html_()
+        size = f"{len(self.classes_):,} labels and {len(self._attributes):,} attributes"
+        ending = f"{self.status_.name} in {self.steps_:,} steps, objective {number(self.objective_, 8)}"
+        return Text(repr(self), f"{size}: {ending}")._repr_html_()
 
     def _read(self, sentences: Any) -> tuple[Sentences, Decoder]:
         self._check_fitted()
@@ -207,7 +217,3 @@ def _check_paths(text: Sentences, stranded: np.ndarray) -> None:
 
 def _by_sentence(rows: Any, text: Sentences) -> Iterator[Any]:
     return (rows[start:end] for start, end in itertools.pairwise([0, *np.cumsum(text.lengths).tolist()]))
-
-
-def _printable(name: Any) -> str:
-    return text if (text := str(name)).isprintable() else repr(text)

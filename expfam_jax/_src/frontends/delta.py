@@ -12,10 +12,11 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from scipy import special
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, full_precision, to_numpy
+from expfam_jax._src.base.arrays import as_numbers, cast, float_type, full_precision, to_numpy
 from expfam_jax._src.base.batching import map_lanes
+from expfam_jax._src.base.display import Parts, Shown, Table
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.base.text import Text, number, table
+from expfam_jax._src.base.text import number
 from expfam_jax._src.core.fit import Fit, covariance_factors
 from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.frontends.influence import as_floats, ignores
@@ -26,7 +27,7 @@ _MOST_SHOWN = 40
 
 
 @pytree
-class Derived:
+class Derived(Shown):
     """The result of `delta_method`. For a batch of fits, every array has a leading models axis."""
 
     value: Any
@@ -59,9 +60,7 @@ class Derived:
 
         return jax.tree.map(ends, self.value, self.se)
 
-    def __repr__(self) -> str:
-        if not isinstance(left := self._factors[0], jax.Array | np.ndarray) or concrete(left) is None:
-            return "Derived(...)"
+    def _view(self) -> Parts:
         values, errors, intervals = to_numpy((self.value, self.se, self.conf_int()))
         parts = zip(
             jax.tree.leaves_with_path(values), *map(jax.tree.leaves, (errors, intervals)), strict=True
@@ -71,11 +70,8 @@ class Derived:
             for (path, value), se, ends in parts
             for index in np.ndindex(value.shape)
         )
-        shown = table(["", "Estimate", "Std. Error", "2.5%", "97.5%"], [*itertools.islice(rows, _MOST_SHOWN)])
-        return shown + "\n..." * any(rows)
-
-    def _repr_html_(self) -> str:
-        return Text(repr(self))._repr_html_()
+        shown = [*itertools.islice(rows, _MOST_SHOWN)]
+        return [Table(["", "Estimate", "Std. Error", "2.5%", "97.5%"], shown, any(rows))]
 
 
 def _label(path: tuple, index: tuple[int, ...]) -> str:

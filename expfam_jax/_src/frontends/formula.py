@@ -9,7 +9,7 @@ import numpy as np
 
 from expfam_jax._src.base.arrays import in_float64
 from expfam_jax._src.base.frames import names_columns, pandas, read_frame
-from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.base.text import check_choice, read_flag
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.exposure import as_offset, check_link
@@ -21,7 +21,6 @@ from expfam_jax._src.frontends.penalties import check_names, is_labelled, read_p
 from expfam_jax._src.frontends.sample import Sample
 from expfam_jax._src.frontends.syntax import parse
 from expfam_jax._src.glm.fitting import fit
-from expfam_jax._src.glm.options import read_flag
 from expfam_jax._src.regression.links import Link, read_link
 from expfam_jax._src.regression.response import Response
 

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from expfam_jax._src.base.arrays import in_float64, to_numpy
+from expfam_jax._src.base.display import Text
 from expfam_jax._src.base.frames import pandas, read_argument, read_frame
-from expfam_jax._src.base.text import Text, check_choice
+from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.exposure import as_offset, check_link
@@ -236,7 +237,7 @@ class FormulaFit:
         lines += [f"{k.capitalize()}: {v}" for k, v in self._sources.items() if v is not None]
         if self.dropped:
             lines.append(f"{self.dropped:,} row{'s' * (self.dropped > 1)} dropped for missing values")
-        return Text("\n".join([*lines, self._for_printing().summary()]))
+        return Text(*lines, self._for_printing().summary())
 
     def __repr__(self) -> str:
         return str(self.summary())

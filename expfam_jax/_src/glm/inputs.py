@@ -8,18 +8,12 @@ import numpy as np
 
 from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, float_type
 from expfam_jax._src.base.hardware import on_device
+from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.hyperparameters import read_names
 from expfam_jax._src.core.observations import check_one_distribution, read_observations
 from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data, Model, Plan, Settings
-from expfam_jax._src.glm.options import (
-    check_solver,
-    choose_plan,
-    is_zero,
-    read_dispersion,
-    read_flag,
-    read_settings,
-)
+from expfam_jax._src.glm.options import check_solver, choose_plan, is_zero, read_dispersion, read_settings
 from expfam_jax._src.regression.links import read_link
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.regression.sparse import SparseMatrix

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete
+from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.glm.model import Plan, Settings
 from expfam_jax._src.regression.minimize import NEWTON_STEPS
@@ -21,12 +22,6 @@ _MOST_FACTORISED_L1 = 256
 _MOST_SPARSE_PAIRS = 2**27
 _STEPS = {"auto": NEWTON_STEPS, "irls": NEWTON_STEPS, "newton-cg": NEWTON_STEPS, "lbfgs": 2000, "sgd": 2000}
 _OPTAX_STEPS = 20_000
-
-
-def read_flag(value: Any, name: str) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False; under jax.jit, close over it or make it static.")
-    return bool(value)
 
 
 def read_dispersion(response: Response, dispersion: Any) -> str:

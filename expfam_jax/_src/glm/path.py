@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete
+from expfam_jax._src.base.display import Parts, Shown, Table
 from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.base.text import Text, number, table
+from expfam_jax._src.base.text import number
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.glm.diagnosis import report_path
@@ -22,7 +23,7 @@ from expfam_jax._src.glm.walk import Schedule, walk
 
 
 @pytree
-class Path:
+class Path(Shown):
     """The result of `fit_path`. Each array has a leading axis over the penalties, the largest first."""
 
     penalties: Array
@@ -63,9 +64,9 @@ class Path:
     def __getitem__(self, index: Any) -> GLMFit:
         return self.fits[index]
 
-    def __repr__(self) -> str:
-        if not isinstance(self.penalties, jax.Array | np.ndarray) or concrete(self.penalties) is None:
-            return "Path(...)"
+    def _view(self) -> Parts:
+        if self.penalties.ndim != 1:
+            return [f"Paths of shape {self.penalties.shape}"]
         slopes = np.asarray(self.fits.slopes).reshape(len(self), -1)
         columns = {
             "Penalty": self.penalties,
@@ -74,13 +75,8 @@ class Path:
         }
         if self.cv_loss is not None:
             columns |= {"CV loss": self.cv_loss, "Std. Error": self.cv_se}
-        return table(
-            list(columns),
-            [[number(v, 5) for v in row] for row in zip(*map(np.asarray, columns.values()), strict=True)],
-        )
-
-    def _repr_html_(self) -> str:
-        return Text(repr(self))._repr_html_()
+        rows = zip(*map(np.asarray, columns.values()), strict=True)
+        return [Table(list(columns), [[number(v, 5) for v in row] for row in rows])]
 
 
 @on_any_mesh

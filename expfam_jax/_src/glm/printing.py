@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.base.display import Parts, Table
 from expfam_jax._src.base.extras import require
-from expfam_jax._src.base.text import check_choice, number, table
+from expfam_jax._src.base.text import check_choice, number
 from expfam_jax._src.solve.status import Status, tally
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def _tests(fit: "GLMFit") -> dict[str, np.ndarray]:
         return {"coef": coef, "se": se, "statistic": coef / se, "pvalue": _flat(fit, fit.pvalues)}
 
 
-def _coefficient_table(fit: "GLMFit") -> list[str]:
+def _coefficient_table(fit: "GLMFit") -> Parts:
     test, tests = "z" if fit._model.dispersion == "fixed" else "t", _tests(fit)
     lines = list(zip(terms(fit), np.asarray(fit._is_aliased), *(v[0] for v in tests.values()), strict=True))
     notes = []
@@ -72,7 +73,7 @@ def _coefficient_table(fit: "GLMFit") -> list[str]:
     if len(lines) > _MOST_LINES:
         notes.append(f"{len(lines) - _MOST_LINES:,} more coefficients are in table().")
     if fit._selected or fit._root is None:
-        return [table(["", "Estimate"], [[line[0], number(line[2])] for line in lines[:_MOST_LINES]]), *notes]
+        return [Table(["", "Estimate"], [[line[0], number(line[2])] for line in lines[:_MOST_LINES]]), *notes]
 
     def row(label: str, aliased: bool, coef: float, se: float, z: float, p: float) -> list[str]:
         if aliased:
@@ -82,15 +83,15 @@ def _coefficient_table(fit: "GLMFit") -> list[str]:
 
     header = ["", "Estimate", "Std. Error", f"{test} value", f"Pr(>|{test}|)", ""]
     legend = "Significance: " + ", ".join(f"{stars.strip()} {level}" for level, stars in _STARS)
-    return [table(header, [row(*line) for line in lines[:_MOST_LINES]]), legend, *notes]
+    return [Table(header, [row(*line) for line in lines[:_MOST_LINES]]), legend, *notes]
 
 
-def describe(fit: "GLMFit") -> str:
+def describe(fit: "GLMFit") -> Parts:
     """Return the coefficient table of one fit, and its measures of fit."""
     fit = _on_host(fit)
     model, status = fit._model, Status(int(fit.status))
-    lines = [f"GLM {_title(fit)}, on {fit.nobs:,.10g} rows: {status.name} after {fit.steps} steps", ""]
-    lines += [*_coefficient_table(fit), ""]
+    heading = f"GLM {_title(fit)}, on {fit.nobs:,.10g} rows: {status.name} after {fit.steps} steps"
+    lines = [heading, "", *_coefficient_table(fit), ""]
     if fit._penalised:
         lines.append(
             "The estimates are penalised" + ", by Firth's method." * model.firth + "." * (not model.firth)
@@ -112,19 +113,19 @@ def describe(fit: "GLMFit") -> str:
             f"Null deviance: {number(fit.null_deviance)} on {df_null:,.10g} degrees of freedom",
             f"Residual deviance: {number(fit.deviance)} on {df:,.10g} degrees of freedom",
         ]
-    return "\n".join([*lines, f"Log-likelihood: {number(fit.loglik)}, AIC: {number(fit.aic)}"])
+    return [*lines, f"Log-likelihood: {number(fit.loglik)}, AIC: {number(fit.aic)}"]
 
 
-def describe_batch(fits: "GLMFit") -> str:
+def describe_batch(fits: "GLMFit") -> Parts:
     """Return the statuses of a batch, and the spread of each coefficient over the converged fits."""
     fits = _on_host(fits)
     heading = f"{fits.status.size:,} GLMs {_title(fits)}: {tally(np.asarray(fits.status))}"
     if not np.any(fits.converged):
-        return heading
+        return [heading]
     coef = _flat(fits, fits.coef)[np.ravel(fits.converged), :_MOST_LINES]
     quantiles = np.quantile(coef, [0.05, 0.5, 0.95], axis=0).T
     rows = [[label, *(number(q, 4) for q in row)] for label, row in zip(terms(fits), quantiles, strict=False)]
-    return f"{heading}\n\n{table(['Converged estimates', '5%', 'Median', '95%'], rows)}"
+    return [heading, "", Table(["Converged estimates", "5%", "Median", "95%"], rows)]
 
 
 def frame(fits: "GLMFit", adjust: str | None) -> Any:

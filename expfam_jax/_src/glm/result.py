@@ -13,9 +13,9 @@ from jax import Array, lax
 
 from expfam_jax._src.base.arrays import concrete, full_precision
 from expfam_jax._src.base.batching import map_lanes
+from expfam_jax._src.base.display import Parts, Text
 from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.base.text import Text
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.fit import Estimate
 from expfam_jax._src.core.hyperparameters import count
@@ -304,16 +304,10 @@ class GLMFit(Estimate):
 
     def summary(self) -> Text:
         """Return the coefficient table and the measures of fit as text; for a batch, an overview."""
-        return Text(printing.describe_batch(self) if self.status.ndim else printing.describe(self))
+        return Text(*(printing.describe_batch if self.status.ndim else printing.describe)(self))
 
-    def _repr_html_(self) -> str:
-        return Text(repr(self))._repr_html_()
-
-    def __repr__(self) -> str:
-        known = all(
-            isinstance(v, jax.Array | np.ndarray) and concrete(v) is not None for v in jax.tree.leaves(self)
-        )
-        return self.summary() if known else "GLMFit(...)"
+    def _view(self) -> Parts:
+        return [self.summary()]
 
     def __len__(self) -> int:
         if not self.status.ndim:

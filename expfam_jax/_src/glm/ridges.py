@@ -13,8 +13,9 @@ from jax import Array, lax
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import cast, concrete, full_precision
 from expfam_jax._src.base.compiling import program
+from expfam_jax._src.base.display import Parts, Shown, Table
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.base.text import Text, number, table
+from expfam_jax._src.base.text import number
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm.diagnosis import explain_invalid, report
 from expfam_jax._src.glm.estimation import Aside, estimate
@@ -28,7 +29,7 @@ from expfam_jax._src.glm.start import pooled_fit, pooled_predictor
 from expfam_jax._src.regression.sparse import SparseMatrix
 from expfam_jax._src.regression.tuning import tune
 from expfam_jax._src.solve.implicit import mark_failure
-from expfam_jax._src.solve.status import Status, as_status, is_converged, warn
+from expfam_jax._src.solve.status import Status, as_status, is_converged, tally, warn
 
 # The search keeps a matrix with a row and a column for each penalty.
 _MOST_COLUMNS = 2048
@@ -38,7 +39,7 @@ _MOST_SHOWN = 40
 
 
 @pytree
-class TunedPenalties:
+class TunedPenalties(Shown):
     """The result of `tune_penalties`."""
 
     l2: Array
@@ -55,20 +56,17 @@ class TunedPenalties:
     def converged(self) -> Array:
         return is_converged(self.status)
 
-    def __repr__(self) -> str:
-        if not isinstance(self.l2, jax.Array | np.ndarray) or concrete(self.l2) is None or self.l2.ndim > 1:
-            return "TunedPenalties(...)"
+    def _view(self) -> Parts:
+        if self.status.ndim:
+            return [f"{self.status.size:,} sets of tuned penalties: {tally(np.asarray(self.status))}"]
         names, slopes = self.fit.columns[-len(self.l2) :], np.asarray(self.fit.slopes)
         rows = [
             [name, number(l2), number(w)]
             for name, l2, w in zip(names, np.asarray(self.l2), slopes, strict=True)
         ]
         ending = f"{Status(int(self.status)).name} in {self.steps} steps, held-out loss {number(self.loss)}"
-        more = "\n..." * (len(rows) > _MOST_SHOWN)
-        return f"Tuned penalties: {ending}\n{table(['', 'l2', 'Estimate'], rows[:_MOST_SHOWN])}{more}"
-
-    def _repr_html_(self) -> str:
-        return Text(repr(self))._repr_html_()
+        shown = Table(["", "l2", "Estimate"], rows[:_MOST_SHOWN], len(rows) > _MOST_SHOWN)
+        return [f"Tuned penalties: {ending}", shown]
 
 
 class _Task(NamedTuple):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, is_traced
 from expfam_jax._src.base.lookup import fetch, first_true
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.graph.structure import Graph
@@ -73,7 +73,7 @@ def _join(graph: Graph, theta: list | tuple) -> Any:
             "Give each a log table."
         )
     tables = [t if type(t) is np.ndarray and t.dtype.kind == "f" else as_numbers(t, "theta") for t in theta]
-    xp = jnp if any(isinstance(table, jax.core.Tracer) for table in tables) else np
+    xp = jnp if is_traced(tables) else np
     parts = []
     for clique, (table, shape) in enumerate(zip(map(xp.asarray, tables), graph.shapes, strict=True)):
         if table.shape[(leading := max(table.ndim - len(shape), 0)) :] != shape:

@@ -17,10 +17,12 @@ from scipy.sparse.csgraph import connected_components
 
 from expfam_jax._src.base.arrays import concrete, epsilon
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.display import Parts, Shown
 from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.meshes import on_any_mesh, split_last
+from expfam_jax._src.base.progress import finish, tick
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.base.text import check_choice, number
+from expfam_jax._src.base.text import check_choice, number, read_flag
 from expfam_jax._src.graph.elimination import clamp
 from expfam_jax._src.graph.field import MarkovField, by_variable, graph_of
 from expfam_jax._src.graph.inputs import read_query, report_impossible
@@ -39,7 +41,7 @@ _BLOCK_ENTRIES = 2**18
 
 
 @pytree
-class Beliefs:
+class Beliefs(Shown):
     """What `ef.graph.loopy` returns.
 
     Attributes:
@@ -67,14 +69,12 @@ class Beliefs:
     def converged(self) -> Array:
         return is_converged(self.status)
 
-    def __repr__(self) -> str:
-        if not isinstance(self.status, jax.Array | np.ndarray) or (status := concrete(self.status)) is None:
-            return "Beliefs(...)"
+    def _view(self) -> Parts:
         title = f"Beliefs about {self._graph.count:,} variables"
-        if status.ndim:
-            return f"{title}: {tally(status)}"
-        total = number(concrete(self.log_partition), 10)
-        return f"{title}: {Status(int(status)).name} in {self.steps:,} sweeps, log_partition {total}"
+        if self.status.ndim:
+            return [f"{title}: {tally(np.asarray(self.status))}"]
+        ending = f"{Status(int(self.status)).name} in {self.steps:,} sweeps"
+        return [f"{title}: {ending}, log_partition {number(self.log_partition, 10)}"]
 
 
 class _Wiring(NamedTuple):
@@ -86,10 +86,12 @@ class _Wiring(NamedTuple):
     padding: Array
 
 
-class _Settings(NamedTuple):
+@pytree
+class _Settings:
     damping: Array
     tol: Array
     max_steps: Array
+    shown: bool = static()
 
 
 @pytree
@@ -173,6 +175,7 @@ def loopy(
     kind: str = "sum",
     tol: Any = None,
     max_steps: Any = None,
+    progress: bool = False,
 ) -> Beliefs:
     """Approximate a field's marginals and A by passing messages. On a tree the results are exact.
 
@@ -189,16 +192,18 @@ def loopy(
         kind: "sum", or "max" for max-product, whose `marginals` are normalised max-marginals.
         tol: the `residual` at which to stop: by default 1e-11, or 1e-5 in float32.
         max_steps: the most sweeps: by default 1,000, and on a tree 10 more for each variable.
+        progress: whether to count the sweeps on a bar.
     """
     check_choice("kind", kind, ("sum", "max"))
     graph = graph_of(field)
     query, (wiring, sweeps) = read_query(graph, theta, evidence), _wire(graph)
     dtype = query.theta.dtype
     damping = read_number(damping, "damping", dtype, below=1)
-    settings = _Settings(
-        damping, *read_limits(tol, max_steps, dtype, 1e-5 if dtype == np.float32 else 1e-11, sweeps)
-    )
+    tol, max_steps = read_limits(tol, max_steps, dtype, 1e-5 if dtype == np.float32 else 1e-11, sweeps)
+    settings = _Settings(damping, tol, max_steps, read_flag(progress, "progress"))
     result = _over_lanes(graph, kind, query.batch, wiring, query.theta, query.evidence, settings)
+    if settings.shown:
+        finish("sweeps", result.steps)
 
     if (status := concrete(result.status)) is not None:
         invalid = status == Status.INVALID_DATA
@@ -313,6 +318,8 @@ def _iterate(network: _Network, messages: Messages, settings: _Settings, go: Arr
     def turn(state: tuple[Messages, Array, Array]) -> tuple[Messages, Array, Array]:
         old, residual, steps = state
         new = network.sweep(old, settings.damping)
+        if settings.shown:
+            tick("sweeps")
         changes = jax.tree.leaves(jax.tree.map(change, old, new))
         return (
             new,

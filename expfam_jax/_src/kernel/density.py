@@ -13,11 +13,10 @@ from expfam_jax._src.base.batching import choose
 from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.base.text import number
+from expfam_jax._src.base.text import number, read_flag
 from expfam_jax._src.core.observations import explain_weight, is_weight
 from expfam_jax._src.core.support import Support, check_size
 from expfam_jax._src.glm.inputs import read_rows
-from expfam_jax._src.glm.options import read_flag
 from expfam_jax._src.kernel.cholesky import Cholesky
 from expfam_jax._src.kernel.covariance import unexplained
 from expfam_jax._src.kernel.density_fit import DensityFit, deviations, read_sample

@@ -10,12 +10,12 @@ from jax import Array, lax
 
 from expfam_jax._src.base.arrays import as_numbers, cast, full_precision
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.display import Parts, Shown
 from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.base.text import Text
+from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.core.support import Support
-from expfam_jax._src.glm.options import read_flag
 from expfam_jax._src.glm.wald import read_level
 from expfam_jax._src.kernel.cholesky import semidefinite_root, whiten
 from expfam_jax._src.kernel.covariance import unexplained
@@ -23,7 +23,7 @@ from expfam_jax._src.kernel.features import BLOCK_ENTRIES, FeatureMap
 from expfam_jax._src.kernel.grid import Base, as_points
 from expfam_jax._src.kernel.integrals import scattered
 from expfam_jax._src.kernel.kernels import Kernel
-from expfam_jax._src.kernel.result import describe, is_known
+from expfam_jax._src.kernel.result import describe
 from expfam_jax._src.solve.status import is_converged, tally
 
 _DRAWS = 512
@@ -45,7 +45,7 @@ def deviations(root: Array) -> Array:
 
 
 @pytree
-class DensityFit:
+class DensityFit(Shown):
     """The mode of a density's posterior, and Laplace's approximation around it. It is a pytree.
 
     >>> fit = ef.kernel.fit_density(ef.kernel.RBF(0.1, 1e6), [0, 1, 1, 1], ef.support.Finite([0, 1]))
@@ -109,16 +109,11 @@ class DensityFit:
         """Draw whole functions f at x: `shape`, then an entry for each x."""
         return _sample(self, self._read(x, True), *read_request(key, shape))
 
-    def __repr__(self) -> str:
-        if not is_known(self):
-            return "DensityFit(...)"
+    def _view(self) -> Parts:
         if self.status.ndim:
-            return f"{self.status.size:,} density fits: {tally(np.asarray(self.status))}"
+            return [f"{self.status.size:,} density fits: {tally(np.asarray(self.status))}"]
         title = f"Kernel density on {self.support!r} from {int(self.nobs):,} points, rank {len(self._root):,}"
         return describe(title, self, {"kernel": self.kernel})
-
-    def _repr_html_(self) -> str:
-        return Text(repr(self))._repr_html_()
 
 
 @functools.partial(jax.jit, static_argnames="kind")

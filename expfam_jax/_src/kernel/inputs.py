@@ -7,13 +7,13 @@ import numpy as np
 
 from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, concrete, float_type
 from expfam_jax._src.base.keys import read_request
-from expfam_jax._src.base.text import check_choice, number
+from expfam_jax._src.base.text import check_choice, number, read_flag
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.hyperparameters import read_names
 from expfam_jax._src.core.observations import check_one_distribution, read_observations
 from expfam_jax._src.glm.inputs import read_row_arguments
 from expfam_jax._src.glm.model import Data
-from expfam_jax._src.glm.options import read_flag, read_positive
+from expfam_jax._src.glm.options import read_positive
 from expfam_jax._src.kernel.distances import read_points
 from expfam_jax._src.kernel.features import check_fit, read_rank
 from expfam_jax._src.kernel.kernels import is_stationary, read_kernel

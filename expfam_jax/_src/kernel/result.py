@@ -2,19 +2,18 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import concrete, full_precision
+from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.display import Parts, Shown, Table
 from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.base.text import Text, check_choice, number
+from expfam_jax._src.base.text import check_choice, number, read_flag
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm.model import Data
-from expfam_jax._src.glm.options import read_flag
 from expfam_jax._src.glm.wald import read_level
 from expfam_jax._src.kernel import integrals, prediction
 from expfam_jax._src.kernel.dual import DualPosterior
@@ -24,7 +23,7 @@ from expfam_jax._src.solve.status import Status, is_converged, tally
 
 
 @pytree
-class KernelFit:
+class KernelFit(Shown):
     """The mode of a kernel model's posterior, and Laplace's approximation around it. It is a pytree.
 
     The methods take `covariates`, and where it matters `offset`, `trials` and `weights`, if the fit did.
@@ -139,11 +138,9 @@ class KernelFit:
         needs = ["offset", "trials"]
         return prediction.integrate(integrals.observation_interval, self, given, needs, read_level(level))
 
-    def __repr__(self) -> str:
-        if not is_known(self):
-            return "KernelFit(...)"
+    def _view(self) -> Parts:
         if self.status.ndim:
-            return f"{self.status.size:,} kernel fits: {tally(np.asarray(self.status))}"
+            return [f"{self.status.size:,} kernel fits: {tally(np.asarray(self.status))}"]
         rank = "exact" if self._model.rank is None else f"rank {self._model.rank:,}"
         lines: dict[str, Any] = {"kernel": self.kernel}
         if self._model.response(self.family).dispersed:
@@ -152,21 +149,14 @@ class KernelFit:
             lines["coef"] = number(self.coef)
         return describe(f"Kernel fit of {self.family!r} to {int(self.nobs):,} rows, {rank}", self, lines)
 
-    def _repr_html_(self) -> str:
-        return Text(repr(self))._repr_html_()
 
-
-def is_known(fit: Any) -> bool:
-    """Return whether a fit holds numbers, and not tracers or shapes."""
-    return all(
-        isinstance(v, jax.Array | np.ndarray) and concrete(v) is not None for v in jax.tree.leaves(fit)
-    )
-
-
-def describe(title: str, fit: Any, lines: dict[str, Any]) -> str:
+def describe(title: str, fit: Any, lines: dict[str, Any]) -> Parts:
     """Print these lines under a title, and then the fit's evidence and status."""
     lines = lines | {
         "log evidence": number(fit.log_evidence),
         "status": f"{Status(int(fit.status)).name} after {int(fit.steps)} steps",
     }
-    return "\n".join([title, *(f"  {name:<14}{value}" for name, value in lines.items())])
+    return [
+        title,
+        Table(["", ""], [[f"  {name:<12}", str(value)] for name, value in lines.items()], prose=True),
+    ]

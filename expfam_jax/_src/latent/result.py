@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, float_type
+from expfam_jax._src.base.display import Parts, Table
 from expfam_jax._src.base.lookup import first_true
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.base.text import Text, entry, number, table
+from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core.definition import Natural, check_trailing_shape
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.fit import Estimate
@@ -52,30 +53,20 @@ class LatentFit(Estimate):
                 "This is a batch of fits. Map over it: jax.vmap(lambda fit: fit.predict(x))(fits)."
             )
 
-    def __repr__(self) -> str:
-        known = (
-            isinstance(v, jax.Array | np.ndarray) and concrete(v) is not None for v in jax.tree.leaves(self)
-        )
-        if not all(known) or self.status.dtype.kind != "i":
-            return f"{type(self).__name__}(...)"
+    def _view(self) -> Parts:
         if self.status.ndim:
-            return f"{self.status.size:,} of {type(self).__name__}: {tally(np.asarray(self.status))}"
+            return [f"{self.status.size:,} of {type(self).__name__}: {tally(np.asarray(self.status))}"]
         (title, columns), count = self._describe(), len(self.collapsed)
-        cells = [np.asarray(concrete(value)) for value in jax.tree.leaves(list(columns.values()))]
+        cells = [np.asarray(value) for value in jax.tree.leaves(list(columns.values()))]
         header = [name for name, value in columns.items() for _ in jax.tree.leaves(value)]
         rows = [[str(k), *(number(cell[k], 4) for cell in cells)] for k in range(min(count, _SHOWN))]
-        loglik = number(concrete(self.loglik), 8)
-        lines = [
-            f"{title}, fitted to {number(concrete(self.nobs), 12)} observations",
-            f"{Status(int(self.status)).name} in {self.steps} steps, log-likelihood {loglik}",
-            table(["", *header], rows) + "\n..." * (count > _SHOWN),
+        lost = int(np.sum(np.asarray(self.restarts.status) == Status.NO_MLE))
+        return [
+            f"{title}, fitted to {number(self.nobs, 12)} observations",
+            f"{Status(int(self.status)).name} in {self.steps} steps, log-likelihood {number(self.loglik, 8)}",
+            Table(["", *header], rows, count > _SHOWN),
+            *[f"{lost} of {len(self.restarts.status)} restarts collapsed."] * (lost > 0),
         ]
-        if lost := int(np.sum(np.asarray(self.restarts.status) == Status.NO_MLE)):
-            lines.append(f"{lost} of {len(self.restarts.status)} restarts collapsed.")
-        return "\n".join(lines)
-
-    def _repr_html_(self) -> str:
-        return Text(repr(self))._repr_html_()
 
 
 @pytree

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.solve.curvature import Curvature
 from expfam_jax._src.solve.descent import Slopes, descend
@@ -57,7 +58,7 @@ class Limits(NamedTuple):
     valid: Array | bool = True
     first: Any = None
     """A method of `descend` that goes ahead of Newton's."""
-    tick: Callable[[], None] | None = None
+    tick: Tick = None
     refit: bool = False
     """Whether the start is the optimum of a similar objective, so that no ray or edge need be looked for."""
     bounded: bool = False

@@ -6,7 +6,6 @@ no regard for a domain. A leap that lowers the objective is thrown away. The wei
 roots, in which the Euclidean distance is Fisher's.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -16,6 +15,7 @@ from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose, only_if
+from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.solve.fixed_point import implicit_fixed_point
 from expfam_jax._src.solve.implicit import mark_failure, on_demand, shield
 from expfam_jax._src.solve.limits import read_limits
@@ -88,7 +88,7 @@ def em(
     tol: Array,
     max_steps: Array,
     valid: Array | bool = True,
-    tick: Callable[[], None] | None = None,
+    tick: Tick = None,
 ) -> Run:
     """Run EM from these weights, with no derivatives. `blank` is shaped like the parameters, and is NaN.
 

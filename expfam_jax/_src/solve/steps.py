@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.solve.curvature import Curvature, invert
 from expfam_jax._src.solve.proximal import proximal_step, subgradient
 from expfam_jax._src.special.matrices import add_up
@@ -62,7 +63,7 @@ class Problem(NamedTuple):
     """The weights of a penalty on each entry's size, which `expand` leaves out. It needs `rows`."""
     patience: Array | int = 40
     """How many trial points may be refused in a row."""
-    tick: Callable[[], None] | None = None
+    tick: Tick = None
     """Called once for each trial point, to show progress."""
     opening: Callable[[Array], Any] | None = None
     """A cheaper `expand` for the start alone, whose value is NaN where it does not apply."""

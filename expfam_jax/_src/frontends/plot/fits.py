@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import as_numbers
+from expfam_jax._src.base.arrays import as_numbers, is_traced
 from expfam_jax._src.bayesnet.result import BayesNetFit
 from expfam_jax._src.core.conjugacy.conjugate import Conjugate
 from expfam_jax._src.core.family import Family
@@ -41,7 +40,7 @@ def check_kind(fit: Any, kinds: Any, picture: str, takes: str) -> None:
 
 
 def check_known(tree: Any) -> None:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+    if is_traced(tree):
         raise TypeError("A picture needs numbers. Return them from jit, vmap or grad, and draw it outside.")
 
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.frontends.storage.archive import Refusal, blaming_the_file, read_archive, write_archive
 from expfam_jax._src.frontends.storage.codec import Reader, Writer
 from expfam_jax._src.frontends.storage.handed import fill, read_handed
 from expfam_jax._src.frontends.storage.table import KINDS, RESULTS
-from expfam_jax._src.glm.options import read_flag
 
 _BY_TAG = {kind.tag: kind for kind in KINDS}
 

@@ -13,6 +13,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import full_precision
 from expfam_jax._src.base.compiling import is_eager, program
+from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm import assembly, goodness
 from expfam_jax._src.glm.columns import Columns, prepare
@@ -20,7 +21,6 @@ from expfam_jax._src.glm.diagnosis import report
 from expfam_jax._src.glm.faults import BAD_INIT, raise_for_penalty
 from expfam_jax._src.glm.hyperparameters import JointLoss, search_jointly
 from expfam_jax._src.glm.model import Model, Plan, Settings
-from expfam_jax._src.glm.options import read_flag
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.start import choose_start, pooled_fit
 from expfam_jax._src.glm.streaming.batches import Batches

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.arrays import full_precision, is_traced
 from expfam_jax._src.base.extras import require
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.streaming.batches import Batches, Chunk
@@ -33,7 +33,7 @@ class Request(NamedTuple):
 
     def key(self) -> Any:
         leaves, structure = jax.tree.flatten((self.view, self.args))
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        if is_traced(leaves):
             return None
         digest = hashlib.blake2b(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).digest()
         return self.function, structure, digest
