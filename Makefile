@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-core lint notebooks bench clean
+.PHONY: demo test test-all test-core lint docs notebooks bench clean
 
 demo: $(VENV)/.has-core
 	$(BIN)/python -m expfam_jax
@@ -21,6 +21,9 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build --strict
 
 # The kernel is the `python` on the path. Nothing is written back.
 notebooks: $(VENV)/.has-notebooks

@@ -59,12 +59,16 @@ def test_results_without_their_numbers():
         (lambda **options: OWN.fit(D_Y, **options).theta, "steps"),
         (lambda **options: ef.graph.loopy(FIELD, AGREE, {0: 1}, **options).padded, "sweeps"),
         pytest.param(
-            lambda **options: ef.Family(T=jnp.log, support=ef.support.Counts(1)).fit([1, 1, 4], **options).theta,
+            lambda **options: (
+                ef.Family(T=jnp.log, support=ef.support.Counts(1)).fit([1, 1, 4], **options).theta
+            ),
             "steps",
             marks=pytest.mark.slow,
         ),
         pytest.param(
-            lambda **options: ef.families.NegativeBinomial().fit([0, 1, 0, 9], estimate="shape", **options).theta,
+            lambda **options: (
+                ef.families.NegativeBinomial().fit([0, 1, 0, 9], estimate="shape", **options).theta
+            ),
             "steps",
             marks=pytest.mark.slow,
         ),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import public_api
 import pytest
 
 import expfam_jax as ef
@@ -63,6 +64,7 @@ def test_imports_point_up_the_layers():
         ef.graph,
         ef.kernel,
         ef.latent,
+        ef.plot,
         ef.special,
         ef.support,
     ],
@@ -72,6 +74,13 @@ def test_public_modules_only_export(module):
     assert not [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     assert sorted(module.__all__) == sorted(name for name in vars(module) if not name.startswith("_"))
     assert all(getattr(module, name).__doc__ for name in module.__all__)
+
+
+@pytest.mark.core
+def test_no_public_name_or_argument_is_lost():
+    """Lines may be added, and arguments with defaults appended. Any other change breaks users' programs."""
+    listed = (ROOT / "tests" / "public_api.txt").read_text(encoding="utf-8").splitlines()
+    assert list(public_api.lines("ef", ef)) == listed
 
 
 def test_estimators_are_exported_on_use(monkeypatch):
@@ -95,7 +104,7 @@ before = dict(jax.config.values)
 import expfam_jax
 assert before == {name: jax.config.values[name] for name in before}
 jax.config.update("jax_num_cpu_devices", 2)  # This raises once a backend has started.
-print(sorted({"pandas", "formulaic", "sklearn", "matplotlib"} & set(sys.modules)))
+print(sorted({"pandas", "formulaic", "sklearn", "matplotlib", "numpyro"} & set(sys.modules)))
 """
     assert run("-c", program, cwd=tmp_path).strip() == "[]"
 

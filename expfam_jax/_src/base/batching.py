@@ -129,7 +129,7 @@ def map_blocks(function: Callable[[_Tree], Any], rows: _Tree, limit: int) -> Any
         return function(rows)
     if pieces == 1:
         return _map_piece(function, rows, limit)
-    found = jax.vmap(lambda piece: _map_piece(function, piece, limit))(in_pieces(rows, pieces))
+    found = _over_pieces(lambda piece: _map_piece(function, piece, limit), rows, pieces)
     return jax.tree.map(lambda a: a.reshape(length, *a.shape[2:]), found)
 
 
@@ -150,6 +150,16 @@ def map_blocks_with(
 def in_pieces(rows: _Tree, pieces: int) -> _Tree:
     """Give the rows a leading axis, along which each device finds its own. A block must not straddle two."""
     return jax.tree.map(lambda a: a.reshape(pieces, len(a) // pieces, *a.shape[1:]), rows)
+
+
+def _over_pieces(function: Callable[[_Tree], Any], rows: _Tree, pieces: int) -> Any:
+    """Map over pieces, each with its own copy of the numbers that `function` closes over.
+
+    Otherwise a gradient in one of those may be summed over the devices before it is summed over the rows.
+    """
+    split = in_pieces(rows, pieces)
+    opened, shared = jax.closure_convert(function, jax.tree.map(operator.itemgetter(0), split))
+    return jax.vmap(opened)(split, *(jnp.broadcast_to(a, (pieces, *a.shape)) for a in shared))
 
 
 def _map_piece(function: Callable[[_Tree], Any], rows: _Tree, limit: int) -> Any:
@@ -199,7 +209,7 @@ def reduce_blocks(
         return function(rows, None)
     if pieces == 1:
         return _reduce_piece(function, rows, limit, combine)
-    parts = jax.vmap(lambda piece: _reduce_piece(function, piece, limit, combine))(in_pieces(rows, pieces))
+    parts = _over_pieces(lambda piece: _reduce_piece(function, piece, limit, combine), rows, pieces)
     if combine is _add:
         return jax.tree.map(lambda a: jnp.sum(a, axis=0), parts)
     first, rest = (jax.tree.map(operator.itemgetter(index), parts) for index in (0, slice(1, None)))

@@ -13,7 +13,7 @@ import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from expfam_jax._src.base.arrays import is_traced, untracked
+from expfam_jax._src.base.arrays import untracked
 from expfam_jax._src.base.compiling import is_eager
 
 _Args = ParamSpec("_Args")
@@ -31,7 +31,7 @@ def on_any_mesh(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
         placed = [
             (leaf, found) for leaf in jax.tree.leaves(given, _is_opaque) if (found := _sharding_of(leaf))
         ]
-        meshes = [sharding.mesh for _, sharding in placed] + [current] * (not current.empty)
+        meshes = [sharding.mesh for _, sharding in placed] + [current] * (entered := not current.empty)
         if not meshes or meshes[0].manual_axes or current.manual_axes:
             return function(*args, **kwargs)
         if all(mesh.are_all_axes_auto and _abstract(mesh) == current for mesh in meshes):
@@ -46,13 +46,22 @@ def on_any_mesh(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
                     f"The arguments are on different meshes, {dict(mesh.shape)} and {dict(other.shape)}. "
                     "Put them all on one, or leave the small ones on the host."
                 )
+        # A traced argument that is on no mesh goes by way of the user's, so that its gradient ends there.
+        loose = [
+            a for a in jax.tree.leaves(given, _is_opaque) if _may_move(a, entered) and not _sharding_of(a)
+        ]
+        with _using(mesh):
+            arrived = {id(a): (_move(a, mesh, PartitionSpec()), PartitionSpec()) for a in loose}
+        arrived |= {id(a): (a, own.spec) for a, own in placed}
         with _using(automatic):
-            args, kwargs = _replacing(given, {id(a): _move(a, automatic, own.spec) for a, own in placed})
+            args, kwargs = _replacing(
+                given, {key: _move(a, automatic, spec) for key, (a, spec) in arrived.items()}
+            )
             result = function(*args, **kwargs)
         rows = {leaf.shape[0]: own.spec[0] for leaf, own in placed if any(own.spec[:1])}
         leaves = (leaf for leaf in jax.tree.leaves(result, _is_opaque) if isinstance(leaf, Array))
         with _using(mesh):
-            moved = {id(leaf): _move_back(leaf, mesh, rows, not current.empty) for leaf in leaves}
+            moved = {id(leaf): _move_back(leaf, mesh, rows, entered) for leaf in leaves}
         return _replacing(result, moved)
 
     return call
@@ -63,6 +72,11 @@ def _is_opaque(node: Any) -> bool:
     if isinstance(node, list):
         return len(node) > _LONGEST_SEARCHED and not isinstance(node[0], Array)
     return isinstance(node, dict) and not all(isinstance(key, str) for key in node)
+
+
+def _may_move(leaf: Any, entered: bool) -> bool:
+    """Outside both `jit` and `set_mesh`, JAX cannot take a gradient of what is on an explicit mesh."""
+    return isinstance(leaf if entered else untracked(leaf), jax.core.Tracer)
 
 
 def _replacing(tree: Any, new: dict[int, Array]) -> Any:
@@ -99,9 +113,7 @@ def _move(array: Array, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> Array
 def _move_back(array: Array, mesh: Mesh | AbstractMesh, rows: dict[int, Any], entered: bool) -> Array:
     spec = PartitionSpec(*(rows.get(length) for length in array.shape[:1]))
     if isinstance(array, jax.core.Tracer):
-        # Outside both `jit` and `set_mesh`, JAX cannot begin a gradient from a scalar on an explicit mesh.
-        stranded = not (entered or any(spec) or is_traced(untracked(array)))
-        return array if stranded else _move(array, mesh, spec)
+        return _move(array, mesh, spec) if _may_move(array, entered) else array
     if array.is_fully_replicated:
         return _local(array)
     return _move(array, mesh, spec if any(spec) else array.sharding.spec)  # type: ignore[attr-defined]

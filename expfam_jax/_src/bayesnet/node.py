@@ -15,7 +15,7 @@ class Node:
 
     With no family it is a table. With a family it is that family, or if it has parents, a GLM on them.
 
-    Args:
+    Attributes:
         family: any `ef.Family` of single numbers. One like `Bernoulli()` or `Categorical(k)` is discrete.
         parents: the names of other nodes. In a GLM a discrete one is a factor, whose first state is left out.
         link: a GLM's link. `l1`, `l2`, `dispersion` and `estimate` are also as in `ef.glm.fit`, except that

@@ -15,6 +15,7 @@ from expfam_jax._src.base.arrays import concrete, full_precision
 from expfam_jax._src.base.batching import map_lanes
 from expfam_jax._src.base.display import Parts, Text
 from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.fit import Estimate
@@ -317,6 +318,7 @@ class GLMFit(Estimate):
     def __bool__(self) -> bool:
         return True
 
+    @on_any_mesh
     def __getitem__(self, index: Any) -> "GLMFit":
         """Select models by position, slice, list or mask."""
         count = len(self)

@@ -115,7 +115,7 @@ def _sample(graph: Graph, key: Array, theta: Natural) -> Array:
 
 @jax.tree_util.register_pytree_node_class
 class MarkovField(Family):
-    """Discrete variables with p(x) ∝ exp Σ θ[c][x of clique c]. θ is a tuple of log tables, one a clique.
+    """Discrete variables with p(x) ∝ exp Σ `θ[c][x of clique c]`. θ is a tuple of log tables, one a clique.
 
     It is an `ef.Family`, so it also has `fit`, `log_prob`, `moments` (the cliques' marginals) and the rest.
     `evidence` is a state for each variable, or −1 where it is unobserved. It may have leading axes, or be a

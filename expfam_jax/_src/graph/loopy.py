@@ -157,8 +157,11 @@ class _Network:
 
     def score(self, x: Array) -> Array:
         own = jnp.sum(jnp.take_along_axis(self.unary, x[None], axis=0)) + self.constant
-        pairs = zip(self.tables, self.scopes, strict=True)
-        return sum((jnp.sum(table[*x[scopes], jnp.arange(table.shape[-1])]) for table, scopes in pairs), own)
+        for table, scopes in zip(self.tables, self.scopes, strict=True):
+            for states in x[scopes]:
+                table = jnp.take_along_axis(table, jnp.expand_dims(states, range(table.ndim - 1)), axis=0)[0]
+            own += jnp.sum(table)
+        return own
 
 
 def _blend(old: Array, new: Array, damping: Array) -> Array:

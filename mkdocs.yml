@@ -1,0 +1,75 @@
+site_name: expfam_jax
+site_description: Exponential families from T, A and h, in JAX
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+
+markdown_extensions:
+  - pycon
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - The idea: index.md
+  - Coming from other tools: switching.md
+  - Families:
+      - Writing a family: families.md
+      - catalogue.md
+      - checking.md
+      - estimation.md
+      - conjugate.md
+  - Regression:
+      - glm.md
+      - formulas.md
+      - penalties.md
+      - inference.md
+      - sklearn.md
+      - kernels.md
+  - Structured models:
+      - chains.md
+      - crf.md
+      - fields.md
+      - bayesnets.md
+      - latent.md
+  - With any fit:
+      - statuses.md
+      - gradients.md
+      - plots.md
+      - numpyro.md
+      - storage.md
+      - scaling.md
+      - limits.md
+  - Inside:
+      - numerics.md
+      - performance.md
+      - architecture.md
+  - API reference:
+      - ef: reference/ef.md
+      - ef.families: reference/families.md
+      - ef.glm: reference/glm.md
+      - ef.kernel: reference/kernel.md
+      - ef.chain, crf, graph: reference/structured.md
+      - ef.bayesnet, latent: reference/latent.md
+      - ef.support, special, plot, sklearn: reference/others.md
