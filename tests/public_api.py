@@ -1,6 +1,7 @@
 """List the public names and signatures. After adding one, write the output to tests/public_api.txt."""
 
 import inspect
+import re
 import types
 
 import expfam_jax as ef
@@ -18,7 +19,7 @@ def members(cls):
     """Return what the library's own classes define, and not what Python or scikit-learn adds."""
     own = [base for base in cls.__mro__ if base.__module__.startswith("expfam_jax")]
     names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
-    return sorted(name for name in names if name in _PROTOCOLS or not name.startswith(("_", "set_")))
+    return sorted(name for name in names if name in _PROTOCOLS or not re.match("_|set_.*_request", name))
 
 
 def lines(name, value):

@@ -89,7 +89,7 @@ def _sharding_of(leaf: Any) -> NamedSharding | None:
         return None
     value = untracked(leaf)
     known = not isinstance(value, jax.core.Tracer) and isinstance(value.sharding, NamedSharding)
-    return value.sharding if known else sharding  # type: ignore[return-value]
+    return value.sharding if known else sharding
 
 
 def _abstract(mesh: Mesh | AbstractMesh) -> AbstractMesh:

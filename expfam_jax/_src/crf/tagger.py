@@ -56,7 +56,9 @@ class Tagger(Estimator):
 
     classes_: list
     objective_: float
+    status_: Status
     steps_: int
+    converged_: bool
     _attributes: dict[str, int]
     _weights: sparse.csr_array
     _scores: Constraints

@@ -194,9 +194,11 @@ class MarkovField(Family):
         return super().cumulant(theta, order)
 
     @functools.wraps(Family.fit)
-    def fit(self, x: Any, weights: Any = None, prior: Any = None, estimate: Any = ()) -> Fit:
+    def fit(
+        self, x: Any, weights: Any = None, prior: Any = None, estimate: Any = (), *, progress: bool = False
+    ) -> Fit:
         self._tree()
-        return super().fit(x, weights, prior, estimate)
+        return super().fit(x, weights, prior, estimate, progress=progress)
 
     def _tree(self, lanes: int = 1, remedy: str = "") -> Tree:
         tree = junction_tree(graph_of(self), float_type())
