@@ -26,7 +26,12 @@ from expfam_jax._src.regression.links import Link
 @program("model", "plan")
 @full_precision
 def _estimate(
-    model: Model, plan: Plan, family: Family, data: Data, settings: Settings, sample: sampling.Sample | None
+    model: Model,
+    plan: Plan,
+    family: Family,
+    data: Data,
+    settings: Settings,
+    sample: sampling.Subsample | None,
 ) -> tuple[GLMFit, Array]:
     result, aside = estimation.estimate(model, plan, family, data, settings, sample=sample)
     return result, aside.moving

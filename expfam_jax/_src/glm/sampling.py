@@ -32,7 +32,7 @@ _MOST_ROWS = 2**28
 _SHARE, _ROWS_EACH, _PILOT = 20, 200, 4096
 
 
-class Sample(NamedTuple):
+class Subsample(NamedTuple):
     rows: Array
     counts: Array
     """How many rows each stands for."""
@@ -69,7 +69,7 @@ def is_tall(inputs: Inputs) -> bool:
 
 @program("model", "plan")
 @full_precision
-def draw(model: Model, plan: Plan, family: Family, data: Data, settings: Settings) -> tuple[Sample, Array]:
+def draw(model: Model, plan: Plan, family: Family, data: Data, settings: Settings) -> tuple[Subsample, Array]:
     """Return a sample, and whether X is finite and so far from collinear that scaling it loses no digits."""
     response, fixed = lax.stop_gradient((model.response(family), data))
     (X,), weights = fixed.X, effective_weights(fixed)
@@ -83,7 +83,7 @@ def draw(model: Model, plan: Plan, family: Family, data: Data, settings: Setting
     scaled = dataclasses.replace(plan, orthonormal=False, covariance=False)
     drawn = X[rows]
     columns = _with_rows(prepare(model, scaled, response, (drawn,), weights, settings), drawn)
-    return Sample(rows, counts, columns), jnp.all(jnp.isfinite(spread)) & _is_clear(columns, weights)
+    return Subsample(rows, counts, columns), jnp.all(jnp.isfinite(spread)) & _is_clear(columns, weights)
 
 
 def _with_rows(columns: Columns, X: Array) -> Columns:

@@ -26,15 +26,13 @@ from expfam_jax._src.base.text import check_choice, number, read_flag
 from expfam_jax._src.graph.elimination import clamp
 from expfam_jax._src.graph.field import MarkovField, by_variable, graph_of
 from expfam_jax._src.graph.inputs import read_query, report_impossible
+from expfam_jax._src.graph.messages import Messages, Network
 from expfam_jax._src.graph.structure import Graph
 from expfam_jax._src.solve.fixed_point import implicit_fixed_point
 from expfam_jax._src.solve.implicit import mark_failure
 from expfam_jax._src.solve.limits import read_limits, read_number
 from expfam_jax._src.solve.status import Status, as_status, is_converged, tally, warn
-from expfam_jax._src.special.totals import fold_log_total, fold_max, log_total, peak, shares
-
-Messages = list[list[Array]]
-"""For each shape and each of its axes, (states, cliques)."""
+from expfam_jax._src.special.totals import fold_log_total, fold_max, peak, shares
 
 _SWEEPS = 1000
 _BLOCK_ENTRIES = 2**18
@@ -92,80 +90,6 @@ class _Settings:
     tol: Array
     max_steps: Array
     shown: bool = static()
-
-
-@pytree
-class _Network:
-    """The tables of two or more variables. All others are in `unary`, (states, variables), or `constant`."""
-
-    tables: list[Array]
-    scopes: list[Array]
-    unary: Array
-    constant: Array
-    reduce: Callable[..., Array] = static()
-
-    def beliefs(self, messages: Messages) -> tuple[Array, Array]:
-        """Return the sum of the finite terms of each log belief, and the number that are −inf."""
-        finite, zeros = jnp.where(self.unary > -jnp.inf, self.unary, 0), (self.unary == -jnp.inf).astype(int)
-        for scopes, group in zip(self.scopes, messages, strict=True):
-            for variables, message in zip(scopes, group, strict=True):
-                place = slice(len(message)), variables
-                finite = finite.at[place].add(jnp.where(message == -jnp.inf, 0, message))
-                zeros = zeros.at[place].add(message == -jnp.inf)
-        return finite, zeros
-
-    def log_beliefs(self, messages: Messages) -> Array:
-        finite, zeros = self.beliefs(messages)
-        return jnp.where(zeros > 0, -jnp.inf, finite)
-
-    def cavities(self, messages: Messages) -> Messages:
-        """Return what each variable tells each of its cliques, shaped to broadcast against the table."""
-        finite, zeros = self.beliefs(messages)
-
-        def cavity(variables: Array, message: Array, axis: int, rank: int) -> Array:
-            place, own = (slice(len(message)), variables), message == -jnp.inf
-            rest = jnp.where(zeros[place] > own, -jnp.inf, finite[place] - jnp.where(own, 0, message))
-            return jnp.expand_dims(rest, [other for other in range(rank) if other != axis])
-
-        return [
-            [cavity(scopes[axis], message, axis, len(group)) for axis, message in enumerate(group)]
-            for scopes, group in zip(self.scopes, messages, strict=True)
-        ]
-
-    def sweep(self, messages: Messages, damping: Array) -> Messages:
-        """Update every message at once. A zero is a deduction, so it is never damped."""
-
-        def send(table: Array, incoming: list[Array], axis: int, old: Array) -> Array:
-            others = tuple(other for other in range(len(incoming)) if other != axis)
-            new = self.reduce(sum((incoming[other] for other in others), table), others)
-            new = jnp.where(new == -jnp.inf, new, _blend(old, new, damping))
-            largest = fold_max(new)[None]
-            return new - jnp.where(largest > -jnp.inf, largest, 0)
-
-        return [
-            [send(table, incoming, axis, old) for axis, old in enumerate(group)]
-            for table, incoming, group in zip(self.tables, self.cavities(messages), messages, strict=True)
-        ]
-
-    def bethe(self, messages: Messages) -> Array:
-        """Return Σ log Z(clique) + Σ (1 − degree) log Z(variable), as terms of moderate size."""
-        own, total = log_total(self.log_beliefs(messages), 0), self.constant
-        for table, scopes, incoming in zip(self.tables, self.scopes, self.cavities(messages), strict=True):
-            joint = log_total(sum(incoming, table), tuple(range(len(incoming))))
-            total += jnp.sum(joint - jnp.sum(jnp.where(own > -jnp.inf, own, 0)[scopes], axis=0))
-        return total + jnp.sum(own)
-
-    def score(self, x: Array) -> Array:
-        own = jnp.sum(jnp.take_along_axis(self.unary, x[None], axis=0)) + self.constant
-        for table, scopes in zip(self.tables, self.scopes, strict=True):
-            for states in x[scopes]:
-                table = jnp.take_along_axis(table, jnp.expand_dims(states, range(table.ndim - 1)), axis=0)[0]
-            own += jnp.sum(table)
-        return own
-
-
-def _blend(old: Array, new: Array, damping: Array) -> Array:
-    return damping * jnp.where(old > -jnp.inf, old, 0) + (1 - damping) * jnp.where(new == -jnp.inf, 0, new)
 
 
 @on_any_mesh
@@ -257,7 +181,7 @@ def _over_lanes(
 
 def _connect(
     graph: Graph, wiring: _Wiring, theta: Array, evidence: Array, reduce: Callable[..., Array]
-) -> _Network:
+) -> Network:
     unary = clamp(evidence[:, None], len(wiring.padding), theta.dtype)[..., 0].T
     unary, constant = jnp.where(wiring.padding, -jnp.inf, unary), jnp.zeros((), theta.dtype)
     tables, joined = [], []
@@ -278,10 +202,10 @@ def _connect(
     # At unit size, a table that is all large costs the messages no digits.
     shifts = [peak(table, tuple(range(table.ndim - 1))) for table in (unary, *tables)]
     unary, *tables = map(jnp.subtract, (unary, *tables), shifts)
-    return _Network(tables, joined, unary, sum(map(jnp.sum, shifts), constant), reduce)
+    return Network(tables, joined, unary, sum(map(jnp.sum, shifts), constant), reduce)
 
 
-def _propagate(graph: Graph, network: _Network, settings: _Settings, valid: Array) -> Beliefs:
+def _propagate(graph: Graph, network: Network, settings: _Settings, valid: Array) -> Beliefs:
     fixed, settings = lax.stop_gradient((network, settings))
     silent = [[jnp.zeros((states, t.shape[-1]), t.dtype) for states in t.shape[:-1]] for t in fixed.tables]
     messages, residual, steps = _iterate(fixed, silent, settings, valid)
@@ -311,7 +235,7 @@ def _propagate(graph: Graph, network: _Network, settings: _Settings, valid: Arra
     )
 
 
-def _iterate(network: _Network, messages: Messages, settings: _Settings, go: Array) -> tuple[Any, ...]:
+def _iterate(network: Network, messages: Messages, settings: _Settings, go: Array) -> tuple[Any, ...]:
     """Sweep until the messages settle. Return them, the residual and the number of sweeps."""
 
     def change(old: Array, new: Array) -> Array:
@@ -336,13 +260,13 @@ def _iterate(network: _Network, messages: Messages, settings: _Settings, go: Arr
     return lax.while_loop(running, turn, (messages, jnp.full_like(settings.tol, jnp.inf), jnp.int32(0)))
 
 
-def _decode(network: _Network, messages: Messages, settings: _Settings, settled: Array) -> Array:
+def _decode(network: Network, messages: Messages, settings: _Settings, settled: Array) -> Array:
     """Return the best states. Tied ones need not fit together, so small random scores decide."""
     logs = network.log_beliefs(messages)
     nudge = jnp.maximum(epsilon(logs) ** 0.4, 1000 * settings.tol)
     tied = logs >= jnp.max(logs, axis=0, keepdims=True) - nudge
     noise = jnp.where(tied, nudge * jax.random.uniform(jax.random.key(0), logs.shape, logs.dtype), 0)
-    nudged = _Network(network.tables, network.scopes, network.unary + noise, network.constant, fold_max)
+    nudged = Network(network.tables, network.scopes, network.unary + noise, network.constant, fold_max)
     needed = settled & jnp.any(jnp.sum(tied, axis=0) > 1)
     other = jnp.argmax(nudged.log_beliefs(_iterate(nudged, messages, settings, needed)[0]), axis=0)
     plain = jnp.argmax(logs, axis=0)

@@ -25,7 +25,7 @@ def block_rows(X: Array) -> int:
 
 
 @pytree
-class Block:
+class Centred:
     """A few centred rows. To pad them with the intercept's column, or scale them, would be a copy."""
 
     centred: Array
@@ -82,11 +82,11 @@ class Tall:
     def size(self) -> int:
         return len(self.scale) * self.width
 
-    def of_rows(self, X: Array) -> Block:
+    def of_rows(self, X: Array) -> Centred:
         """Return the design of these rows of X."""
-        return Block(X - self.centre[None], self.scale, self.width)
+        return Centred(X - self.centre[None], self.scale, self.width)
 
-    def _sum(self, function: Callable[[Block, Array], Array], values: Array) -> Array:
+    def _sum(self, function: Callable[[Centred, Array], Array], values: Array) -> Array:
         def part(rows: tuple[Array, Array], fresh: Array | None) -> Array:
             X, own = rows
             own = own if fresh is None else jnp.where(jnp.expand_dims(fresh, range(1, own.ndim)), own, 0)
@@ -99,7 +99,7 @@ class Tall:
             return map_blocks(lambda X: self.of_rows(X).matvec(coef), self.matrix, block_rows(self.matrix))
 
         def at_once() -> Array:
-            raw = Block(self.matrix, self.scale, self.width).matvec(coef)
+            raw = Centred(self.matrix, self.scale, self.width).matvec(coef)
             slopes = (coef.reshape(-1, self.width) * self.scale[:, None])[-len(self.centre) :]
             return raw - (self.centre @ slopes)[None]
 

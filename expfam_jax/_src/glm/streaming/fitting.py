@@ -27,7 +27,7 @@ from expfam_jax._src.glm.streaming.batches import Batches
 from expfam_jax._src.glm.streaming.objective import FittedLens, Lens, Streamed, StreamedFit
 from expfam_jax._src.glm.streaming.passes import Passes
 from expfam_jax._src.glm.streaming.start import nearest_coefficients, null_point
-from expfam_jax._src.glm.streaming.survey import Survey, survey
+from expfam_jax._src.glm.streaming.survey import StandIns, survey
 from expfam_jax._src.regression.links import Link
 from expfam_jax._src.regression.minimize import Limits, search
 from expfam_jax._src.regression.objective import Objective, expansion
@@ -93,7 +93,7 @@ def fit_stream(
 
 @program("model", "plan")
 @full_precision
-def _set_up(model: Model, plan: Plan, few: Survey, settings: Settings) -> tuple[Columns, Lens, Solution]:
+def _set_up(model: Model, plan: Plan, few: StandIns, settings: Settings) -> tuple[Columns, Lens, Solution]:
     response = few.likelihood.response
     columns = prepare(model, plan, response, (few.X,), few.likelihood.weights(), settings)
     lens = Lens.of(model, response, columns, jnp.mean(few.X, axis=0))

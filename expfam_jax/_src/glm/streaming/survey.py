@@ -20,7 +20,7 @@ from expfam_jax._src.regression.likelihood import Likelihood, Rows
 from expfam_jax._src.regression.response import Response
 
 
-class Survey(NamedTuple):
+class StandIns(NamedTuple):
     """Rows with the weighted mean and covariance of X and the offset, and with the mean statistic."""
 
     X: Array
@@ -28,7 +28,7 @@ class Survey(NamedTuple):
     nobs: Array
 
 
-def survey(passes: Passes) -> Survey:
+def survey(passes: Passes) -> StandIns:
     model, response, dtype = passes.batches.inputs.model, passes.batches.inputs.response, passes.batches.dtype
     quasi, shift = model.is_quasi(response), None
 
@@ -65,7 +65,7 @@ def survey(passes: Passes) -> Survey:
     )
     X, rows = jax.tree.map(lambda values: jnp.asarray(values, dtype), (points[:, :columns], rows))
     whole = "freq_weights" not in model.used and nobs < 2**31
-    return Survey(X, Likelihood(response, rows, *ends), jnp.asarray(nobs, jnp.int32 if whole else dtype))
+    return StandIns(X, Likelihood(response, rows, *ends), jnp.asarray(nobs, jnp.int32 if whole else dtype))
 
 
 def _merged(roots: list[np.ndarray]) -> Any:
