@@ -15,7 +15,7 @@ from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.hyperparameters import estimate_jointly
 from expfam_jax._src.glm.model import Data, Model, Plan, Settings
 from expfam_jax._src.glm.result import GLMFit
-from expfam_jax._src.glm.sampling import Sample
+from expfam_jax._src.glm.sampling import Subsample
 from expfam_jax._src.glm.screening import effective_weights, screen
 from expfam_jax._src.glm.start import choose_start, null_fit, pooled_fit
 from expfam_jax._src.regression.design import Shared
@@ -48,7 +48,7 @@ def estimate(
     settings: Settings,
     columns: Columns | None = None,
     warm: Array | None = None,
-    sample: Sample | None = None,
+    sample: Subsample | None = None,
 ) -> tuple[GLMFit, Aside]:
     """Fit one GLM. `warm` holds coefficients that replace the start if they are finite."""
     response = model.response(family)
