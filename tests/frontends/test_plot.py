@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import users
 from helpers import D_COEF, D_SE, D_X, D_Y, close
+from matplotlib.text import Text
 from scipy import special, stats
 
 import expfam_jax as ef
@@ -151,6 +152,16 @@ class TestDensity:
 
 
 class TestDiagnostics:
+    def test_equal_rows_get_labels_that_stay_apart_and_inside(self):
+        x, y = np.array([0.0, 3, 3, 1, 9]), np.array([1, 20, 20, 2, 400])
+        axes = ef.plot.diagnostics(ef.glm.fit(F.Poisson(), x, y), x, y)
+        axes[3].figure.draw_without_rendering()
+        boxes = [Text.get_window_extent(label) for label in axes[3].texts]
+        assert {"1", "2"} < set(texts(axes[3].texts))
+        assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+        assert all(axes[3].bbox.contains(*corner) for box in boxes for corner in box.corners())
+        assert axes[0].get_xscale() == "log"
+
     def test_a_poisson_regression(self):
         axes = ef.plot.diagnostics(small(), D_X, D_Y)
         design = np.c_[np.ones(5), D_X]
@@ -271,6 +282,10 @@ class TestCurve:
         close(values, np.exp(eta), 1e-7)
         close(band(ax.collections[0], grid), np.exp([eta - Z * se, eta + Z * se]), 1e-6)
         close(points(ax), [D_X, D_Y])
+
+    def test_the_points_can_be_left_out(self):
+        ax = ef.plot.curve(small(), D_X, pd.Series(D_Y, name="cases"), band=None, data=False)
+        assert (len(ax.lines), len(ax.collections), ax.get_ylabel()) == (1, 0, "cases")
 
     @slow
     def test_a_formula_with_a_factor_and_an_exposure(self):

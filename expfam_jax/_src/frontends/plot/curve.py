@@ -33,6 +33,7 @@ def curve(
     at: Mapping[Any, Any] | None = None,
     band: str | None = "mean",
     level: float = 0.95,
+    data: bool = True,
     ax: Axes = None,
     **rows: Any,
 ) -> Axes:
@@ -53,6 +54,7 @@ def curve(
         at: values for the other columns, which are otherwise at their medians or commonest levels.
         band: 'mean' for an interval of the mean, 'observation' to add one of a new y, or None.
         level: that of the intervals.
+        data: whether to draw the points, whose spread can flatten the curve.
         ax: the axes to draw on. They are returned.
         **rows: `offset`, `trials`, `weights` and the rest, as the fit's methods take them.
     """
@@ -81,9 +83,9 @@ def curve(
             )
         mesh = np.meshgrid(*(_span(first, name, SIDE) for name in moving))
         new = first.at(held, {name: side.ravel() for name, side in zip(moving, mesh, strict=True)})
-        ax = draw_surface(ax, Means.of(models[0][1], first, new), new, moving)
+        ax = draw_surface(ax, Means.of(models[0][1], first, new, data), new, moving)
     else:
-        ax = _curves(ax, models, moving[0], by, held, band, level)
+        ax = _curves(ax, models, moving[0], by, held, band, level, data)
     if held:
         values = ", ".join(f"{name} = {_show(value)}" for name, value in held.items())
         note = f"at {values}" if len(held) <= _MOST_HELD else f"with {len(held):,} other columns held"
@@ -145,13 +147,13 @@ def _groups(table: Table, by: str | None) -> list[tuple[str, dict[str, Any], Any
 
 
 def _curves(
-    ax: Axes, models: list, name: str, by: str | None, held: dict, band: str | None, level: float
+    ax: Axes, models: list, name: str, by: str | None, held: dict, band: str | None, level: float, data: bool
 ) -> Axes:
     # Everything is computed first, so that an error leaves no empty figure behind.
     found = []
     for model, fit, table in models:
         span, groups = _span(table, name, _POINTS), _groups(table, by)
-        means = Means.of(fit, table, table.at(held | groups[0][1], {name: span}))
+        means = Means.of(fit, table, table.at(held | groups[0][1], {name: span}), data)
         for group, value, members in groups:
             new = table.at(held | value, {name: span})
             mean = means.mean(new)

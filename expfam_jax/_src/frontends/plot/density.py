@@ -137,7 +137,9 @@ def _numbers(ax: Axes, law: Law, x: np.ndarray, shares: np.ndarray, bins: Any) -
         margin = max(1, round(0.1 * np.ptp(x)))
         low, high = max(ends[0], x.min() - margin), min(ends[1], x.max() + margin)
         low, high = ends if ends[1] - ends[0] <= 12 else (low, high)
-        points = np.arange(math.ceil(low), high + 0.5, math.ceil((high - low + 1) / _MOST_COUNTS), float)
+        points = np.arange(
+            math.ceil(low), high + 0.5, math.ceil((high - low + 1) / _MOST_COUNTS), dtype=float
+        )
         _lines(ax, law, points, marked=len(points) <= 1.5 * _MOST_BARS)
         canvas.whole_ticks(ax.xaxis)
     else:
@@ -151,7 +153,7 @@ def _continuous(ax: Axes, law: Law, x: np.ndarray, shares: np.ndarray, bins: Any
     x = (x + math.pi) % (2 * math.pi) - math.pi if circle else x
     spread = x != 0 if atom and x.any() else np.ones(len(x), bool)
     edges = _edges(
-        np.append(x, law.ends) if circle else x, bins, is_whole(x) and np.ptp(x) > 3 and not circle
+        np.append(x, [-math.pi, math.pi]) if circle else x, bins, is_whole(x) and np.ptp(x) > 3 and not circle
     )
     heights = _histogram(ax, x[spread], shares[spread], edges)
     # Beyond the data, a formula with no declared support may not be a density.

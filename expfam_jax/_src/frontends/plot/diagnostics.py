@@ -48,8 +48,12 @@ def _against_fitted(ax: Axes, found: Residuals, values: np.ndarray) -> None:
     for x, y, style in zip(found.fitted.T, values.T, found.styles(), strict=True):
         ax.scatter(x, y, **style)
         _trend(ax, x, y, style["color"] if found.entries else "C3")
-    if found.fitted.min() > 0 and found.fitted.max() > 30 * np.quantile(found.fitted, 0.5):
+    if found.fitted.min() > 0 and found.fitted.max() > 8 * np.median(found.fitted):
         ax.set_xscale("log")
+        ax.xaxis.set_major_formatter("{x:g}")
+        if found.fitted.max() < 100 * found.fitted.min():
+            ax.xaxis.set_major_locator(canvas.matplotlib("ticker").LogLocator(subs=(1, 2, 5)))
+            ax.tick_params(axis="x", which="minor", labelbottom=False)
 
 
 def _residuals(ax: Axes, found: Residuals) -> None:
@@ -73,12 +77,25 @@ def _scale(ax: Axes, found: Residuals) -> None:
 
 def _influence(ax: Axes, found: Residuals) -> None:
     ax.scatter(found.hat, found.cooks, color="C0", **canvas.dots(len(found.hat)))
-    for row in np.argsort(-np.nan_to_num(found.cooks))[:_NAMED]:
-        place = found.hat[row], found.cooks[row]
-        ax.annotate(
-            plain(found.rows[row]), place, (-4, 2), textcoords="offset points", ha="right", size="small"
-        )
+    named = [row for row in np.argsort(-found.cooks)[:_NAMED] if np.isfinite(found.cooks[row])]
+    ax.plot(found.hat[named], found.cooks[named], "o", color="C3", markersize=4)
     ax.margins(0.1)
+    (left, right), (bottom, top), height = ax.get_xlim(), ax.get_ylim(), np.inf
+    line = 0.08 * (top - bottom)
+    for rank, row in enumerate(named):
+        # Each label points inwards, sits at least a line below the last, and leaves room for the rest.
+        x, y = found.hat[row], found.cooks[row]
+        inward = 1 if x < (left + right) / 2 else -1
+        height = max(min(y, height - line), bottom + (len(named) - rank) * line)
+        ax.annotate(
+            plain(found.rows[row]),
+            (x, y),
+            (x + 0.06 * inward * (right - left), height),
+            ha="left" if inward > 0 else "right",
+            va="center",
+            size="small",
+            arrowprops={"arrowstyle": "-", "color": "0.55", "linewidth": 0.6},
+        )
     ax.set(title="Influence", xlabel="leverage", ylabel="Cook's distance")
 
 
@@ -120,7 +137,7 @@ def diagnostics(
     check_kind(fit, GLMFit | FormulaFit, "diagnostics", "a GLM")
     check_single(fit)
     given = None if ax is None else [canvas.read_axes(one) for one in np.ravel(ax)]
-    panels = (
+    panels: list[Any] = (
         list(_PANELS)[: None if given is None else len(given)] if which is None else np.ravel(which).tolist()
     )
     for panel in panels or [None]:
@@ -174,7 +191,9 @@ def _read(fit: Any, X: Any, y: Any, kind: str | None, rows: dict[str, Any]) -> R
     used = np.isfinite(values + fitted).all(axis=1) & _counted(fit, X, y, rows)
     check_drawable(fit, values[used], "residuals")
     title = f"standardised {'Pearson' if kind == 'pearson' else kind} residual"
-    return Residuals(*(v[used] for v in (fitted, values, hat, cooks, labels)), entry_names(fit), title)
+    return Residuals(
+        fitted[used], values[used], hat[used], cooks[used], labels[used], entry_names(fit), title
+    )
 
 
 def _counted(fit: Any, X: Any, y: Any, rows: dict[str, Any]) -> Any:

@@ -228,5 +228,5 @@ def _bars(ax: Axes, answers: Mapping[Any, Any]) -> Axes:
         labels += [f"{name}: {one}" if name != "" else one for one in states]
         places += own.tolist()
     canvas.label_rows(ax, labels, places)
-    ax.set(xlim=(0, 1.12), xticks=np.linspace(0, 1, 6), xlabel="probability")
+    ax.set(xlim=(0, 1.16), xticks=np.linspace(0, 1, 6), xlabel="probability")
     return ax

@@ -29,9 +29,9 @@ class Means:
     """Whether `observed` is y itself."""
 
     @classmethod
-    def of(cls, fit: Any, table: Table, new: Columns) -> "Means":
+    def of(cls, fit: Any, table: Table, new: Columns, data: bool) -> "Means":
         rows, title = table.rows, table.response
-        neutral = {name: value for name, value in (("offset", 0.0), ("trials", 1.0)) if name in rows}
+        neutral: dict[str, Any] = {name: v for name, v in (("offset", 0.0), ("trials", 1.0)) if name in rows}
         if "offset" in rows and rows["offset"].ndim > 1:
             neutral["offset"] = np.zeros(rows["offset"].shape[1:])
         means = cls(fit, table, neutral, None, title, False)
@@ -51,7 +51,9 @@ class Means:
             title = (
                 f"P({levels[1]})" if levels and len(levels) == 2 and not entry_names(fit) else "probability"
             )
-        return cls(fit, table, neutral, observed, title, bool(is_y and np.all(divisor == 1)))
+        return cls(
+            fit, table, neutral, observed if data else None, title, bool(is_y and np.all(divisor == 1))
+        )
 
     @property
     def labels(self) -> list[str]:

@@ -80,7 +80,7 @@ def _from_frame(fit: FormulaFit, frame: Any, y: Any, given: dict[str, Any]) -> T
     def as_frame(new: Columns) -> tuple[Any, dict[str, Any]]:
         return {name: v.tolist() if name in levels else v for name, v in new.items()}, neutral
 
-    own = {name: inputs[name] for name in ("y", "offset", "trials") if name in inputs}
+    own: Columns = {name: inputs[name] for name in ("y", "offset", "trials") if name in inputs}
     return Table(columns, levels, own, fit._outcome.encoding.names[0] if _is_plain(fit) else "y", as_frame)
 
 

@@ -20,11 +20,12 @@ def draw_surface(ax: Axes, means: Means, new: Columns, names: list[str]) -> Axes
     ax, mesh = canvas.read_axes(ax, (5.4, 4.2)), [new[name].reshape(SIDE, SIDE) for name in names]
     places = np.column_stack([means.table.columns[name] for name in names])
     style = {"s": 1.3 * canvas.dots(len(places))["s"], "edgecolors": "white", "linewidths": 0.5}
+    style["clip_on"] = False  # The map ends at the outermost points.
     if means.are_classes:
         _classes(ax, means, mesh, mean, places, style)
     else:
         chance = means.title == "probability" or means.title.startswith("P(")
-        scale = {"cmap": "RdBu_r", "vmin": 0, "vmax": 1} if chance else {}
+        scale = {"cmap": "coolwarm", "vmin": 0, "vmax": 1} if chance else {}
         image = ax.pcolormesh(*mesh, mean.reshape(SIDE, SIDE), shading="nearest", rasterized=True, **scale)
         if means.observed is not None:
             ax.scatter(*places.T, c=means.observed[:, 0], cmap=image.cmap, norm=image.norm, **style)
