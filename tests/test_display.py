@@ -1,6 +1,7 @@
 """Every result prints as text and as HTML, in which users' names stay text; long fits show progress."""
 
 import copy
+import re
 import xml.etree.ElementTree as ET
 
 import jax
@@ -80,3 +81,22 @@ def test_progress(run, unit, capsys):
     assert unit in capsys.readouterr().err
     close(shown, run())
     assert not capsys.readouterr().err
+
+
+def test_shared_parameters_have_standard_errors():
+    normal = ef.Family(
+        T=lambda x: (x, x**2), A=lambda t: -(t[0] ** 2) / (4 * t[1]) - 0.5 * jnp.log(-2 * t[1])
+    )
+    fit = ef.glm.fit(normal, D_X, D_Y)
+    # The precision's relative standard error is √(2 / n).
+    shown = re.search(r"parameters: \[(.*)\] \(std. errors \[(.*)\]\)", repr(fit))
+    close(float(shown[2]), -float(shown[1]) * np.sqrt(2 / len(D_Y)), 1e-3)
+
+
+def test_a_p_value_is_never_zero():
+    assert "<2e-308" in repr(ef.glm.fit(POISSON, FRAME[[NAME]], 1000 * np.array(D_Y)))
+
+
+def test_classes_numbered_from_one():
+    with pytest.raises(ValueError, match="subtract 1"):
+        ef.families.Categorical(6).fit([1, 6, 3])

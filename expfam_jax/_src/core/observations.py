@@ -29,9 +29,10 @@ def read_observations(form: Form, x: Any, name: str, leading: tuple[str, ...] = 
     shape = np.shape(x)
     if len(shape) != len(leading) + len(event) or shape[len(leading) :] != event:
         wanted = ", ".join(map(str, leading + event)) + ("," if len(leading + event) == 1 else "")
-        remedy = (
-            "Drop the axis of length 1." if 1 in shape else "Reshape it, or declare the family's event_shape."
+        declare = (
+            "" if event or form.definition.support is not None else ", or declare the family's event_shape"
         )
+        remedy = "Drop the axis of length 1." if 1 in shape else f"Reshape it{declare}."
         if "trials" in form.hyper and shape[-1:] == (2,):
             remedy = _COUNT_SUCCESSES
         raise ValueError(
@@ -124,6 +125,8 @@ def explain_observation(form: Form, x: np.ndarray, where: str) -> str:
             f", and {name} is {number(form.hyper[name])}" for name in definition.support._hyper_names()
         )
         takes = definition.support._describe() + known
+        if "trials" not in form.hyper and _is_one_past_the_classes(form, x):
+            remedy = f"If the classes are numbered from 1, subtract 1. {remedy}"
         return f"{where} is {shown}, but {definition.label} takes {takes}. {remedy}"
     if not jnp.isfinite(form.statistic(jnp.asarray(x))).all():
         remedy += " If T merely overflows, rescale the data."
@@ -134,6 +137,11 @@ def explain_observation(form: Form, x: np.ndarray, where: str) -> str:
         else "no θ gives that T(x) as a mean"
     )
     return f"{where} is {shown}, which is outside the support of {definition.label}: {reason}. {remedy}"
+
+
+def _is_one_past_the_classes(form: Form, x: np.ndarray) -> bool:
+    inside = [bool(form.in_support(jnp.asarray(value))) for value in (0 * x, x - 1, x - 0.5)]
+    return not x.ndim and inside == [True, True, False]
 
 
 def raise_for_weights(weights: Numbers) -> None:

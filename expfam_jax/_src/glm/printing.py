@@ -79,7 +79,8 @@ def _coefficient_table(fit: "GLMFit") -> Parts:
         if aliased:
             return [label, "aliased", "", "", "", ""]
         stars = next((stars for level, stars in _STARS if p < level), "")
-        return [label, number(coef), number(se), number(z, 4), number(p, 3), stars]
+        shown = f"<{np.finfo(tests['pvalue'].dtype).tiny:.0e}" if p == 0 else number(p, 3)
+        return [label, number(coef), number(se), number(z, 4), shown, stars]
 
     header = ["", "Estimate", "Std. Error", f"{test} value", f"Pr(>|{test}|)", ""]
     legend = "Significance: " + ", ".join(f"{stars.strip()} {level}" for level, stars in _STARS)
@@ -98,6 +99,9 @@ def describe(fit: "GLMFit") -> Parts:
         )
     if fit._shared.size:
         lines.append(f"Shared natural parameters: {number(fit._shared)}")
+        if fit._root is not None and not fit._selected:
+            se = np.sqrt(fit.dispersion) * np.linalg.norm(fit._root[-fit._shared.size :], axis=1)
+            lines[-1] = f"{lines[-1]} (std. errors {number(se, 4)})"
     for name, se in fit.hyper_se.items():
         note = (
             "at its limit"

@@ -33,7 +33,7 @@ class HMMFit(FamilyFit):
 
     def _describe(self) -> tuple[str, dict[str, Any]]:
         title = f"Hidden Markov model of {len(self.start)} {self.family.name} states"
-        return title, {"start": self.start, "transition": self.transition, **self.params}
+        return title, {"start": self.start.round(4), "transition": self.transition.round(4), **self.params}
 
     def _chain(self, x: Any, lengths: Any) -> dict[str, Any]:
         x, lengths = read_sequences(self.family._form, x, lengths)

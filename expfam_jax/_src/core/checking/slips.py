@@ -148,6 +148,8 @@ def _wrong_term(form: Form, pairs: Pairs) -> str:
         derived, found, _ = discrepancies(*pairs[0])[0]
         slope = show(form.layout, np.round(found - derived, 8)) if len(found) == form.layout.size else "c"
         return f"A lacks a linear term, since only its curvature is right. Add ⟨θ, {slope}⟩."
+    if form.definition.h is None and form.definition.log_h is None:
+        return "a missing h, since none was given, or a term of A that varies with θ."
     return "a term of h that varies with x, or one of A that varies with θ. No constant or sign explains it."
 
 
