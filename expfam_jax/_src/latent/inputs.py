@@ -31,7 +31,7 @@ def read_sequences(form: Form, x: Any, lengths: Any) -> tuple[Any, Any]:
         x = read_observations(form, x, "x", ("T",) if lengths is None else ("sequences", "T"))
     except ValueError as error:
         raise ValueError(
-            f"{error} For several sequences, pad them to one length and pass lengths, which may be one number."
+            f"{error} For several sequences, pad them to one length and pass lengths, or one for all."
         ) from None
     x = cast(x, float_type(x))
     if lengths is None:
