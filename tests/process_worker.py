@@ -35,6 +35,7 @@ def results(place):
     return {
         "glm": np.r_[glm.coef, glm.se, glm.deviance, glm.null_deviance, glm.nobs],
         "crf": np.r_[crf.coef.ravel(), crf.transition.ravel(), crf.objective],
+        "many": ef.glm.fit_many(POISSON, data["X"][:43], **place(Y=data["y"].reshape(7, 43))).coef,
         "gradient": gradient,
         "error": message,
     }

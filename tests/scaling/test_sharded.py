@@ -8,6 +8,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import close, flat, no_compilation
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
@@ -252,17 +253,17 @@ def test_a_fit_is_a_plain_one_and_its_methods_take_sharded_rows():
 def test_models_are_fitted_apart(kind):
     X, Y = rows(30)["X"], np.random.default_rng(1).poisson(3, (10, 30))
     Y[4] = 0
-    split = ef.shard(mesh_of(kind), Y=Y, padding="repeated")
-    with pytest.warns(ef.ConvergenceWarning, match="1 of 12 .*\nNO_MLE, first in model 4"):
+    split = ef.shard(mesh_of(kind), Y=Y)
+    with pytest.warns(ef.ConvergenceWarning, match="1 of 10 .*\nNO_MLE, first in model 4"):
         fits = ef.glm.fit_many(POISSON, X, **split)
     with pytest.warns(ef.ConvergenceWarning):
         expected = ef.glm.fit_many(POISSON, X, Y)
-    assert fits.coef.addressable_shards[0].data.shape == (3, 4)
-    same(fits[:4].coef, expected[:4].coef)
-    same(fits[7].se, expected[7].se)
-    same(fits[fits.converged].coef[:9], expected[expected.converged].coef)
-    close(fits.table()["se"][:40], expected.table()["se"], 1e-10)
-    close(np.asarray(fits.predict(X))[5:10], expected.predict(X)[5:], 1e-10)
+    close(fits.table()["adjusted_pvalue"], expected.table()["adjusted_pvalue"], 1e-10)
+    close(np.asarray(fits.predict(X))[5:], expected.predict(X)[5:], 1e-10)
+    padded = jax.jit(ef.glm.fit_many)(POISSON, X, **split)
+    assert padded.coef.addressable_shards[0].data.shape == (3, 4)
+    same(padded[7].se, expected[7].se)
+    same(padded[:10][expected.converged].coef, expected[expected.converged].coef)
     many = like(split, 40_000, mesh_of(kind))
     assert exchanged(lambda Y: ef.glm.fit_many(POISSON, X, Y).coef, **many) == 0
 
@@ -353,7 +354,26 @@ def test_shard_pads_only_where_it_must():
     assert found["weights"].tolist() == [1] * 5 + [0] * 3
     assert [shard.data.shape for shard in found["y"].addressable_shards] == [(2,)] * 4
     assert ef.shard(x=np.ones((1, 2)), lengths=[2])["lengths"].tolist() == [2, 0, 0, 0]
-    assert list(ef.shard(y=[1.0], padding="repeated")) == ["y"]
+    assert ef.shard(X=np.ones((1, 2, 3)), labels=[[0, 1]])["lengths"].tolist() == [2, 0, 0, 0]
+    assert list(ef.shard(Y=[[1.0]])) == ["Y"]
+    with jax.set_mesh(mesh := mesh_of("grid")):
+        assert ef.shard(y=[1])["y"].sharding.mesh == mesh
+
+
+def test_a_frames_names_survive():
+    data = rows(201)
+    frame = pd.DataFrame(data["X"], columns=list("abc"))
+    fit = ef.glm.fit(POISSON, **ef.shard(mesh_of("explicit"), **data | {"X": frame}), l2=0.1)
+    assert fit.columns == ("Intercept", "a", "b", "c")
+    with pytest.raises(ValueError, match="columns"):
+        fit.predict(**ef.shard(mesh_of("explicit"), X=frame[list("bac")]))
+
+
+def test_an_online_step():
+    data = rows(201)
+    data["x"] = data.pop("X")
+    step = functools.partial(ef.glm.step, POISSON, np.zeros(4), rate=0.01)
+    same(step(**ef.shard(mesh_of("explicit"), **data)), step(**data))
 
 
 def test_shard_refuses_what_it_cannot_split():
@@ -361,6 +381,10 @@ def test_shard_refuses_what_it_cannot_split():
         ef.shard(X=np.ones((3, 2)), y=[1, 2])
     with pytest.raises(ValueError, match="no rows"):
         ef.shard(y=[])
+    with pytest.raises(ValueError, match="Number the groups"):
+        ef.shard(cluster=[10**10, 10**10 + 1])
+    with pytest.raises(TypeError, match="give shard their lengths"):
+        ef.latent.fit_hmm(NORMAL, states=2, **ef.shard(x=np.ones((5, 3))))
     with pytest.raises(TypeError, match="by name"):
         ef.shard(np.ones(4))
     with pytest.raises(ValueError, match="different meshes"):

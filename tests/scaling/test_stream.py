@@ -84,7 +84,11 @@ def test_equals_fit(case):
 
 def test_estimates_hyperparameters():
     family, data = families.NegativeBinomial(), take("counts", "offset")
-    found, expected = ef.glm.fit_stream(family, Source(data)), ef.glm.fit(family, **data)
+    kept, first, second = [], Source(data), Source(data)
+    found, expected = ef.glm.fit_stream(family, first, checkpoint=kept.append), ef.glm.fit(family, **data)
+    close(kept[-1]["shape"], expected.family.hyper["shape"], 1e-3)
+    agree(ef.glm.fit_stream(family, second, init=kept[-1]), expected, 1e-8)
+    assert second.passes < first.passes
     agree(found, expected, 1e-8)
     close(found.family.hyper["shape"], expected.family.hyper["shape"])
     close(found.hyper_se["shape"], expected.hyper_se["shape"], 1e-6)
@@ -147,11 +151,21 @@ def test_resumes_from_a_fit_or_a_checkpoint(capsys):
     assert f"pass {whole.steps + 3}" in capsys.readouterr().err
     with pytest.warns(ef.ConvergenceWarning, match="did not converge in 2 steps"):
         early = ef.glm.fit_stream(POISSON, Source(data), max_steps=2, checkpoint=kept.append)
-    close(kept[-1], early.coef, 1e-12)
-    for init in early, kept[-1]:
+    close(kept[-1]["coef"], early.coef, 1e-12)
+    for init in early, kept[-1], early.coef:
         resumed = ef.glm.fit_stream(POISSON, Source(data), init=init)
         agree(resumed, whole)
         assert resumed.steps == whole.steps - 2
+
+
+def test_the_users_code_runs_under_their_settings():
+    seen = set()
+
+    def note(*_):
+        seen.add((jax.config.jax_disable_jit, jax.config.jax_default_matmul_precision))
+
+    ef.glm.fit_stream(POISSON, lambda: note() or Source(take())(), checkpoint=note)
+    assert seen == {(False, None)}
 
 
 def test_a_fit_is_like_any_other(tmp_path):
@@ -221,6 +235,8 @@ def test_bad_calls():
     once = Source(take())()
     with pytest.raises(TypeError, match="must be a function"):
         ef.glm.fit_stream(POISSON, once)
+    with pytest.raises(TypeError, match="checkpoint must be a function"):
+        ef.glm.fit_stream(POISSON, list, checkpoint="state.npz")
     with pytest.raises(ValueError, match="exhausted"):
         ef.glm.fit_stream(POISSON, lambda: once)
     with pytest.raises(ValueError, match="yielded no rows"):

@@ -5,6 +5,7 @@ arguments' mesh, and its results move back.
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -15,6 +16,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from expfam_jax._src.base.arrays import untracked
 from expfam_jax._src.base.compiling import is_eager
+from expfam_jax._src.base.origins import origin_of, with_origin
 
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
@@ -27,6 +29,8 @@ def on_any_mesh(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
 
     @functools.wraps(function)
     def call(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        if origin_of(kwargs.get("weights")).added:
+            _check_takes_weights(function)
         given, current = (args, kwargs), jax.sharding.get_abstract_mesh()
         placed = [
             (leaf, found) for leaf in jax.tree.leaves(given, _is_opaque) if (found := _sharding_of(leaf))
@@ -67,6 +71,17 @@ def on_any_mesh(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     return call
 
 
+def _check_takes_weights(function: Callable[..., Any]) -> None:
+    parameters = inspect.signature(function).parameters.values()
+    if not any(own.name == "weights" or own.kind == own.VAR_KEYWORD for own in parameters):
+        raise TypeError(
+            f"The rows did not divide over the devices, so ef.shard padded them and added weights, which "
+            f"{function.__name__} does not take. For sequences, give shard their lengths. For factors, leave "
+            "shard out and call inside jax.set_mesh. To predict, leave the weights out of this call, and "
+            "keep the results where they are positive."
+        )
+
+
 def _is_opaque(node: Any) -> bool:
     """Return whether `node` is data on the host, which would be slow or impossible to flatten."""
     if isinstance(node, list):
@@ -103,7 +118,9 @@ def _using(mesh: Mesh | AbstractMesh) -> Any:
 def _move(array: Array, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> Array:
     if not isinstance(array, jax.core.Tracer) and isinstance(mesh, Mesh):
         with jax.core.eval_context():
-            return jax.device_put(array, NamedSharding(mesh, spec), may_alias=True)
+            return with_origin(
+                jax.device_put(array, NamedSharding(mesh, spec), may_alias=True), origin_of(array)
+            )
     if jax.typeof(array).sharding.mesh == _abstract(mesh):
         return array
     spec = PartitionSpec(*(axes if set(_names(axes)) <= set(mesh.explicit_axes) else None for axes in spec))

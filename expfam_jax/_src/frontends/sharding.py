@@ -1,6 +1,7 @@
 """Split arrays on the host over a mesh of devices, which may belong to several processes."""
 
 import zlib
+from collections import Counter
 from typing import Any
 
 import jax
@@ -9,59 +10,90 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from expfam_jax._src.base.arrays import as_numbers, check_row_order, gathered
-from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.base.origins import Origin, with_origin
+from expfam_jax._src.glm.inputs import column_names
 
 _NEUTRALISERS = ("freq_weights", "weights", "lengths")
 
 
-def shard(mesh: Mesh | None = None, *, padding: str = "ignored", **arrays: Any) -> dict[str, Array]:
+def shard(mesh: Mesh | None = None, **arrays: Any) -> dict[str, Array]:
     """Split arrays along their first axis over the devices, and return them under the same names.
 
-    Where the rows do not divide, the last is repeated, and given weight 0 or, if there are `lengths`,
-    length 0. So the result may have `weights` though the call had none: pass all of it to the fit.
+    Name them as the fit does, and pass it the whole result. Where the rows do not divide, the last is
+    repeated with weight 0, so the result may have `weights` though the call had none. Extra sequences get
+    length 0 instead. Extra models, of a `Y`, are dropped by `fit_many`.
 
     >>> data = ef.shard(X=[0, 1, 2, 3, 4], y=[1, 0, 4, 6, 13])
     >>> print(ef.glm.fit(ef.families.Poisson(), **data).coef.round(4))
     [-0.5132  0.7734]
 
     Args:
-        mesh: by default, one axis over all devices. The rows are split over all its axes.
-        padding: 'ignored' as above, or 'repeated' to add no weights, as for the models of `fit_many` or rows
-            to predict. Then drop the extra results.
+        mesh: by default that of `jax.set_mesh`, or else one axis over all devices. All its axes split rows.
         **arrays: with equally many rows. Under `jax.distributed`, every process calls this with its own
             rows; their numbers may differ.
     """
-    check_choice("padding", padding, ("ignored", "repeated"))
     if not isinstance(mesh, Mesh | None):
         raise TypeError(f"mesh is a {type(mesh).__name__}. Pass the arrays by name: ef.shard(X=X, y=y).")
-    mesh = mesh or Mesh(jax.devices(), ("rows",))
+    mesh = jax.sharding.get_mesh() if mesh is None else mesh
+    mesh = Mesh(jax.devices(), ("rows",)) if mesh.empty else mesh
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     own, count = _read(arrays)
-    devices, counts = len(mesh.local_devices), _counts(own, count, sharding)
+    columns = {name: column_names(arrays[name]) for name in own}
+    devices, counts = len(mesh.local_devices), _counts(own, columns, count, sharding)
     if not counts.any():
         raise ValueError("The arrays have no rows, so there is nothing to shard.")
     size = -(-int(counts.max()) // devices)
-
-    neutral = [name for name in _NEUTRALISERS if name in own and padding == "ignored"]
-    if padding == "ignored" and not neutral and (counts != size * devices).any():
-        own["weights"], neutral = np.ones(count, bool), ["weights"]
+    real = _real_rows(mesh, counts, size) if (counts != size * devices).any() else None
+    added = {} if real is None else _markers(own, count)
 
     def place(name: str, array: np.ndarray) -> Array:
         def piece(start: int) -> np.ndarray:
             rows = array[start : start + size]
             if len(rows) == size:
                 return rows
-            filler = array[-1] if count and name not in neutral else np.zeros(array.shape[1:], array.dtype)
+            repeats = count and (name not in _NEUTRALISERS or "Y" in own)
+            filler = array[-1] if repeats else np.zeros(array.shape[1:], array.dtype)
             return np.concatenate([rows, np.broadcast_to(filler, (size - len(rows), *array.shape[1:]))])
 
-        return _assemble([piece(k * size) for k in range(devices)], sharding)
+        whole = _assemble([piece(k * size) for k in range(devices)], sharding)
+        return with_origin(whole, Origin(columns.get(name), real, name in added))
 
-    return {name: place(name, array) for name, array in own.items()}
+    return {name: place(name, array) for name, array in (own | added).items()}
+
+
+def _markers(own: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
+    """Return the argument, if one is lacking, by which a fit can tell the rows from the padding."""
+    if own.keys() & {"Y", *_NEUTRALISERS}:
+        return {}
+    if "labels" in own and np.ndim(own.get("X", 0)) == 3:
+        return {"lengths": np.full(count, own["X"].shape[1], np.int32)}
+    return {"weights": np.ones(count, bool)}
+
+
+def _real_rows(mesh: Mesh, counts: np.ndarray, size: int) -> np.ndarray:
+    """Return which rows of the whole were given. Each process fills its devices in turn."""
+    taken: Counter[int] = Counter()
+    parts = []
+    for device, count in zip(mesh.devices.flat, np.broadcast_to(counts, mesh.size), strict=True):
+        parts.append(np.arange(size) < count - taken[device.process_index])
+        taken[device.process_index] += size
+    return np.concatenate(parts)
+
+
+def _on_host(value: Any, name: str) -> np.ndarray:
+    if name != "cluster":
+        return np.asarray(as_numbers(value, name))
+    if (labels := np.asarray(value)).dtype.kind not in "biu" or (labels.astype(np.int32) != labels).any():
+        raise ValueError(
+            "cluster must hold integers of 32 bits to be sharded. Number the groups first, alike in every "
+            "process, as pandas.factorize does."
+        )
+    return labels.astype(np.int32)
 
 
 def _read(arrays: dict[str, Any]) -> tuple[dict[str, np.ndarray], int]:
     check_row_order(**arrays)
-    own = {name: np.asarray(as_numbers(value, name)) for name, value in arrays.items() if value is not None}
+    own = {name: _on_host(value, name) for name, value in arrays.items() if value is not None}
     if len(lengths := {array.shape[:1] for array in own.values()}) != 1 or () in lengths:
         shapes = (
             ", ".join(f"{name} has shape {array.shape}" for name, array in own.items()) or "none was given"
@@ -83,12 +115,16 @@ def _assemble(pieces: list[np.ndarray], sharding: NamedSharding) -> Array:
     return jax.make_array_from_single_device_arrays(shape, sharding, placed)
 
 
-def _counts(own: dict[str, np.ndarray], count: int, sharding: NamedSharding) -> np.ndarray:
+def _counts(
+    own: dict[str, np.ndarray], columns: dict[str, Any], count: int, sharding: NamedSharding
+) -> np.ndarray:
     """Return how many rows each device's process has. Unlike arrays would give them different programs."""
     mesh: Any = sharding.mesh
     if not mesh.is_multi_process:
         return np.array([count])
-    kinds = repr(sorted((name, array.shape[1:], array.dtype.name) for name, array in own.items()))
+    kinds = repr(
+        sorted((name, array.shape[1:], array.dtype.name, columns[name]) for name, array in own.items())
+    )
     mine = np.array([[count, zlib.crc32(kinds.encode()) >> 1, len(mesh.local_devices)]], np.int32)
     told = np.asarray(gathered(_assemble([mine] * len(mesh.local_devices), sharding)))
     if (told[:, 1:] != mine[:, 1:]).any():

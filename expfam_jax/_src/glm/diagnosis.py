@@ -57,8 +57,8 @@ def _cause(inputs: Inputs, fit: GLMFit, speed: np.ndarray) -> str:
     )
 
 
-def report_batch(inputs: Inputs, fits: GLMFit) -> None:
-    """Give one warning for a batch, with the count of each status."""
+def report_batch(inputs: Inputs, fits: GLMFit, real: np.ndarray | None) -> None:
+    """Give one warning for a batch, with the count of each status. `real` marks the fits among the inputs."""
     if (status := concrete(fits.status)) is None:
         return
     if not len(failed := np.flatnonzero(status > Status.BOUNDARY)):
@@ -68,7 +68,7 @@ def report_batch(inputs: Inputs, fits: GLMFit) -> None:
     for code in map(Status, np.unique(status[failed])):
         first = int(np.argmax(status == code))
         note = (
-            explain_invalid(inputs, first)
+            explain_invalid(inputs, first if real is None else int(np.flatnonzero(real)[first]))
             if code == Status.INVALID_DATA
             else _advice(code, inputs, fits[first])
         )

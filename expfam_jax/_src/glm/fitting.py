@@ -12,6 +12,7 @@ from expfam_jax._src.base.arrays import concrete, full_precision
 from expfam_jax._src.base.batching import in_any_lane
 from expfam_jax._src.base.compiling import is_eager, program
 from expfam_jax._src.base.meshes import on_any_mesh
+from expfam_jax._src.base.origins import origin_of
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.glm import estimation, sampling
@@ -188,7 +189,9 @@ def fit_many(
     size = default_batch_size(inputs) if batch_size is None else check_size("batch_size", batch_size, 1)
     inputs = inputs._replace(plan=_as_called(inputs.plan))
     result = dataclasses.replace(estimate_in_parts(inputs, size), _names=inputs.names)
-    report_batch(inputs, result)
+    if (real := origin_of(Y).real) is not None:
+        result = result[real]
+    report_batch(inputs, result, real)
     return result
 
 

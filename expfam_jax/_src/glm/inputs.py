@@ -8,6 +8,7 @@ import numpy as np
 
 from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, float_type
 from expfam_jax._src.base.hardware import on_device
+from expfam_jax._src.base.origins import origin_of
 from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.hyperparameters import read_names
@@ -38,8 +39,8 @@ class Inputs(NamedTuple):
 
 
 def column_names(X: Any) -> tuple[str, ...] | None:
-    """Return the column labels of a data frame."""
-    return tuple(map(str, X.columns)) if hasattr(X, "columns") else None
+    """Return the column labels of a data frame, sharded or not."""
+    return tuple(map(str, X.columns)) if hasattr(X, "columns") else origin_of(X).columns
 
 
 def is_sparse(X: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, full_precision
+from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
@@ -21,6 +22,7 @@ from expfam_jax._src.regression.links import Link, read_link
 _MOST_HALVINGS = 60
 
 
+@on_any_mesh
 def step(
     family: Family,
     coef: Any,

@@ -56,7 +56,7 @@ def check_solver(solver: Any, size: int, firth: bool) -> None:
     if (solver == "irls" or firth) and size > MOST_FORMED:
         raise ValueError(
             f"This model has {size:,} coefficients, but {'firth=True' if firth else 'IRLS'} forms their "
-            f"Hessian and is limited to {MOST_FORMED:,}. Use solver='auto' with l1 or l2."
+            f"Hessian and is limited to {MOST_FORMED:,}. Use fit, with solver='auto' and l1 or l2."
         )
 
 

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.arrays import full_precision, is_traced, untracked
 from expfam_jax._src.base.compiling import is_eager, program
 from expfam_jax._src.base.text import read_flag
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, form_of
+from expfam_jax._src.core.hyperparameters import read_names
 from expfam_jax._src.glm import assembly, goodness
 from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.diagnosis import report
@@ -31,6 +32,7 @@ from expfam_jax._src.glm.streaming.survey import StandIns, survey
 from expfam_jax._src.regression.links import Link
 from expfam_jax._src.regression.minimize import Limits, search
 from expfam_jax._src.regression.objective import Objective, expansion
+from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import is_converged
 
@@ -49,7 +51,7 @@ def fit_stream(
     tol: float | None = None,
     max_steps: int | None = None,
     progress: bool = False,
-    checkpoint: Callable[[np.ndarray], Any] | None = None,
+    checkpoint: Callable[[dict[str, np.ndarray]], Any] | None = None,
 ) -> GLMFit:
     """Fit the GLM that `fit` would, to data that is read in batches. Memory does not grow with the rows.
 
@@ -62,8 +64,9 @@ def fit_stream(
     Args:
         batches: is called once a pass, and yields dicts of `X`, `y` and any of `weights`, `freq_weights`,
             `offset` and `trials`. Each pass must have the same rows, in any order and batches of any size.
-        init: coefficients to start from, or an earlier fit, such as one that `max_steps` ended.
-        checkpoint: is called with the coefficients after each pass that improved them. They resume the fit.
+        init: coefficients to start from, a checkpoint, or an earlier fit, such as one that `max_steps` ended.
+        checkpoint: is called after each pass that improved the fit, with a dict of `coef` and any
+            hyperparameters that are being estimated.
 
     The others are as in `fit`.
 
@@ -75,9 +78,9 @@ def fit_stream(
             "fit_stream reads its batches on the host, so jax.grad, jit and vmap cannot pass through. "
             "Use ef.glm.fit, with ef.shard for data that one device cannot hold."
         )
-    if isinstance(init, GLMFit):
-        earlier = {name: init.family.hyper[name] for name in init._model.estimate if name in family.hyper}
-        family, init = family._replace(earlier), init.coef
+    if not (checkpoint is None or callable(checkpoint)):
+        raise TypeError("checkpoint must be a function, such as lambda state: np.savez(path, **state).")
+    family, init = _resumed(family, init, estimate)
     options = {"link": link, "intercept": intercept, "l1": l1, "l2": l2, "dispersion": dispersion}
     source = Batches(family, batches, init, **options, estimate=estimate, tol=tol, max_steps=max_steps)
     inputs = source.inputs
@@ -89,6 +92,18 @@ def fit_stream(
     result = dataclasses.replace(result, _names=inputs.names)
     report(inputs, result, moving)
     return result
+
+
+def _resumed(family: Family, init: Any, estimate: Any) -> tuple[Family, Any]:
+    """Return the family and the coefficients at which a fit or a checkpoint stopped."""
+    if isinstance(init, GLMFit):
+        init = {name: init.family.hyper[name] for name in init._model.estimate} | {"coef": init.coef}
+    if not isinstance(init, Mapping):
+        return family, init
+    if "coef" not in init:
+        raise ValueError(f"init has the keys {list(init)}, but a checkpoint has 'coef'.")
+    free = {*read_names(form_of(family), estimate), *family._unset}
+    return family._replace({name: init[name] for name in free if name in init}, family._unset), init["coef"]
 
 
 @program("model", "plan")
@@ -105,8 +120,10 @@ def _estimate(passes: Passes, checkpoint: Callable | None) -> tuple[GLMFit, Arra
     model, plan, family, _, given, settings, _ = passes.batches.inputs
     few = survey(passes)
     columns, lens, pooled = _set_up(model, plan, few, settings)
-    keep = checkpoint and _keeper(checkpoint, columns, lens.response.coef_shape)
-    objective = Streamed.of(Objective(columns.design, few.likelihood, columns.penalty), lens, passes, keep)
+    keeper = functools.partial(_keeper, checkpoint, passes, columns, lens.response)
+    objective = Streamed.of(
+        Objective(columns.design, few.likelihood, columns.penalty), lens, passes, keeper()
+    )
     limits, hyper_se = Limits(settings.max_steps, settings.tol), {}
 
     # Unless it depends on the result, the null model is fitted in the same passes.
@@ -117,7 +134,7 @@ def _estimate(passes: Passes, checkpoint: Callable | None) -> tuple[GLMFit, Arra
         with jax.disable_jit():
             solution = search(objective, start, limits)
     if model.estimate:
-        loss = _StreamedLoss(model, objective, few.nobs, settings.dispersion)
+        loss = _StreamedLoss(model, objective, few.nobs, settings.dispersion, keeper())
         with jax.disable_jit():
             solution, found, _ = search_jointly(loss, solution, limits)
         known = is_converged(found.status) & ~found.held
@@ -140,16 +157,21 @@ def _estimate(passes: Passes, checkpoint: Callable | None) -> tuple[GLMFit, Arra
     return fit, assembly.still_moving(model, columns, solution)
 
 
-def _keeper(checkpoint: Callable, columns: Columns, shape: tuple[int, ...]) -> Callable[[Array, Array], None]:
+def _keeper(
+    checkpoint: Callable | None, passes: Passes, columns: Columns, response: Response
+) -> Callable | None:
+    """Return what to tell of each point and its loss. It hands on those that are the best yet."""
     least = np.inf
 
-    def keep(point: Array, value: Array) -> None:
+    def keep(point: Array, value: Array, **hyper: Array) -> None:
         nonlocal least
-        if value < least:
-            least = float(value)
-            checkpoint(np.array(columns.blocks[0].to_user(point)).reshape(-1, *shape))
+        point, value, hyper = state = jax.tree.map(untracked, (point, value, hyper))
+        if checkpoint is not None and not is_traced(state) and value < least:
+            least, coef = float(value), columns.blocks[0].to_user(point).reshape(-1, *response.coef_shape)
+            with passes.as_called():
+                checkpoint(jax.tree.map(np.array, hyper | {"coef": coef}))
 
-    return keep
+    return checkpoint and keep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,6 +179,7 @@ class _StreamedLoss(JointLoss):
     """In place of y it holds the number of observations."""
 
     objective: Streamed
+    keep: Callable[..., None] | None
 
     @property
     def count(self) -> Array:
@@ -165,6 +188,12 @@ class _StreamedLoss(JointLoss):
 
     def at(self, values: Array) -> Streamed:
         return self.objective.with_response(self.response_at(values))
+
+    def loss(self, point: Array, values: Array) -> Array:
+        value = super().loss(point, values)
+        if self.keep is not None:
+            self.keep(point, value, **self.named(values))
+        return value
 
     def fitted(self, objective: Any, point: Array) -> Any:
         return StreamedFit(FittedLens(objective.lens, point), objective.passes)

@@ -54,6 +54,21 @@ class Passes:
         self._answers: dict[Any, Any] = {}
         self._listening = False
         self._seen: tuple[int, int] | None = None
+        self._precision = jax.config.values["jax_default_matmul_precision"]
+
+    @contextlib.contextmanager
+    def as_called(self) -> Iterator[None]:
+        """Run the user's own code under their settings, and not those of the loops that ask for passes."""
+        with jax.disable_jit(False), jax.default_matmul_precision(self._precision):
+            yield
+
+    def _chunks(self) -> Iterator[Chunk]:
+        chunks = self.batches.chunks()
+        while True:
+            with self.as_called():
+                if (chunk := next(chunks, None)) is None:
+                    return
+            yield chunk
 
     def close(self) -> None:
         if self._bar is not None:
@@ -110,7 +125,7 @@ class Passes:
             self._bar.set_description(f"pass {self.count}", refresh=False)
             self._bar.reset(total=self._seen and self._seen[0])
         rows, digest, waiting = 0, 0, []
-        for chunk in _compiling(self.batches.chunks()):
+        for chunk in self._chunks():
             with jax.disable_jit(False):
                 waiting.append((chunk, start(chunk), _digest(chunk.data, np.int32(chunk.rows))))
             rows += chunk.rows
@@ -138,15 +153,6 @@ class Passes:
                 f"{how}. batches() must yield the same rows each time, in any order. Seed anything random "
                 "inside it, and read a copy of any file that is being written."
             )
-
-
-def _compiling(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """Run the user's own code with `jit` on, though the loops that asked for the pass have it off."""
-    while True:
-        with jax.disable_jit(False):
-            if (chunk := next(chunks, None)) is None:
-                return
-        yield chunk
 
 
 @functools.partial(jax.jit, static_argnums=0)
