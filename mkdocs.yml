@@ -1,6 +1,7 @@
 site_name: expfam_jax
 site_description: Exponential families from T, A and h, in JAX
 strict: true
+exclude_docs: "*.py*"
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -12,7 +13,6 @@ theme:
   features: [navigation.sections, content.code.copy]
 
 markdown_extensions:
-  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true }
@@ -23,6 +23,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/reference/examples.py]
             filters: ["!^_"]
             inherited_members: true
             merge_init_into_class: true

@@ -100,3 +100,15 @@ def test_a_p_value_is_never_zero():
 def test_classes_numbered_from_one():
     with pytest.raises(ValueError, match="subtract 1"):
         ef.families.Categorical(6).fit([1, 6, 3])
+
+
+@pytest.mark.core
+def test_a_status_has_a_name():
+    assert ef.Status(OWN.fit(D_Y).status).name == "CONVERGED"
+    with pytest.raises(ValueError, match="not a valid Status"):
+        ef.Status(np.int32(9))
+
+
+def test_crfsuites_arguments_are_translated():
+    with pytest.raises(TypeError, match=r"for c2, pass l2=2 \* c2"):
+        ef.crf.Tagger(c1=0.1, c2=0.1)

@@ -225,3 +225,14 @@ def spoil(values, value):
 def test_bad_input_is_named(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ef.glm.fit(**{"family": F.Poisson(), "X": D_X, "y": D_Y} | changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("link", ["natural", "log"])
+def test_a_pooled_fit_on_the_edge_of_the_domain_is_left(link):
+    """Without x these counts are more spread out than a geometric, which is the family's edge."""
+    x = np.linspace(0, 4, 100)
+    y = np.random.default_rng(0).poisson(np.exp(x))
+    fit = ef.glm.fit(ef.families.ConwayMaxwellPoisson(), x, y, link=link)
+    assert fit.status == ef.Status.CONVERGED
+    assert 0 < fit.loglik - ef.glm.fit(ef.families.Poisson(), x, y).loglik < 1

@@ -198,8 +198,10 @@ def test_gradient_exchanges_only_parameters(case):
     assert 0 < exchanged(slope(numbers), 1.0, **like(make(8), 4 * 300_007, mesh_of("auto"))) <= 1000
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("kind", ["explicit", "auto", "grid"])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param("explicit", marks=pytest.mark.core), "auto", pytest.param("grid", marks=pytest.mark.slow)],
+)
 def test_every_way_to_call(kind):
     def numbers(scale, **data):
         return NORMAL.fit(**data, prior=ef.NormalPrior(0.0, scale)).theta

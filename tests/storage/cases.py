@@ -230,6 +230,10 @@ CASES = {
     "glm_sparse_lasso": Case(lambda: ef.glm.fit(F.Bernoulli(), sparse.csr_array(X), BINARY, l1=1.0), of_glm),
     "glm_firth": Case(lambda: ef.glm.fit(F.Bernoulli(), X, X[:, 0] > 0, firth=True), of_glm),
     "glm_many": Case(lambda: ef.glm.fit_many(F.Poisson(), X, np.stack([COUNTS, COUNTS[::-1]])), of_glm),
+    "glm_named": Case(
+        lambda: ef.glm.fit_many(F.Poisson(), X, pd.DataFrame([COUNTS, COUNTS[::-1]], ["Łódź", "Ayr"])),
+        lambda fits: of_glm(fits["Ayr"]),
+    ),
     "glm_one_of_many": Case(lambda: CASES["glm_many"].make()[1], of_glm),
     "glm_natural": Case(
         lambda: ef.glm.fit_natural(F.Normal(), (X, X[:, :1]), REAL),

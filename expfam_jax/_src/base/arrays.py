@@ -54,14 +54,15 @@ def _on_host(value: Any, name: str) -> np.ndarray:
         return array.astype(float)
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"{name} must be a rectangular array of numbers ({error}). Code any text as numbers first."
+            f"{name} must be a rectangular array of numbers ({error}). Code any text as numbers first, "
+            "as pandas.get_dummies(..., drop_first=True) does."
         ) from error
 
 
 def check_row_order(**arguments: Any) -> None:
     """Raise if pandas arguments hold the same row labels in different orders; rows go by position."""
     labelled = [(name, value.index) for name, value in arguments.items() if hasattr(value, "iloc")]
-    for (name, index), (other, other_index) in itertools.pairwise(labelled):
+    for (name, index), (other, other_index) in itertools.combinations(labelled, 2):
         if not index.equals(other_index) and index.isin(other_index).all() and len(index) == len(other_index):
             raise ValueError(
                 f"{name} and {other} have the same row labels in different orders. "

@@ -80,8 +80,9 @@ class Shown:
 
     def _text(self) -> Text:
         plain = jax.tree.map(untracked, self)
-        arrays = all(isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in jax.tree.leaves(plain))
-        if not arrays or is_traced(plain) or (hasattr(plain, "status") and plain.status.dtype.kind != "i"):
+        signs = [plain.status] if (ended := hasattr(plain, "status")) else jax.tree.leaves(plain)
+        arrays = all(isinstance(sign, jax.Array | np.ndarray | np.generic) for sign in signs)
+        if not arrays or is_traced(plain) or (ended and plain.status.dtype.kind != "i"):
             return Text(f"{type(self).__name__}(...)")
         return Text(*plain._view())
 

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 
 class NotFittedError(ValueError, AttributeError):
@@ -12,9 +12,17 @@ class NotFittedError(ValueError, AttributeError):
 class Estimator:
     """An object whose constructor only stores its arguments, and whose `fit` sets `classes_`."""
 
+    _ELSEWHERE: ClassVar[dict[str, str]] = {}
+    """What to pass in place of other libraries' arguments. Python's own guess at it may change the model."""
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        if advice := [f"for {name}, pass {cls._ELSEWHERE[name]}" for name in given if name in cls._ELSEWHERE]:
+            raise TypeError(f"{cls.__name__} has other names: {'; '.join(advice)}.")
+        return super().__new__(cls)
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the constructor's arguments."""
-        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+        return {name: getattr(self, name) for name in inspect.signature(self.__init__).parameters}  # type: ignore[misc]
 
     def set_params(self, **params: Any) -> Self:
         """Replace some of the constructor's arguments."""
@@ -26,7 +34,7 @@ class Estimator:
         return self
 
     def __repr__(self) -> str:
-        defaults = inspect.signature(type(self)).parameters
+        defaults = inspect.signature(self.__init__).parameters  # type: ignore[misc]
         shown = {name: repr(value) for name, value in self.get_params().items()}
         changed = (f"{name}={text}" for name, text in shown.items() if text != repr(defaults[name].default))
         return f"{type(self).__name__}({', '.join(changed)})"

@@ -37,6 +37,7 @@ def _items(value: Any, name: str, wanted: str) -> Iterable:
         or hasattr(value, "columns")
     ):
         remedy = " Pass frame.to_dict('records')." * hasattr(value, "columns")
+        remedy += " For a single sentence, pass [sentence]." * (wanted == "tokens" and not remedy)
         raise ValueError(f"{name} is a {type(value).__name__}, but must be a list of {wanted}.{remedy}")
     return value.tolist() if hasattr(value, "tolist") else value
 
@@ -55,7 +56,9 @@ def read_sentences(sentences: Any, dtype: np.dtype) -> Sentences:
                 elif isinstance(token, Mapping):
                     token = _flatten(token, "", [], values)
                 else:
-                    raise TypeError(f"It is {token!r}. For a single sentence, pass [sentence]")
+                    raise TypeError(
+                        f"It is {token!r}. Make a word [word]; for a single sentence, pass [sentence]"
+                    )
                 columns.extend(map(known.__getitem__, token))
             except TypeError as error:
                 raise ValueError(

@@ -5,7 +5,7 @@ import heapq
 import itertools
 import numbers
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import sparse
@@ -54,6 +54,14 @@ class Tagger(Estimator):
         status_: an `ef.Status`. See also `converged_` and `steps_`.
     """
 
+    _ELSEWHERE: ClassVar = {
+        "c1": "l1=c1",
+        "c2": "l2=2 * c2",
+        "algorithm": "loss='likelihood' or 'perceptron'",
+        "max_iterations": "max_steps",
+        "all_possible_states": "pairs='all'",
+        "all_possible_transitions": "pairs='all'",
+    }
     classes_: list
     objective_: float
     status_: Status

@@ -9,6 +9,7 @@ import numpy as np
 from expfam_jax._src.base.arrays import in_float64, to_numpy
 from expfam_jax._src.core import comparison
 from expfam_jax._src.frontends.formula_fit import FormulaFit
+from expfam_jax._src.glm.named import check_same_models
 
 
 @functools.wraps(comparison.lr_test)
@@ -16,6 +17,7 @@ def lr_test(smaller_fit: Any, larger_fit: Any) -> comparison.LRTest:
     fits = smaller_fit, larger_fit
     labelled = [fit for fit in fits if isinstance(fit, FormulaFit)]
     if not labelled:
+        check_same_models(*fits)
         return comparison.lr_test(*fits)
     first, last = labelled[0], labelled[-1]
     if first.dropped == last.dropped and first._sample.dropped != last._sample.dropped:

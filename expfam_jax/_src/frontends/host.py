@@ -13,6 +13,7 @@ from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.glm.inputs import is_sparse
 from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.glm.wald import pvalue_on_host
 
 
 def with_names(X: Any, names: Sequence[str]) -> Any:
@@ -38,9 +39,7 @@ class HostFit(GLMFit):
     @property
     def pvalues(self) -> Any:
         with np.errstate(divide="ignore", invalid="ignore"):
-            lower = -np.abs(np.divide(self.coef, self.se))
-        fixed = self._model.dispersion == "fixed"
-        return 2 * (special.ndtr(lower) if fixed else special.stdtr(self._spare, lower))
+            return pvalue_on_host(self, np.divide(self.coef, self.se))
 
     def widened(self, level: float) -> GLMFit:
         """Return a fit of known dispersion, whose normal intervals at this level are this one's."""

@@ -20,6 +20,7 @@ from expfam_jax._src.glm.batch import default_batch_size, estimate_in_parts
 from expfam_jax._src.glm.diagnosis import report, report_batch
 from expfam_jax._src.glm.inputs import Inputs, is_sparse, read
 from expfam_jax._src.glm.model import Data, Model, Plan, Settings
+from expfam_jax._src.glm.named import with_names_of
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.regression.links import Link
 
@@ -165,7 +166,7 @@ def fit_many(
 
     Args:
         X: (n, p) for all models, which is the fast case, or (models, n, p).
-        Y: (models, n, *event_shape).
+        Y: (models, n, *event_shape). A data frame's row labels name the models, in `table` and `fits[name]`.
         batch_size: how many models to fit at a time. It bounds memory, and changes no result beyond rounding.
 
     The others are as in `fit`; the weights, `offset`, `trials` and `init` may have a leading models axis.
@@ -192,7 +193,7 @@ def fit_many(
     if (real := origin_of(Y).real) is not None:
         result = result[real]
     report_batch(inputs, result, real)
-    return result
+    return with_names_of(Y, result)
 
 
 @on_any_mesh

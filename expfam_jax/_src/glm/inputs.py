@@ -100,6 +100,24 @@ def read_row_arguments(
     return {name: read_rows(getattr(data, name), name, shape, models) for name, shape in shapes.items()}
 
 
+def check_alignment(data: Data, many: bool) -> None:
+    """Raise if pandas arguments have their labels in different orders. Y's columns stand for X's rows."""
+    given = {
+        name: value for name, value in data._replace(init=None)._asdict().items() if hasattr(value, "iloc")
+    }
+    if many:
+        wide = [name for name, own in given.items() if name != "X" and own.ndim == 2]
+        tables = {"Y" if name == "y" else name: given.pop(name) for name in wide}
+        check_row_order(**tables)
+        given |= {f"{name}.T": own.iloc[:0].T for name, own in tables.items() if has_labels(own.columns)}
+    check_row_order(**given)
+
+
+def has_labels(axis: Any) -> bool:
+    """Return whether a pandas index says more than the positions do."""
+    return not np.array_equal(axis, np.arange(len(axis)))
+
+
 def read_labels(labels: Any, name: str) -> tuple[Any, int]:
     """Return a code for each row's group, and a bound on the number of groups."""
     if np.ndim(labels) != 1:
@@ -149,8 +167,7 @@ def read(
         family = family.with_hyper(trials=1)
     check_one_distribution(family._form, "Use jax.vmap to fit at several values.")
     given = data.X if natural else (data.X,)
-    if not many:
-        check_row_order(**data._replace(X=given[0], init=None)._asdict())
+    check_alignment(data._replace(X=given[0]), many)
     y = read_observations(form, data.y, "Y" if many else "y", ("models", "n") if many else ("n",))
     models, rows = (y.shape[:1], y.shape[1]) if many else (None, len(y))
 

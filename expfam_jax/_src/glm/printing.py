@@ -9,6 +9,7 @@ from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.display import Parts, Table
 from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.text import check_choice, number
+from expfam_jax._src.glm.wald import pvalue_on_host
 from expfam_jax._src.solve.status import Status, tally
 
 if TYPE_CHECKING:
@@ -57,7 +58,9 @@ def _flat(fit: "GLMFit", values: Any) -> np.ndarray:
 def _tests(fit: "GLMFit") -> dict[str, np.ndarray]:
     coef, se = _flat(fit, fit.coef), _flat(fit, fit.se)
     with np.errstate(divide="ignore", invalid="ignore"):
-        return {"coef": coef, "se": se, "statistic": coef / se, "pvalue": _flat(fit, fit.pvalues)}
+        statistic = coef / se
+    pvalue = pvalue_on_host(fit, statistic.reshape(*fit.status.shape, -1)).reshape(coef.shape)
+    return {"coef": coef, "se": se, "statistic": statistic, "pvalue": pvalue}
 
 
 def _coefficient_table(fit: "GLMFit") -> Parts:
@@ -79,7 +82,7 @@ def _coefficient_table(fit: "GLMFit") -> Parts:
         if aliased:
             return [label, "aliased", "", "", "", ""]
         stars = next((stars for level, stars in _STARS if p < level), "")
-        shown = f"<{np.finfo(tests['pvalue'].dtype).tiny:.0e}" if p == 0 else number(p, 3)
+        shown = "<2e-308" if p == 0 else number(p, 3)
         return [label, number(coef), number(se), number(z, 4), shown, stars]
 
     header = ["", "Estimate", "Std. Error", f"{test} value", f"Pr(>|{test}|)", ""]
@@ -91,7 +94,8 @@ def describe(fit: "GLMFit") -> Parts:
     """Return the coefficient table of one fit, and its measures of fit."""
     fit = _on_host(fit)
     model, status = fit._model, Status(int(fit.status))
-    heading = f"GLM {_title(fit)}, on {fit.nobs:,.10g} rows: {status.name} after {fit.steps} steps"
+    heading = f"GLM {_title(fit)}, on {fit.nobs:,.10g} rows: {status.name} after {fit.steps} step"
+    heading += "s" * bool(fit.steps != 1)
     lines = [heading, "", *_coefficient_table(fit), ""]
     if fit._penalised:
         lines.append(

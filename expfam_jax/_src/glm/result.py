@@ -71,6 +71,10 @@ class GLMFit(Estimate):
     _names: tuple[tuple[str, ...] | None, ...] | None = static()
     _levels: tuple[str, ...] | None = static(default=None)
 
+    def _unnamed(self) -> "GLMFit":
+        """Return the fit without its labels, of which a new set would compile anew."""
+        return dataclasses.replace(self, _names=None)
+
     def _parameter_count(self) -> Array:
         dispersed = self._model.response(self.family).dispersed and self._model.dispersion != "fixed"
         return self.edf + dispersed + count(self.family._form, self._model.estimate)
@@ -166,7 +170,7 @@ class GLMFit(Estimate):
     def cov(self) -> Array:
         """The covariance of `coef.ravel()`: dispersion × (expected information + l2)⁻¹."""
         self._checked_root()
-        return _covariance(dataclasses.replace(self, _names=None))
+        return _covariance(self._unnamed())
 
     @property
     def pvalues(self) -> Any:

@@ -1,6 +1,5 @@
 """Apply a fit, or each fit of a batch, to rows that the user supplies. A fit stores none of its own."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import cast, check_row_order, concrete, float_type, full_precision
+from expfam_jax._src.base.arrays import cast, concrete, float_type, full_precision
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK, broadcast_map
 from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
 from expfam_jax._src.glm.inputs import (
+    check_alignment,
     column_names,
     is_sparse,
     merge,
@@ -120,8 +120,7 @@ def over_rows(
     rows, response = X[0].shape[-2], model.response(fit.family)
     arrays = {"X": (X, X[0].ndim > 2)} | read_row_arguments(fit.family, response, given, rows, models)
     if given.y is not None:
-        if not models:
-            check_row_order(**given._asdict())
+        check_alignment(given, bool(models))
         leading = ("models",) * len(models) * (np.ndim(given.y) > 1 + len(fit.family.event_shape))
         y = read_observations(response.form, given.y, "y", (*leading, "n"))
         if y.shape[: len(leading) + 1] != (*models[: len(leading)], rows):
@@ -129,7 +128,7 @@ def over_rows(
         arrays["y"] = y, bool(leading)
     dtype = float_type(fit.coef, [np.zeros(0, part.dtype) if is_sparse(part) else part for part in X])
     own, shared = separate(arrays, dtype)
-    unnamed = dataclasses.replace(fit, _names=None)
+    unnamed = fit._unnamed()
     result, flag = _apply(function, tuple(options.items()), dtype, unnamed, own, shared, more)
     if given.y is not None and not models and concrete(flag) is not None and not flag:
         raise ValueError(explain(model, response, own, shared, 0, dtype))

@@ -71,6 +71,9 @@ def _exactly_pooled(
 def pooled_predictor(likelihood: Likelihood, pooled: Solution) -> Array:
     """Return the η of the pooled fit."""
     response, z = lax.stop_gradient((likelihood.response, pooled.point[: likelihood.response.size]))
+    if response.geometry.bounded and response.size > 1:
+        # A pooled fit can end on an edge of the domain that this model's is far from. No step leaves one.
+        z = jnp.where(pooled.status >= Status.MAX_STEPS.value, z + (likelihood.origin - z) / 2, z)
     if response.link is None:
         return z
     one = response.with_trials(None if likelihood.rows.trials is None else jnp.ones((), z.dtype))

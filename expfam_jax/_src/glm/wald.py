@@ -33,6 +33,13 @@ def pvalue(fit: "GLMFit", coef: Array, se: Array) -> Array:
     return jnp.where(known, 2 * tail, se)
 
 
+def pvalue_on_host(fit: "GLMFit", statistic: np.ndarray) -> np.ndarray:
+    """Return `pvalue` in float64 whatever the fit's precision, in which the best would all round to 0."""
+    lower, df = -np.abs(np.asarray(statistic, float)), np.asarray(fit._spare, float)
+    df = np.expand_dims(df, tuple(range(df.ndim, lower.ndim)))
+    return 2 * stdtr(np.inf if fit._model.dispersion == "fixed" else df, lower)
+
+
 def critical_value(fit: "GLMFit", level: Any) -> Array:
     """Return, for each model, how many standard errors an interval extends to each side."""
     tail = jnp.full(fit.status.shape, (1 - level) / 2, fit.dispersion.dtype)

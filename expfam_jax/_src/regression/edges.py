@@ -9,12 +9,12 @@ edge, where θ is infinite.
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose
+from expfam_jax._src.solve.detours import BLOCKED, unsolved
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 from expfam_jax._src.solve.steps import Problem
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 
 # The powers of eps that give the barrier's strength in each leg; the ends have none.
 _BARRIERS = (jnp.inf, 1 / 8, 1 / 4, 3 / 8, 1 / 2, jnp.inf)
-# After this many refusals a step has shrunk by 10⁵, and is taken to be held up by an edge.
-_BLOCKED = 6
 
 
 def round_the_edge(
@@ -40,7 +38,7 @@ def round_the_edge(
         moved, direct = inward(strengths[count]), (count == 0) | (count == last)
         own = problem._replace(
             expand=lambda coef: moved.local_model(coef, problem.unit),
-            patience=jnp.where(direct, _BLOCKED, problem.patience),
+            patience=jnp.where(direct, BLOCKED, problem.patience),
         )
         found = run(own, point)
         blocked = found.status == Status.STALLED.value
@@ -52,5 +50,4 @@ def round_the_edge(
         found = found._replace(steps=best.steps + found.steps)
         return jnp.where(onward, count + 1, -1), jnp.where(count == 0, start, found.point), found
 
-    nothing = jax.tree.map(jnp.zeros_like, Solution(start, jnp.int32(0), jnp.int32(0), start, start[0]))
-    return lax.while_loop(lambda state: state[0] >= 0, leg, (jnp.int32(0), start, nothing))[2]
+    return lax.while_loop(lambda state: state[0] >= 0, leg, (jnp.int32(0), start, unsolved(start)))[2]

@@ -20,6 +20,7 @@ from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.curvature import Curvature
 from expfam_jax._src.solve.descent import Slopes
+from expfam_jax._src.solve.detours import with_one_detour
 from expfam_jax._src.solve.implicit import shield
 from expfam_jax._src.solve.newton import Expansion, Solution
 from expfam_jax._src.solve.proximal import subgradient
@@ -199,7 +200,10 @@ class Objective:
         return Slopes(self.slopes, self.sample_gradient, rows, diagonal, self.penalty.l1)
 
     def steer(self, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]) -> Solution:
-        if self.likelihood.response.link is None:
+        response = self.likelihood.response
+        if (shared := response.size - response.width) and response.geometry.bounded and problem.rows is None:
+            run = functools.partial(with_one_detour, run, shared)
+        if response.link is None:
             return run(problem, start)
         return round_the_edge(self, problem, start, run)
 

@@ -5,6 +5,8 @@ not form a convex set, so the line may leave them though the optimum is inside. 
 meets the edge until the others are optimal, and then releasing it, goes round.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,6 +21,42 @@ _State = tuple[Array, Array, Solution, Array]
 """The legs so far, where the next starts, the best end, and its value."""
 
 
+BLOCKED = 6
+"""After this many refusals a step has shrunk by 10⁵, and is taken to be held up by an edge."""
+
+
+def holding(problem: Problem, held: Array) -> Problem:
+    """Return the problem in which Newton's steps leave these coordinates alone."""
+
+    def expand(point: Array) -> Expansion:
+        value, gradient, hessian = problem.expand(point)
+        coupled = (held[:, None] | held[None, :]) & ~jnp.eye(len(held), dtype=bool)
+        return Expansion(value, jnp.where(held, 0, gradient), jnp.where(coupled, 0, hessian))
+
+    return problem._replace(expand=expand)
+
+
+def with_one_detour(
+    run: Callable[[Problem, Array], Solution], last: int, problem: Problem, start: Array
+) -> Solution:
+    """Return `run(problem, start)`. If that is blocked, go by way of holding the `last` coordinates."""
+
+    def leg(state: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
+        count, point, before = state
+        own = holding(problem, (count == 1) & (jnp.arange(len(start)) >= len(start) - last))
+        found = run(own._replace(patience=jnp.where(count == 0, BLOCKED, problem.patience)), point)
+        onward = jnp.where(count == 0, found.status == Status.STALLED.value, count == 1)
+        found = found._replace(steps=before.steps + found.steps)
+        return jnp.where(onward, count + 1, -1), jnp.where(count == 0, start, found.point), found
+
+    return lax.while_loop(lambda state: state[0] >= 0, leg, (jnp.int32(0), start, unsolved(start)))[2]
+
+
+def unsolved(start: Array) -> Solution:
+    """Return zeros in the shape of a solution, with which a loop over legs begins."""
+    return jax.tree.map(jnp.zeros_like, Solution(start, jnp.int32(0), jnp.int32(0), start, start[0]))
+
+
 def newton_with_detours(
     problem: Problem, start: Array, *, max_steps: int, tol: float, valid: Array
 ) -> Solution:
@@ -27,9 +65,8 @@ def newton_with_detours(
 
     def run(held: Array, point: Array) -> tuple[Solution, Array]:
         def expand(point: Array, _: Array) -> tuple[Expansion, Array]:
-            value, gradient, hessian = problem.expand(point)
-            coupled = (held[:, None] | held[None, :]) & ~jnp.eye(size, dtype=bool)
-            return Expansion(value, jnp.where(held, 0, gradient), jnp.where(coupled, 0, hessian)), value
+            found = holding(problem, held).expand(point)
+            return found, found[0]
 
         return newton_with_memory(
             problem._replace(expand=expand), point, highest, max_steps=max_steps, tol=tol, valid=valid
@@ -38,16 +75,15 @@ def newton_with_detours(
     def leg(state: _State) -> _State:
         # Leg 0 is the direct way. An odd leg holds a coordinate, the last first, and the next releases it.
         count, point, best, lowest = state
-        holding = count % 2 == 1
-        found, value = run(holding & (jnp.arange(size) == size - 1 - count // 2), point)
-        better = (count == 0) | (~holding & (is_converged(found.status) | (value < lowest)))
+        odd = count % 2 == 1
+        found, value = run(odd & (jnp.arange(size) == size - 1 - count // 2), point)
+        better = (count == 0) | (~odd & (is_converged(found.status) | (value < lowest)))
         best = choose(better, found, best)._replace(steps=best.steps + found.steps)
-        return count + 1, jnp.where(holding, found.point, start), best, jnp.where(better, value, lowest)
+        return count + 1, jnp.where(odd, found.point, start), best, jnp.where(better, value, lowest)
 
     def blocked(state: _State) -> Array:
         count, _, best, _ = state
         failed = (best.status == Status.STALLED.value) | (best.status == Status.MAX_STEPS.value)
         return (count == 0) | (failed & (best.decrement > epsilon(start) ** 0.5) & (count <= 2 * size))
 
-    nothing = jax.tree.map(jnp.zeros_like, Solution(start, jnp.int32(0), jnp.int32(0), start, start[0]))
-    return lax.while_loop(blocked, leg, (jnp.int32(0), start, nothing, highest))[2]
+    return lax.while_loop(blocked, leg, (jnp.int32(0), start, unsolved(start), highest))[2]

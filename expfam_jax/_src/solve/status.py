@@ -26,6 +26,11 @@ class Status(enum.IntEnum):
     INVALID_DATA = 5
     """The input holds NaN, or a value outside the support."""
 
+    @classmethod
+    def _missing_(cls, value: Any) -> "Status | None":
+        """Let `Status(fit.status)` take the array of one fit."""
+        return cls(int(value)) if getattr(value, "shape", None) == () else None
+
 
 class ConvergenceWarning(UserWarning):
     """A fit ended without converging."""
@@ -60,6 +65,8 @@ def stalled_advice(dtype: np.dtype) -> str:
 def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
     """Warn at the line of the user's code that called the library."""
     level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("expfam_jax._src."):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(
+        ("expfam_jax._src.", "contextlib")
+    ):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)

@@ -24,6 +24,7 @@ from expfam_jax._src.frontends.storage.formulas import FORMULA_PARTS
 from expfam_jax._src.frontends.storage.labels import PLAIN
 from expfam_jax._src.frontends.storage.parts import CONJUGATE, PARTS
 from expfam_jax._src.glm.model import Model
+from expfam_jax._src.glm.named import NamedGLMFit
 from expfam_jax._src.glm.path import Path
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.ridges import TunedPenalties
@@ -71,6 +72,7 @@ RESULTS = [
     record("summary", Summary, "_form _tally _rounding _centre"),
     CONJUGATE,
     record("glm_fit", GLMFit, _GLM),
+    record("named_glm_fit", NamedGLMFit, f"{_GLM} _places _labels"),
     record("glm_path", Path, "penalties fits cv_loss cv_se"),
     record("tuned_penalties", TunedPenalties, "l2 fit loss status steps"),
     record(

@@ -1,0 +1,67 @@
+"""Fits to the rows of a data frame, which keep their names however they are selected."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from expfam_jax._src.base.arrays import is_traced
+from expfam_jax._src.base.pytree import pytree, static
+from expfam_jax._src.glm.inputs import has_labels
+from expfam_jax._src.glm.result import GLMFit
+
+
+@pytree
+class NamedGLMFit(GLMFit):
+    """What `fit_many` returns for a Y whose rows have names. `fits["name"]` selects by those."""
+
+    _places: Any = None
+    """Each model's row of Y. It is a leaf, so that it follows the others."""
+    _labels: tuple[str, ...] = static(default=())
+
+    @property
+    def names(self) -> Any:
+        """Each model's name, as text."""
+        return np.array(self._labels, object)[np.asarray(self._places)]
+
+    def _unnamed(self) -> GLMFit:
+        return dataclasses.replace(self, _names=None, _labels=())
+
+    def __getitem__(self, index: Any) -> GLMFit:
+        if (
+            isinstance(index, slice | Array)
+            or not all(isinstance(key, str) for key in np.ravel(index))
+            or not np.size(index)
+        ):
+            return super().__getitem__(index)
+        places: dict[str, list[int]] = {}
+        for place, name in enumerate(np.ravel(self.names)):
+            places.setdefault(name, []).append(place)
+        for key in np.ravel(index).tolist():
+            if len(found := places.get(key, [])) != 1:
+                raise KeyError(
+                    f"{len(found)} models are named {key!r}. See fits.names, or select by position."
+                )
+        return super().__getitem__(np.reshape([places[key] for key in np.ravel(index)], np.shape(index)))
+
+    def table(self, adjust: str | None = "bh") -> Any:
+        frame = super().table(adjust)
+        frame.insert(1, "name", np.ravel(self.names)[frame["model"]])
+        return frame
+
+
+def with_names_of(Y: Any, fits: GLMFit) -> GLMFit:
+    """Return the fits with the names of Y's rows, if it has any."""
+    if not hasattr(Y, "iloc") or not has_labels(Y.index):
+        return fits
+    places = jnp.arange(len(Y), dtype=jnp.int32)
+    return NamedGLMFit(**vars(fits), _places=places, _labels=tuple(map(str, Y.index)))
+
+
+def check_same_models(first: Any, second: Any) -> None:
+    """Raise if two batches are known to hold different models, or the same in another order."""
+    named = all(isinstance(fits, NamedGLMFit) and not is_traced(fits._places) for fits in (first, second))
+    if named and first.status.ndim == second.status.ndim == 1 and list(first.names) != list(second.names):
+        raise ValueError("The batches' models have different names or orders. Use second[first.names].")
