@@ -124,10 +124,7 @@ class _Sample:
             usable = jnp.isfinite(form.cumulant(target.theta(nearby))) & jnp.all(jnp.isfinite(nearby))
             start = jnp.where(usable, nearby, jnp.pad(shape.start(form, nearby.dtype), spare))
             noise = jnp.pad(epsilon(start) * jnp.abs(shape.restrict(tally.mean)), spare)
-            problem, tol = (
-                Problem(target.expand, noise, fence=Fence()),
-                epsilon(start) ** 0.75,
-            )
+            problem, tol = Problem(target.expand, noise, fence=Fence()), epsilon(start) ** 0.75
             point, status, *_ = newton(problem, start, max_steps=_INNER_STEPS, tol=tol, valid=tally.valid)
         return jnp.where(is_converged(status), point, jnp.nan)
 

@@ -1,6 +1,7 @@
 """Fit many GLMs in blocks, which bounds memory, stays in cache and lets each block stop when it is done."""
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -102,14 +103,10 @@ def _estimate_split(
     axes: tuple,
 ) -> GLMFit:
     """Have each device fit its own models, with no word to the others."""
-    count = len(own.y)
-
-    def fit(own: Data, others: tuple[Family, Data, Settings]) -> GLMFit:
-        return estimate_many(model, plan, others[0], own, *others[1:], batch_size, count)
-
+    fit = functools.partial(estimate_many, model, plan, batch_size=batch_size, total=len(own.y))
     split, whole = PartitionSpec(axes), PartitionSpec()
-    on_each = jax.shard_map(fit, in_specs=(split, whole), out_specs=split, check_vma=False)
-    return on_each(own, (family, shared, settings))
+    on_each = jax.shard_map(fit, in_specs=(whole, split, whole, whole), out_specs=split, check_vma=False)
+    return on_each(family, own, shared, settings)
 
 
 @program("model", "plan", "batch_size", "total")

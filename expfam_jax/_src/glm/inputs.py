@@ -8,6 +8,7 @@ import numpy as np
 
 from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, float_type
 from expfam_jax._src.base.hardware import on_device
+from expfam_jax._src.base.lookup import namespace
 from expfam_jax._src.base.origins import origin_of
 from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.core.family import Family, form_of
@@ -41,6 +42,19 @@ class Inputs(NamedTuple):
 def column_names(X: Any) -> tuple[str, ...] | None:
     """Return the column labels of a data frame, sharded or not."""
     return tuple(map(str, X.columns)) if hasattr(X, "columns") else origin_of(X).columns
+
+
+def check_column_names(X: Any, known: tuple[str, ...] | None, name: str = "X") -> None:
+    """Raise if new rows and a fit both have named columns, and those differ."""
+    if None not in (names := column_names(X), known) and names != known:
+        raise ValueError(
+            f"{name} has the columns {names}, but the fit had {known}. Select those, in that order."
+        )
+
+
+def check_design_count(X: Any, count: int) -> None:
+    if not (isinstance(X, tuple | list) and len(X) == count):
+        raise ValueError(f"X must be a tuple of {count} designs, as in the call to fit_natural.")
 
 
 def is_sparse(X: Any) -> bool:
@@ -81,7 +95,7 @@ def read_rows(
     if np.shape(value) == shape or (models and np.shape(value) == models + shape):
         return value, np.shape(value) != shape
     if np.ndim(value) == 0 and name != "init":
-        return (jax.numpy if isinstance(value, jax.Array) else np).broadcast_to(value, shape), False
+        return namespace(value).broadcast_to(value, shape), False
     wanted = f"{shape} or {models + shape}" if models else f"{shape}"
     reason = "the shape of coef" if name == "init" else "one entry for each row of X"
     raise ValueError(f"{name} has shape {np.shape(value)}, but must be {wanted}: {reason}.")

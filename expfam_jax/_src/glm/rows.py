@@ -16,7 +16,8 @@ from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
 from expfam_jax._src.glm.inputs import (
     check_alignment,
-    column_names,
+    check_column_names,
+    check_design_count,
     is_sparse,
     merge,
     read_matrix,
@@ -128,8 +129,7 @@ def over_rows(
         arrays["y"] = y, bool(leading)
     dtype = float_type(fit.coef, [np.zeros(0, part.dtype) if is_sparse(part) else part for part in X])
     own, shared = separate(arrays, dtype)
-    unnamed = fit._unnamed()
-    result, flag = _apply(function, tuple(options.items()), dtype, unnamed, own, shared, more)
+    result, flag = _apply(function, tuple(options.items()), dtype, fit._unnamed(), own, shared, more)
     if given.y is not None and not models and concrete(flag) is not None and not flag:
         raise ValueError(explain(model, response, own, shared, 0, dtype))
     return result, flag
@@ -137,8 +137,8 @@ def over_rows(
 
 def _read_designs(fit: "GLMFit", given: Data) -> tuple:
     model, count = fit._model, len(fit._model.intercepts)
-    if model.natural and not (isinstance(given.X, tuple | list) and len(given.X) == count):
-        raise ValueError(f"X must be a tuple of {count} designs, as in the call to fit_natural.")
+    if model.natural:
+        check_design_count(given.X, count)
     found: list[Any] = []
     parts = (
         model.as_parts(given.X),
@@ -147,11 +147,8 @@ def _read_designs(fit: "GLMFit", given: Data) -> tuple:
         fit._names or [None] * count,
     )
     for X, aliased, intercept, known in zip(*parts, strict=True):
-        names, columns = column_names(X), aliased.shape[-1] - intercept
-        if None not in (names, known) and names != known:
-            raise ValueError(
-                f"X has the columns {names}, but the fit had {known}. Select those, in that order."
-            )
+        check_column_names(X, known)
+        columns = aliased.shape[-1] - intercept
         if X is None and model.natural and not columns:
             found.append(None)
             continue

@@ -5,12 +5,11 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, is_traced
-from expfam_jax._src.base.lookup import fetch, first_true
+from expfam_jax._src.base.lookup import fetch, first_true, namespace
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.graph.structure import Graph
 from expfam_jax._src.solve.status import warn
@@ -36,8 +35,8 @@ def read_query(graph: Graph, theta: Any, evidence: Any) -> Query:
         ) from None
 
     def in_lanes(array: Any, axes: tuple[int, ...]) -> Any:
-        xp = jnp if isinstance(array, jax.Array) else np
-        return xp.broadcast_to(array, axes + array.shape[-1:]).reshape(math.prod(axes), array.shape[-1])
+        spread = namespace(array).broadcast_to(array, axes + array.shape[-1:])
+        return spread.reshape(math.prod(axes), array.shape[-1])
 
     return Query(in_lanes(theta, batch if theta.ndim > 1 else ()), in_lanes(evidence, batch), batch)
 

@@ -23,7 +23,7 @@ from expfam_jax._src.base.lookup import first_true
 from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
-from expfam_jax._src.glm.inputs import column_names, read_row_arguments
+from expfam_jax._src.glm.inputs import check_column_names, read_row_arguments
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.screening import screen
 from expfam_jax._src.kernel import integrals
@@ -63,10 +63,7 @@ def read_new(fit: "KernelFit", given: Data, needs: Collection[str] = ()) -> Data
         if design.shape != (len(X), count):
             wanted = f"({'n' if name == 'X' else len(X)}, {count})"
             raise ValueError(f"{name} has shape {np.shape(value)}, but must be {wanted}: the fit's columns.")
-        if None not in (names := column_names(value), known) and names != known:
-            raise ValueError(
-                f"{name} has the columns {names}, but the fit had {known}. Select those, in that order."
-            )
+        check_column_names(value, known, name)
     response, y = fit._model.response(fit.family), given.y
     if y is not None and len(y := read_observations(response.form, y, "y")) != len(X):
         raise ValueError(f"y has shape {y.shape}, but must have one entry for each of X's {len(X)} rows.")

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.base.lookup import namespace
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.combinators.parts import REMEMBERED, Part, unused_name
 from expfam_jax._src.core.combinators.supports import ends_of, narrowed
@@ -58,7 +58,7 @@ def truncate(family: Family, low: Any = None, high: Any = None) -> Family:
     for side, bound in bounds.items():
         # A sum can skip what the family never gives, so there an end such as `trials` stays free to move.
         if not (isinstance(definition.support, Counts) and isinstance(ends[side], str)):
-            xp = jnp if isinstance(bound, jax.Array) or isinstance(values[side], jax.Array) else np
+            xp = namespace(bound, values[side])
             beyond = bound < values[side] if side == "low" else bound > values[side]
             bounds[side] = xp.where(beyond, values[side], bound)
     truncated = truncated.with_hyper(**form.hyper, **{names[side]: bound for side, bound in bounds.items()})

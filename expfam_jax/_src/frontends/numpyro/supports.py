@@ -9,7 +9,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from expfam_jax._src.base.arrays import concrete
-from expfam_jax._src.core.combinators.supports import directions
+from expfam_jax._src.core.combinators.supports import directions, ends_of
 from expfam_jax._src.core.derived import over_batch
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.form import Form
@@ -94,11 +94,11 @@ def constraint_of(family: Family) -> Any:
 
 
 def _range(support: Support, family: Family) -> Any:
-    ends = list(vars(support).values())
+    ends: Any = ends_of(support)
     low, high = (family.hyper[end] if isinstance(end, str) else end for end in ends)
     has_low, has_high = (_is_bound(end, family) for end in ends)
     if isinstance(support, Counts):
-        if ends == [0, 1]:
+        if ends == (0, 1):
             return constraints.boolean
         return constraints.integer_interval(low, high) if has_high else constraints.integer_greater_than(low)
     if has_low and has_high:

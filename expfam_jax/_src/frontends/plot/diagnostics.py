@@ -8,6 +8,7 @@ from scipy.special import ndtri
 
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.frontends.formula_fit import FormulaFit
+from expfam_jax._src.frontends.frames import WEIGHTS
 from expfam_jax._src.frontends.plot import canvas
 from expfam_jax._src.frontends.plot.canvas import GUIDE, Axes, plain
 from expfam_jax._src.frontends.plot.fits import check_drawable, check_kind, check_single, on_host
@@ -198,8 +199,8 @@ def _read(fit: Any, X: Any, y: Any, kind: str | None, rows: dict[str, Any]) -> R
 
 def _counted(fit: Any, X: Any, y: Any, rows: dict[str, Any]) -> Any:
     """Return which rows have a positive weight."""
-    names = [name for name in ("weights", "freq_weights") if rows.get(name) is not None]
+    names = [name for name in WEIGHTS if rows.get(name) is not None]
     if isinstance(fit, FormulaFit):
-        names += [name for name in ("weights", "freq_weights") if fit._sources.get(name) is not None]
+        names += [name for name in WEIGHTS if fit._sources.get(name) is not None]
         return fit._read(X, rows, ["trials", "y", *names], y)[0].used
     return np.all(np.broadcast_arrays(True, *(on_host(rows[name], name) > 0 for name in names)), axis=0)

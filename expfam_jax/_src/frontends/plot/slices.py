@@ -8,14 +8,15 @@ import numpy as np
 
 from expfam_jax._src.base.arrays import check_row_order, in_float64
 from expfam_jax._src.frontends.formula_fit import FormulaFit
+from expfam_jax._src.frontends.frames import WEIGHTS
 from expfam_jax._src.frontends.plot.fits import name_of, on_host
 from expfam_jax._src.frontends.syntax import names_in
 from expfam_jax._src.glm.classes import class_count
-from expfam_jax._src.glm.inputs import column_names
+from expfam_jax._src.glm.inputs import check_column_names, check_design_count, column_names
 from expfam_jax._src.kernel.result import KernelFit
 
 Columns = dict[str, np.ndarray]
-_ARGUMENTS = ("offset", "trials", "weights", "freq_weights")
+_ARGUMENTS = ("offset", "trials", *WEIGHTS)
 
 
 def entry_names(fit: Any) -> list[str]:
@@ -66,7 +67,7 @@ def read_table(fit: Any, X: Any, y: Any, rows: Mapping[str, Any]) -> Table:
 
 @in_float64
 def _from_frame(fit: FormulaFit, frame: Any, y: Any, given: dict[str, Any]) -> Table:
-    weights = [n for n in _ARGUMENTS[2:] if given.get(n) is not None or fit._sources.get(n) is not None]
+    weights = [n for n in WEIGHTS if given.get(n) is not None or fit._sources.get(n) is not None]
     rows, inputs = fit._read(frame, given, ["y", "trials", *weights], y)
     data, levels = rows.take(fit._design.columns), {}
     for name, values in data.items():
@@ -102,13 +103,12 @@ def _from_arrays(fit: Any, X: Any, y: Any, given: dict[str, Any]) -> Table:
     for name in {"offset", "trials"}.intersection(model.used) - set(given):
         raise ValueError(f"The fit used {name}, which changes this picture. Pass {name}= for these rows.")
     several = model.natural and not kernel
-    if several and not (isinstance(X, tuple | list) and len(X) == len(model.intercepts)):
-        raise ValueError(
-            f"X must be a tuple of {len(model.intercepts)} designs, as in the call to fit_natural."
-        )
+    if several:
+        check_design_count(X, len(model.intercepts))
     designs = list(X) if several else [X, given.pop("covariates", None)] if kernel else [X]
     check_row_order(X=designs[0], y=y, **given)
-    _check_names(designs, getattr(fit, "_fits", fit)._names)
+    for design, names in zip(designs, getattr(fit, "_fits", fit)._names or (), strict=False):
+        check_column_names(design, names)
     columns, uses = _distinct_columns(designs)
 
     count = len(next(iter(columns.values()), []))
@@ -120,9 +120,7 @@ def _from_arrays(fit: Any, X: Any, y: Any, given: dict[str, Any]) -> Table:
                 f"{name} has shape {value.shape}, but must have an entry for each of X's {count} rows."
             )
     rows = {name: value if value.ndim else np.full(count, value) for name, value in rows.items()}
-    checks = [np.isfinite(v) for v in columns.values()] + [
-        rows.pop(w) > 0 for w in _ARGUMENTS[2:] if w in rows
-    ]
+    checks = [np.isfinite(v) for v in columns.values()] + [rows.pop(w) > 0 for w in WEIGHTS if w in rows]
     used = np.all(checks, axis=0)
 
     def as_designs(new: Columns) -> tuple[Any, dict[str, Any]]:
@@ -131,14 +129,6 @@ def _from_arrays(fit: Any, X: Any, y: Any, given: dict[str, Any]) -> Table:
 
     columns, rows = ({name: v[used] for name, v in part.items() if columns} for part in (columns, rows))
     return Table(columns, {}, rows, name_of(y, "y"), as_designs)
-
-
-def _check_names(designs: list[Any], known: Any) -> None:
-    for design, names in zip(designs, known or (), strict=False):
-        if None not in (names, own := column_names(design)) and own != names:
-            raise ValueError(
-                f"X has the columns {own}, but the fit had {names}. Select those, in that order."
-            )
 
 
 def _distinct_columns(designs: list[Any]) -> tuple[Columns, list[list[str] | None]]:

@@ -161,17 +161,19 @@ def _keeper(
     checkpoint: Callable | None, passes: Passes, columns: Columns, response: Response
 ) -> Callable | None:
     """Return what to tell of each point and its loss. It hands on those that are the best yet."""
+    if checkpoint is None:
+        return None
     least = np.inf
 
     def keep(point: Array, value: Array, **hyper: Array) -> None:
         nonlocal least
         point, value, hyper = state = jax.tree.map(untracked, (point, value, hyper))
-        if checkpoint is not None and not is_traced(state) and value < least:
+        if not is_traced(state) and value < least:
             least, coef = float(value), columns.blocks[0].to_user(point).reshape(-1, *response.coef_shape)
             with passes.as_called():
                 checkpoint(jax.tree.map(np.array, hyper | {"coef": coef}))
 
-    return checkpoint and keep
+    return keep
 
 
 @dataclasses.dataclass(frozen=True)
