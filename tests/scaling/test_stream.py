@@ -88,7 +88,9 @@ def test_estimates_hyperparameters():
     found, expected = ef.glm.fit_stream(family, first, checkpoint=kept.append), ef.glm.fit(family, **data)
     close(kept[-1]["shape"], expected.family.hyper["shape"], 1e-3)
     agree(ef.glm.fit_stream(family, second, init=kept[-1]), expected, 1e-8)
-    assert second.passes < first.passes
+    assert second.passes < first.passes <= 45
+    with no_compilation():
+        ef.glm.fit_stream(family, Source(data))
     agree(found, expected, 1e-8)
     close(found.family.hyper["shape"], expected.family.hyper["shape"])
     close(found.hyper_se["shape"], expected.hyper_se["shape"], 1e-6)
@@ -99,6 +101,20 @@ def test_three_passes_beyond_the_steps(case):
     family, names, options = CASES[case]
     fit = ef.glm.fit_stream(family, source := Source(take(*names)), **options)
     assert source.passes == fit.steps + 3 <= 9
+
+
+def test_a_second_fit_with_a_link_compiles_nothing():
+    data = take("positive")
+    expected = ef.glm.fit_stream(GAMMA, Source(data), link="log")
+    with no_compilation():
+        agree(ef.glm.fit_stream(GAMMA, Source(data), link="log"), expected)
+
+
+def test_separation_is_found_in_about_a_pass_a_step():
+    X = take()["X"]
+    with pytest.warns(ef.ConvergenceWarning, match="No maximum-likelihood"):
+        fit = ef.glm.fit_stream(families.Bernoulli(), source := Source({"X": X, "y": X[:, 0] > 0}))
+    assert source.passes <= fit.steps + 6
 
 
 def test_other_sizes_orders_and_types_compile_nothing():

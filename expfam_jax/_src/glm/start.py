@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -68,6 +69,7 @@ def _exactly_pooled(
     return Solution(point, status, jnp.int32(0), zero, zero[0])
 
 
+@functools.partial(jax.jit, inline=True)
 def pooled_predictor(likelihood: Likelihood, pooled: Solution) -> Array:
     """Return the η of the pooled fit."""
     response, z = lax.stop_gradient((likelihood.response, pooled.point[: likelihood.response.size]))

@@ -19,29 +19,25 @@ def resistance(objective: "Objective", step: Array) -> Array:
     if objective.firth:
         return jnp.ones((), step.dtype)
     likelihood, penalty = objective.likelihood, objective.penalty
-    worst = objective.across(
-        _worst_row, step, objective.across(_longest_move, step, largest=True), largest=True
-    )
+    worst = jnp.divide(*objective.across(_worst_and_longest, step, largest=True))
     if likelihood.response.size > 1 and likelihood.response.geometry.bounded:
         # A small variance looks like none here, so only rounding is forgiven.
         worst /= 16 * epsilon(step) ** 0.5
     return jnp.maximum(worst, penalty.resistance(step)) if penalty.ridges else worst
 
 
-def _longest_move(objective: "Objective", step: Array) -> Array:
-    moves = objective.design.matvec(step)
-    return jnp.max(jnp.where((objective.likelihood.weights() > 0)[:, None], jnp.abs(moves), 0))
-
-
-def _worst_row(objective: "Objective", step: Array, longest: Array) -> Array:
+def _worst_and_longest(objective: "Objective", step: Array) -> tuple[Array, Array]:
+    """Return the most that any row resists, which is in proportion to the step, and the longest move."""
     likelihood, moves = objective.likelihood, objective.design.matvec(step)
+    longest = jnp.max(jnp.where((likelihood.weights() > 0)[:, None], jnp.abs(moves), 0))
 
     def of_row(response: Response, _: Array, statistic: Array, move: Array) -> Array:
         if response.link is None:
             return horizon.resistance(response.cumulant, likelihood.anchor, statistic, move)
         return _through_link(response, likelihood.anchor, statistic, move)
 
-    return jnp.max(likelihood.each(of_row, moves, moves / longest))
+    worst = jnp.max(likelihood.each(of_row, moves, moves / longest))
+    return jnp.where(longest == 0, 0, worst * longest), longest
 
 
 def _through_link(response: Response, anchor: Array, statistic: Array, move: Array) -> Array:

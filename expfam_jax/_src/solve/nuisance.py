@@ -5,6 +5,7 @@ and changes sign only once the loss has been seen to level off towards 0, where 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.base.batching import choose
+from expfam_jax._src.base.batching import choose, in_any_lane
 from expfam_jax._src.solve.implicit import implicit, implicit_root
 from expfam_jax._src.solve.newton import Expansion, newton_with_memory
 from expfam_jax._src.solve.profile import Joint, Profile, eliminate, profile
@@ -199,14 +200,15 @@ def _conclude(joint: Joint, best: _Attempt) -> Found:
     charted, level = best.chart.pull_back(joint), _is_level(best.profile)
     outward = jnp.diag(jnp.where(level, jnp.where(best.place < 0, -_LOOK_AROUND, _LOOK_AROUND), 0))
     moves = jnp.vstack([jnp.zeros_like(best.place), outward, -outward]).astype(best.place.dtype)
+    # Far out the loss may be mostly rounding, which a few close visits reveal.
+    shifts = epsilon(moves) ** 0.5 * jnp.arange(_VISITS, dtype=moves.dtype)
+    over = partial(_first_or_all, in_any_lane(jnp.any(level)))
 
     def visit(place: Array) -> tuple[Array, Array]:
         point = charted.solve(best.profile.point, place)
-        # Far out the loss may be mostly rounding, which a few close visits reveal.
-        shifts = epsilon(place) ** 0.5 * jnp.arange(_VISITS, dtype=place.dtype)
-        return point, lax.map(lambda shift: charted.loss(point, place + shift), shifts)
+        return point, over(lambda shift: charted.loss(point, place + shift), shifts, best.profile.value)
 
-    points, values = lax.map(visit, best.place[None] + moves)
+    points, values = over(visit, best.place[None] + moves, (best.profile.point, shifts))
     values = values.T
     least, values = jnp.min(values, axis=0) - 3 * jnp.ptp(values, axis=0), values[0]
     rises = (least[1:] - values[0]).reshape(2, -1) > epsilon(values) ** 0.25
@@ -222,6 +224,16 @@ def _conclude(joint: Joint, best: _Attempt) -> Found:
     spread = jnp.sqrt(jnp.diag(factorise(_moving(best.profile).hessian)[0]))
     nuisance, spread = jax.jvp(best.chart.nuisance, (best.place,), (spread,))
     return Found(points[0], nuisance, status, best.steps, held, ~jnp.any(held & ~limit), jnp.abs(spread))
+
+
+def _first_or_all(every: Array, function: Callable[[Array], Any], places: Array, like: Any) -> Any:
+    """Like `lax.map`, but unless `every` holds, the results after the first are NaN and cost nothing."""
+
+    def fill(k: Array, found: Any) -> Any:
+        return jax.tree.map(lambda stack, own: stack.at[k].set(own), found, function(places[k]))
+
+    blank = jax.tree.map(lambda own: jnp.full((len(places), *own.shape), jnp.nan, own.dtype), like)
+    return lax.fori_loop(0, jnp.where(every, len(places), 1), fill, blank)
 
 
 def differentiable(loss: Callable[[Array, Array], Array], found: Found) -> tuple[Array, Array]:

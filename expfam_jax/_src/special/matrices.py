@@ -1,5 +1,7 @@
 """Linear algebra for small positive definite matrices, which stays fast and safe over any batch."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -57,6 +59,7 @@ def _lanes_last(_: int, batched: list[bool], matrices: Array) -> tuple[tuple[Arr
     return tuple(jnp.moveaxis(part, -1, 0) for part in found), (True, True)
 
 
+@functools.partial(jax.jit, inline=True)
 def _sweep(matrix: Array) -> tuple[Array, Array, Array]:
     """Return the inverse, the pivots, and each row as it stood at its turn, with −1 for its pivot.
 

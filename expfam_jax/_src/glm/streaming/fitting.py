@@ -33,6 +33,7 @@ from expfam_jax._src.regression.links import Link
 from expfam_jax._src.regression.minimize import Limits, search
 from expfam_jax._src.regression.objective import Objective, expansion
 from expfam_jax._src.regression.response import Response
+from expfam_jax._src.solve.curvature import Curvature
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import is_converged
 
@@ -192,10 +193,22 @@ class _StreamedLoss(JointLoss):
         return self.objective.with_response(self.response_at(values))
 
     def loss(self, point: Array, values: Array) -> Array:
+        if is_traced(values):
+            self.at(untracked(values)).expect(point)  # Its derivatives are followed by `divide`.
         value = super().loss(point, values)
         if self.keep is not None:
             self.keep(point, value, **self.named(values))
         return value
 
+    def divide(self, point: Array, values: Array, columns: Array) -> Array:
+        hessian, free = self.at(values).expand(point).hessian, self.objective.penalty.free(point)
+        with jax.disable_jit(False):
+            return _solve(hessian, free, columns) * self.count * self.spread(values)
+
     def fitted(self, objective: Any, point: Array) -> Any:
         return StreamedFit(FittedLens(objective.lens, point), objective.passes)
+
+
+@jax.jit
+def _solve(hessian: Array, free: Array, columns: Array) -> Array:
+    return jax.vmap(Curvature.of(hessian).solver(free), 1, 1)(columns)

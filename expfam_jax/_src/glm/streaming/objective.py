@@ -88,11 +88,26 @@ class Streamed(Objective):
         return found
 
     def problem(self, start: Array) -> Problem:
-        self.passes.plan(self.request(expansion, start))
-        return super().problem(start)
+        self.expect(latest := start)
+        problem: Any = super().problem(start)
+
+        def expand(point: Array) -> Any:
+            nonlocal latest
+            return problem.expand(latest := point)
+
+        def resistance(step: Array) -> Array:
+            self.expect(latest + step)
+            return problem.resistance(step)
+
+        return problem._replace(expand=expand, resistance=resistance)
+
+    def expect(self, point: Array) -> None:
+        """Have the next pass also expand the loss at a point that is likely to be tried next."""
+        self.passes.guess(self.request(expansion, point))
 
     def fence(self) -> Fence:
         def measure(here: Iterate, trial: Iterate) -> Any:
+            self.expect(trial.point + trial.step)
             return self.across(_stride, here.point, here.step, trial.point, trial.step, largest=True)
 
         return Fence(lambda point: point, measure=measure)

@@ -52,6 +52,7 @@ class Passes:
         self._planned: list[Request] = []
         self._riders: list[Callable[[], Any]] = []
         self._answers: dict[Any, Any] = {}
+        self._guessed: Any = None
         self._listening = False
         self._seen: tuple[int, int] | None = None
         self._precision = jax.config.values["jax_default_matmul_precision"]
@@ -77,6 +78,14 @@ class Passes:
     def plan(self, *requests: Request) -> None:
         """Have the next pass answer these too."""
         self._planned += [request for request in requests if request.key() not in self._answers]
+
+    def guess(self, request: Request) -> None:
+        """Like `plan`, for a request that may never be made. Only the latest guess's answer is kept."""
+        if (key := request.key()) != self._guessed:
+            self._answers.pop(self._guessed, None)
+            self._planned = [own for own in self._planned if own.key() != self._guessed]
+        self._guessed = key
+        self.plan(request)
 
     @contextlib.contextmanager
     def carrying(self, rider: Callable[[], Any]) -> Iterator[None]:
