@@ -7,6 +7,8 @@ import types
 import expfam_jax as ef
 
 _PROTOCOLS = {"__add__", "__call__", "__getitem__", "__iter__", "__len__", "__mul__"}
+# The classes that these return are not exported, but programs use their members.
+_UNNAMED_RESULTS = {"ef.chain.bio_constraints", "ef.check", "ef.lr_test"}
 
 
 def signature(function):
@@ -37,6 +39,10 @@ def lines(name, value):
             yield from lines(f"{name}.{own}", getattr(value, own, None))
     else:
         yield name + (signature(value) if callable(value) else "")
+        if name in _UNNAMED_RESULTS:
+            result = value.__annotations__["return"]
+            for own in members(result):
+                yield from lines(f"{name}().{own}", getattr(result, own, None))
 
 
 if __name__ == "__main__":

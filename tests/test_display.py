@@ -23,6 +23,7 @@ RESULTS = {
     "glm": lambda: ef.glm.fit(POISSON, FRAME[[NAME]], D_Y),
     "many": lambda: ef.glm.fit_many(POISSON, FRAME[[NAME]], [D_Y, D_Y]),
     "formula": lambda: ef.glm.from_formula(f"y ~ `{NAME}`", FRAME, POISSON),
+    "influence": lambda: RESULTS["formula"]().influence(FRAME.rename({0: NAME})),
     "kernel": lambda: ef.kernel.fit(OWN, ef.kernel.RBF(), D_X, D_Y),
     "mixture": lambda: ef.latent.fit_mixture(OWN, [0, 1, 0, 30, 31], 2, key=KEY, restarts=1),
     "net": lambda: ef.bayesnet.BayesNet({NAME: ef.bayesnet.Node()}).fit({NAME: [1, 2]}),
@@ -38,6 +39,14 @@ def test_html_has_the_words_of_the_text(kind):
     assert page.find("table") is not None
     assert NAME in repr(result)
     assert " ".join(page.itertext()).split() == str(result).split()
+
+
+def test_influence_shows_the_largest_distances_first():
+    found = ef.glm.Influence(np.zeros(12), np.r_[np.nan, np.arange(11.0)], np.ones(12))
+    lines = repr(found).splitlines()
+    assert [line.split()[0] for line in lines[2:]] == [*map(str, range(11, 1, -1)), "..."]
+    assert "(2, 6)" in repr(jax.tree.map(lambda part: part.reshape(2, 6), found))
+    assert repr(jax.eval_shape(lambda same: same, found)) == "Influence(...)"
 
 
 def test_control_characters_and_copies():

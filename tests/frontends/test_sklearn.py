@@ -101,6 +101,16 @@ def test_names_pickle_and_clone():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("make", "y"), [(GLMRegressor, COUNTS), (GLMClassifier, ANSWERS)])
+def test_progress(make, y, capsys):
+    shown = make(progress=True).fit(X, y)
+    jax.effects_barrier()
+    assert "steps" in capsys.readouterr().err
+    close(shown.coef_, make().fit(X, y).coef_)
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_penalties_by_name():
     frame = pd.DataFrame(X, columns=list("abcd"))
     expected = GLMRegressor("poisson", l2=[0, 0, 0, 50.0]).fit(frame, COUNTS).coef_

@@ -14,6 +14,18 @@ X = pd.DataFrame({"t": [0, 0, 1, 1]}, list("abcd"))
 Y = pd.DataFrame([[1, 1, 9, 9], [4, 4, 2, 2], [1000, 1000, 1600, 1600]], ["up", "down", "sure"], X.index)
 
 
+def test_a_table_of_likelihood_ratio_tests_keeps_tiny_p_values():
+    with jax.enable_x64(False):
+        tests = ef.lr_test(ef.glm.fit_many(POISSON, X[[]], Y), ef.glm.fit_many(POISSON, X, Y))
+        table = tests.table()
+    expected = stats.chi2.sf(table["statistic"].astype(float), 1)
+    assert 0 < expected[2] < 1e-50
+    np.testing.assert_allclose(table["pvalue"], expected, 1e-12)
+    np.testing.assert_allclose(table["adjusted_pvalue"], stats.false_discovery_control(expected), 1e-12)
+    assert list(tests.table(None)) == ["model", "statistic", "df", "pvalue"]
+    assert f"{expected[2]:.4g}" in repr(tests)
+
+
 def test_names_follow_every_selection():
     fits = ef.glm.fit_many(POISSON, X, Y)
     close(np.exp(fits["down"].slopes), [0.5])

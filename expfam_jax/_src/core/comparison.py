@@ -1,18 +1,21 @@
 """The likelihood-ratio test of two nested fits."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import gammaincc
+from scipy import special
 
 from expfam_jax._src.base.arrays import concrete, epsilon
 from expfam_jax._src.base.display import Parts, Shown
+from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.fit import Estimate
+from expfam_jax._src.core.multiplicity import adjusted, check_adjustment
 from expfam_jax._src.solve.status import Status, is_converged, warn
 
 # In the order in which `_compare` looks for them.
@@ -41,9 +44,30 @@ class LRTest(Shown):
     pvalue: Array
     """The chance that a χ² variable with `df` degrees of freedom exceeds the statistic."""
 
+    def table(self, adjust: str | None = "bh") -> Any:
+        """Return a data frame with a row for each test. Its p-values are in float64.
+
+        In a batch, `adjusted_pvalue` allows for all the tests that have a p-value: by 'bh'
+        (Benjamini-Hochberg), 'by' (Benjamini-Yekutieli) or 'bonferroni'.
+        """
+        check_adjustment(adjust)
+        fields: dict[str, Any] = {
+            "statistic": self.statistic,
+            "df": self.df,
+            "pvalue": self._pvalue_on_host(),
+        }
+        columns = {name: np.asarray(values).ravel() for name, values in fields.items()}
+        if adjust is not None and self.df.ndim:
+            columns["adjusted_pvalue"] = adjusted(columns["pvalue"], adjust)
+        return require("pandas", "formula").DataFrame({"model": np.arange(self.df.size)} | columns)
+
+    def _pvalue_on_host(self) -> np.ndarray:
+        """In float32, a p-value below 1e-38 is 0."""
+        return special.chdtrc(np.asarray(self.df), np.asarray(self.statistic, np.float64))
+
     def _view(self) -> Parts:
         heading = f"{self.df.size:,} likelihood-ratio tests" if self.df.ndim else "Likelihood-ratio test"
-        statistic, df, pvalue = (number(value, 4) for value in (self.statistic, self.df, self.pvalue))
+        statistic, df, pvalue = (number(v, 4) for v in (self.statistic, self.df, self._pvalue_on_host()))
         return [f"{heading}: statistic {statistic}, df {df}, p-value {pvalue}"]
 
 

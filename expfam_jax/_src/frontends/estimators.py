@@ -71,6 +71,8 @@ def _read_weights(sample_weight: Any, count: int) -> np.ndarray:
 class _GLM(BaseEstimator):
     """What the regressor and the classifier share."""
 
+    progress = False  # For a pickle that has none.
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -135,11 +137,12 @@ class GLMRegressor(RegressorMixin, _GLM):
         solver: Any = "auto",
         tol: float | None = None,
         max_steps: int | None = None,
+        progress: bool = False,
     ) -> None:
         self.family, self.link, self.l1, self.l2 = family, link, l1, l2
         self.fit_intercept, self.firth = fit_intercept, firth
         self.dispersion, self.estimate = dispersion, estimate
-        self.solver, self.tol, self.max_steps = solver, tol, max_steps
+        self.solver, self.tol, self.max_steps, self.progress = solver, tol, max_steps, progress
 
     @in_float64
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -182,10 +185,11 @@ class GLMClassifier(ClassifierMixin, _GLM):
         solver: Any = "auto",
         tol: float | None = None,
         max_steps: int | None = None,
+        progress: bool = False,
     ) -> None:
         self.family, self.link, self.l1, self.l2 = family, link, l1, l2
         self.fit_intercept, self.firth = fit_intercept, firth
-        self.solver, self.tol, self.max_steps = solver, tol, max_steps
+        self.solver, self.tol, self.max_steps, self.progress = solver, tol, max_steps, progress
 
     @in_float64
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

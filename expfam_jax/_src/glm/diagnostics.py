@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import concrete, epsilon
+from expfam_jax._src.base.arrays import concrete, epsilon, is_traced
 from expfam_jax._src.base.batching import FACTORISATION_BLOCK, map_blocks
+from expfam_jax._src.base.display import Table, Text
 from expfam_jax._src.base.meshes import on_any_mesh
-from expfam_jax._src.base.text import check_choice
+from expfam_jax._src.base.text import check_choice, number
 from expfam_jax._src.core.divergence import divergence
 from expfam_jax._src.core.form import expand
 from expfam_jax._src.core.observations import read_observations
@@ -23,6 +25,8 @@ from expfam_jax._src.special.matrices import factorise
 if TYPE_CHECKING:
     from expfam_jax._src.glm.result import GLMFit
 
+_ROWS_SHOWN = 10
+
 
 class Influence(NamedTuple):
     """What each row does to a fit. With frequency weights, this is for one observation of the row."""
@@ -32,6 +36,24 @@ class Influence(NamedTuple):
     cooks_distance: Any
     loo_log_prob: Any
     """log p(y) under the fit without that row, by one scoring step. For least squares the step is exact."""
+
+    def _text(self) -> Text:
+        parts = [np.asarray(None) if is_traced(part) else np.asarray(part) for part in self]
+        if any(part.dtype.kind != "f" for part in parts):
+            return Text("Influence(...)")
+        if parts[0].ndim != 1:
+            return Text(f"Influence: {', '.join(self._fields)}, each of shape {parts[0].shape}")
+        count, order = len(parts[0]), np.argsort(-parts[1], kind="stable")[:_ROWS_SHOWN]
+        labels = self.hat.index if hasattr(self.hat, "iloc") else range(count)
+        rows = [[str(labels[row]), *(number(part[row], 4) for part in parts)] for row in order]
+        table = Table(["row", *self._fields], rows, cut=count > len(rows))
+        return Text(f"Influence of {count:,} rows, by Cook's distance", table)
+
+    def __repr__(self) -> str:
+        return str(self._text())
+
+    def _repr_html_(self) -> str:
+        return self._text()._repr_html_()
 
 
 @on_any_mesh

@@ -8,7 +8,8 @@ import numpy as np
 from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.display import Parts, Table
 from expfam_jax._src.base.extras import require
-from expfam_jax._src.base.text import check_choice, number
+from expfam_jax._src.base.text import number
+from expfam_jax._src.core.multiplicity import adjusted, check_adjustment
 from expfam_jax._src.glm.wald import pvalue_on_host
 from expfam_jax._src.solve.status import Status, tally
 
@@ -138,26 +139,14 @@ def describe_batch(fits: "GLMFit") -> Parts:
 
 def frame(fits: "GLMFit", adjust: str | None) -> Any:
     """Return a data frame with a row for each model and coefficient."""
-    check_choice("adjust", adjust, ("bh", "by", "bonferroni", None))
+    check_adjustment(adjust)
     pandas, fits = require("pandas", "formula"), _on_host(fits)
     tests, labels = _tests(fits), terms(fits)
     if adjust is not None and fits.status.ndim:
-        tests["adjusted_pvalue"] = np.apply_along_axis(_adjust, 0, tests["pvalue"], adjust)
+        tests["adjusted_pvalue"] = np.apply_along_axis(adjusted, 0, tests["pvalue"], adjust)
     model = np.repeat(np.arange(fits.status.size), len(labels))
     status = np.array([status.name for status in Status])[np.ravel(fits.status)[model]]
     columns = {"model": model, "term": labels * fits.status.size} | {
         name: v.ravel() for name, v in tests.items()
     }
     return pandas.DataFrame(columns | {"status": status})
-
-
-def _adjust(pvalues: np.ndarray, method: str) -> np.ndarray:
-    """Adjust for the number of tests. A model with no p-value is not one."""
-    from scipy.stats import false_discovery_control  # scipy.stats takes half a second to import.
-
-    adjusted, tested = pvalues.copy(), pvalues[~np.isnan(pvalues)]
-    bonferroni = method == "bonferroni" or len(tested) < 2
-    adjusted[~np.isnan(pvalues)] = (
-        np.minimum(tested * len(tested), 1) if bonferroni else false_discovery_control(tested, method=method)
-    )
-    return adjusted

@@ -50,8 +50,12 @@ def _glm(tag: str, name: str, pick: Callable[[Any], type]) -> Kind:
 
         return _join(pick(estimators), _GLM_STATE, parameters, fitted)
 
-    accepts = optional("expfam_jax._src.frontends.estimators", name)
-    return Kind(tag, accepts, lambda value, writer: _split(value, writer, _GLM_STATE), join, host=True)
+    def split(estimator: Any, writer: Writer) -> dict[str, Any]:
+        fields = _split(estimator, writer, _GLM_STATE)
+        del fields["parameters"]["progress"]  # It changes no result, and the format has no field for it.
+        return fields
+
+    return Kind(tag, optional("expfam_jax._src.frontends.estimators", name), split, join, host=True)
 
 
 ESTIMATORS = [
