@@ -80,11 +80,14 @@ class Passes:
         self._planned += [request for request in requests if request.key() not in self._answers]
 
     def guess(self, request: Request) -> None:
-        """Like `plan`, for a request that may never be made. Only the latest guess's answer is kept."""
-        if (key := request.key()) != self._guessed:
+        """Like `plan`, for a request that may never be made. Only the latest guess's answer is kept.
+
+        A rider's are all kept, since it starts again on each pass.
+        """
+        if not self._listening and (key := request.key()) not in (self._guessed, *self._answers):
             self._answers.pop(self._guessed, None)
             self._planned = [own for own in self._planned if own.key() != self._guessed]
-        self._guessed = key
+            self._guessed = key
         self.plan(request)
 
     @contextlib.contextmanager
