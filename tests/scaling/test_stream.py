@@ -107,7 +107,8 @@ def test_a_second_fit_with_a_link_compiles_nothing():
     data = take("positive")
     expected = ef.glm.fit_stream(GAMMA, Source(data), link="log")
     with no_compilation():
-        agree(ef.glm.fit_stream(GAMMA, Source(data), link="log"), expected)
+        found = ef.glm.fit_stream(GAMMA, Source(data), link="log")
+    agree(found, expected)
 
 
 def test_separation_is_found_in_about_a_pass_a_step():
