@@ -51,18 +51,18 @@ class LRTest(Shown):
         (Benjamini-Hochberg), 'by' (Benjamini-Yekutieli) or 'bonferroni'.
         """
         check_adjustment(adjust)
-        fields: dict[str, Any] = {
-            "statistic": self.statistic,
-            "df": self.df,
-            "pvalue": self._pvalue_on_host(),
+        columns = {
+            "model": np.arange(self.df.size),
+            "statistic": np.ravel(self.statistic),
+            "df": np.ravel(self.df),
+            "pvalue": np.ravel(self._pvalue_on_host()),
         }
-        columns = {name: np.asarray(values).ravel() for name, values in fields.items()}
         if adjust is not None and self.df.ndim:
             columns["adjusted_pvalue"] = adjusted(columns["pvalue"], adjust)
-        return require("pandas", "formula").DataFrame({"model": np.arange(self.df.size)} | columns)
+        return require("pandas", "formula").DataFrame(columns)
 
     def _pvalue_on_host(self) -> np.ndarray:
-        """In float32, a p-value below 1e-38 is 0."""
+        """Return `pvalue` in float64, since in float32 one below 1e-38 is 0."""
         return special.chdtrc(np.asarray(self.df), np.asarray(self.statistic, np.float64))
 
     def _view(self) -> Parts:

@@ -38,9 +38,9 @@ class Influence(NamedTuple):
     """log p(y) under the fit without that row, by one scoring step. For least squares the step is exact."""
 
     def _text(self) -> Text:
-        parts = [np.asarray(None) if is_traced(part) else np.asarray(part) for part in self]
-        if any(part.dtype.kind != "f" for part in parts):
+        if is_traced(self) or any(np.asarray(part).dtype.kind != "f" for part in self):
             return Text("Influence(...)")
+        parts = [np.asarray(part) for part in self]
         if parts[0].ndim != 1:
             return Text(f"Influence: {', '.join(self._fields)}, each of shape {parts[0].shape}")
         count, order = len(parts[0]), np.argsort(-parts[1], kind="stable")[:_ROWS_SHOWN]

@@ -69,7 +69,7 @@ def _exactly_pooled(
     return Solution(point, status, jnp.int32(0), zero, zero[0])
 
 
-@functools.partial(jax.jit, inline=True)
+@functools.partial(jax.jit, inline=True)  # A stream calls it eagerly, and would compile its loops each time.
 def pooled_predictor(likelihood: Likelihood, pooled: Solution) -> Array:
     """Return the η of the pooled fit."""
     response, z = lax.stop_gradient((likelihood.response, pooled.point[: likelihood.response.size]))

@@ -59,7 +59,7 @@ def _lanes_last(_: int, batched: list[bool], matrices: Array) -> tuple[tuple[Arr
     return tuple(jnp.moveaxis(part, -1, 0) for part in found), (True, True)
 
 
-@functools.partial(jax.jit, inline=True)
+@functools.partial(jax.jit, inline=True)  # An eager call would compile the scan each time.
 def _sweep(matrix: Array) -> tuple[Array, Array, Array]:
     """Return the inverse, the pivots, and each row as it stood at its turn, with −1 for its pivot.
 

@@ -211,4 +211,5 @@ class _StreamedLoss(JointLoss):
 
 @jax.jit
 def _solve(hessian: Array, free: Array, columns: Array) -> Array:
+    """The solve of `JointLoss.divide`, compiled once. A `Curvature` holds functions, so it is made inside."""
     return jax.vmap(Curvature.of(hessian).solver(free), 1, 1)(columns)
