@@ -7,7 +7,7 @@ import pytest
 from helpers import close
 
 from expfam_jax import Status
-from expfam_jax._src.core.form import expand
+from expfam_jax._src.base.derivatives import expand
 from expfam_jax._src.solve.implicit import implicit, mark_failure, shield
 from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.steps import Problem

@@ -1,4 +1,4 @@
-"""Turn what users pass into floating-point arrays, and settle their precision."""
+"""Turn what users pass into floating-point arrays."""
 
 import functools
 import itertools
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.compiling import QUICK
 
 Numbers = jax.Array | np.ndarray | float
@@ -24,8 +25,8 @@ def as_numbers(value: Any, name: str) -> Numbers:
     if type(value) in (bool, int, float):
         return float(value)
     if isinstance(value, list | tuple) and any(isinstance(v, jax.Array) for v in jax.tree.leaves(value)):
-        value = jnp.asarray(value)
-    array = value if isinstance(value, jax.Array) else _on_host(value, name)
+        value = xp.asarray(value)
+    array = value if isinstance(value, jax.Array) and not xp.on_host else _on_host(value, name)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "biu"):
         raise ValueError(f"{name} must hold real numbers, but its type is {array.dtype}. Convert it first.")
     if array.dtype.kind in "iu" and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
@@ -70,16 +71,12 @@ def check_row_order(**arguments: Any) -> None:
             )
 
 
-def float_type(*trees: Any) -> np.dtype:
-    """Return the precision to work in: that of the floating inputs, and at least float32."""
-    dtype = jnp.result_type(float, *jax.tree.leaves(trees))
-    return np.dtype(jnp.promote_types(dtype, jnp.float32))
-
-
 def cast(tree: _Tree, dtype: Any) -> _Tree:
     """Give every leaf this exact dtype, so that 1, 1.0 and `np.float32(1)` share one compilation."""
 
     def convert(leaf: Any) -> Any:
+        if xp.on_host:
+            return xp.asarray(leaf, dtype)
         if isinstance(leaf, jax.Array):
             return leaf if leaf.dtype == dtype and not jax.typeof(leaf).weak_type else leaf.astype(dtype)
         with np.errstate(over="ignore"):  # What overflows is inf, and is reported with its row.
@@ -113,7 +110,12 @@ def gathered(value: Any) -> Any:
 
 def epsilon(array: Any) -> float:
     """Return the spacing of floats at 1, in the array's precision."""
-    return float(jnp.finfo(array.dtype).eps)
+    return _epsilon(array.dtype)
+
+
+@functools.cache
+def _epsilon(dtype: np.dtype) -> float:
+    return float(jnp.finfo(dtype).eps)
 
 
 def full_precision(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
@@ -127,32 +129,14 @@ def full_precision(function: Callable[_Args, _Result]) -> Callable[_Args, _Resul
     return wrapped
 
 
-def untraced(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
-    """Explain the error that `function`, which needs NumPy's arrays, meets if it is traced."""
-
-    @functools.wraps(function)
-    def wrapped(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
-        try:
-            return function(*args, **kwargs)
-        except jax.errors.TracerArrayConversionError as error:
-            raise TypeError(
-                "Formulas, Bayes nets, taggers and scikit-learn estimators work on the host, so jax.grad, "
-                "jit and vmap cannot pass through. Give arrays to ef.glm.fit, ef.crf.fit or a MarkovField."
-            ) from error
-
-    return wrapped
-
-
-def in_float64(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
-    """Run `function` on the host with 64-bit types, whatever the user's setting."""
-
-    @untraced
-    @functools.wraps(function)
-    def wrapped(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
-        with jax.enable_x64(True):
-            return function(*args, **kwargs)
-
-    return wrapped
+def select(tree: _Tree, index: Any) -> _Tree:
+    """Index the first axis of every leaf. NumPy does that where it can, since JAX would compile for each."""
+    leaves, structure = jax.tree.flatten(tree)
+    if is_traced((leaves, index)):
+        return structure.unflatten([jnp.asarray(leaf)[index] for leaf in leaves])
+    if not all(isinstance(leaf, jax.Array) and len(leaf.devices()) == 1 for leaf in leaves):
+        return structure.unflatten([leaf[index] for leaf in leaves])
+    return structure.unflatten(jax.device_put([np.array(np.asarray(leaf)[index]) for leaf in leaves]))
 
 
 def to_numpy(tree: Any) -> Any:

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -12,12 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.lanes import in_groups
 from expfam_jax._src.base.meshes import pieces_of
 
 _Tree = TypeVar("_Tree")
-
-FACTORISATION_BLOCK = 250
-"""On a CPU, JAX 0.10 can hang when several LAPACK calls each run over a much larger batch."""
 
 
 def broadcast_map(function: Callable[..., Any], args: tuple, ranks: tuple, block: int | None = None) -> Any:
@@ -25,19 +24,20 @@ def broadcast_map(function: Callable[..., Any], args: tuple, ranks: tuple, block
 
     `ranks` has the structure of `args`, and counts the trailing axes that belong to one item.
     """
-    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, args))
+    leaves, structure = jax.tree.flatten(jax.tree.map(xp.asarray, args))
     batches = _leading_axes(args, ranks)
     batch = _broadcast(batches)
 
     def one(*items: Array) -> Any:
-        return function(*jax.tree.unflatten(structure, items))
+        call = functools.partial(function, *jax.tree.unflatten(structure, items))
+        return in_groups(call, block) if block and xp.on_host else call()
 
-    if block is not None and math.prod(batch) > block:
+    if block is not None and math.prod(batch) > block and not xp.on_host:
         return _map_flattened(one, leaves, batches, batch, block)
     padded = [(1,) * (len(batch) - len(own)) + own for own in batches]
     for axis in reversed(range(len(batch))):
         axes = [0 if own[axis] == batch[axis] else None for own in padded]
-        one = jax.vmap(one, in_axes=axes)
+        one = xp.vmap(one, in_axes=tuple(axes))
     mapped = [tuple(n for n, full in zip(own, batch, strict=True) if n == full) for own in padded]
     return one(
         *(a.reshape(m + a.shape[len(own) :]) for a, m, own in zip(leaves, mapped, batches, strict=True))
@@ -46,7 +46,7 @@ def broadcast_map(function: Callable[..., Any], args: tuple, ranks: tuple, block
 
 def _leading_axes(args: Any, ranks: Any) -> list[tuple[int, ...]]:
     pairs = zip(jax.tree.leaves(args), jax.tree.leaves(ranks), strict=True)
-    return [jnp.shape(leaf)[: jnp.ndim(leaf) - rank] for leaf, rank in pairs]
+    return [np.shape(leaf)[: np.ndim(leaf) - rank] for leaf, rank in pairs]
 
 
 def _broadcast(batches: list[tuple[int, ...]]) -> tuple[int, ...]:
@@ -104,7 +104,7 @@ def _map_own(function: Callable[..., Any], shared: list[Array], own: list[Array 
 
 def map_lanes(function: Callable[[_Tree], Any], tree: _Tree, axes: int, block: int | None = None) -> Any:
     """Map `function` over the first `axes` axes, which every leaf of `tree` has."""
-    return broadcast_map(function, (tree,), (jax.tree.map(lambda leaf: jnp.ndim(leaf) - axes, tree),), block)
+    return broadcast_map(function, (tree,), (jax.tree.map(lambda leaf: np.ndim(leaf) - axes, tree),), block)
 
 
 def _length(rows: Any) -> int:
@@ -122,11 +122,18 @@ def _block(rows: _Tree, start: Array, size: int) -> _Tree:
     return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows)
 
 
+def _slices(rows: _Tree, size: int) -> Iterator[_Tree]:
+    for start in range(0, _length(rows), size):
+        yield jax.tree.map(operator.itemgetter(slice(start, start + size)), rows)
+
+
 def map_blocks(function: Callable[[_Tree], Any], rows: _Tree, limit: int) -> Any:
     """Return `function(rows)`, which has one result a row, working on at most `limit` rows at a time."""
     length = _length(rows)
     if length <= limit * (pieces := pieces_of(length)):
         return function(rows)
+    if xp.on_host:
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *map(function, _slices(rows, limit)))
     if pieces == 1:
         return _map_piece(function, rows, limit)
     found = _over_pieces(lambda piece: _map_piece(function, piece, limit), rows, pieces)
@@ -191,7 +198,7 @@ def vmapped_in_blocks(function: Callable[..., Any], limit: int) -> Callable[...,
 
 
 def _add(first: _Tree, second: _Tree) -> _Tree:
-    return jax.tree.map(jnp.add, first, second)
+    return jax.tree.map(xp.add, first, second)
 
 
 def reduce_blocks(
@@ -207,6 +214,8 @@ def reduce_blocks(
     length = _length(rows)
     if length <= limit * (pieces := pieces_of(length)):
         return function(rows, None)
+    if xp.on_host:
+        return functools.reduce(combine, (function(block, None) for block in _slices(rows, limit)))
     if pieces == 1:
         return _reduce_piece(function, rows, limit, combine)
     parts = _over_pieces(lambda piece: _reduce_piece(function, piece, limit, combine), rows, pieces)
@@ -241,20 +250,13 @@ def _reduce_piece(
 
 def choose(condition: Array, yes: _Tree, no: _Tree) -> _Tree:
     """Select between two pytrees on a scalar condition."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-
-
-@custom_vmap
-def in_any_lane(flag: Array) -> Array:
-    """Return `flag`; under `vmap`, whether it holds in any lane, so that a `cond` on it stays a branch."""
-    return flag
-
-
-@in_any_lane.def_vmap
-def _over_lanes(_: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return in_any_lane(jnp.any(flags)), False
+    if isinstance(condition, bool | np.bool_) and xp.on_host:
+        return yes if condition else no
+    return jax.tree.map(lambda a, b: xp.where(condition, a, b), yes, no)
 
 
 def only_if(needed: Array, compute: Callable[[], _Tree], otherwise: _Tree) -> _Tree:
     """Return `compute()` if `needed`. Under `vmap` it is skipped when no lane needs it."""
-    return lax.cond(in_any_lane(needed), lambda: choose(needed, compute(), otherwise), lambda: otherwise)
+    if xp.on_host:
+        return xp.cond(needed, compute, lambda: otherwise)
+    return lax.cond(xp.in_any_lane(needed), lambda: choose(needed, compute(), otherwise), lambda: otherwise)

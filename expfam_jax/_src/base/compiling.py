@@ -1,21 +1,45 @@
-"""Compile the library's main programs, sooner where they are small and called outside any transformation."""
+"""Compile a family's functions for the host backend, and whole programs for the traced one.
 
+A row function is compiled for a block of fixed length, so it serves any number of rows and models.
+Every cache here is bounded, since each compiled program holds memory maps, of which a process has few.
+"""
+
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import get_opaque_trace_state
+import numpy as np
+from jax.extend.core import get_opaque_trace_state, jaxpr_as_fun, jaxprs_in_params
+
+from expfam_jax._src.base import lanes
+from expfam_jax._src.base.backend import traced, xp
 
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
 
 # JAX 0.10 has two generators of CPU code. The older one takes half the time, for code a tenth slower.
 QUICK: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-_SMALL = 2**18
+_SMALL_INPUT = 2**18
+
+SHORT_BLOCK, LONG_BLOCK = 2**10, 2**14
+# No array in a short block has more entries than this, unless one row's has.
+_BLOCK_ENTRIES = 2**15
+# A row function of more operations than this takes longer to run on a short block than to call.
+_CHEAP = 250
+# An argument up to this size is repeated for each row, so that one program serves whether it varies or not.
+_MOST_REPEATED = 64
+FACTORISATION_BLOCK = 250
+"""On a CPU, JAX 0.10 can hang when several LAPACK calls each run over a much larger batch."""
+_LAPACK = {"cholesky", "lu", "eigh", "qr", "svd", "triangular_solve"}
 
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
+
+
+class ClosesOverTracer(ValueError):
+    """A function depends on a value that is not known yet, so it cannot be compiled alone."""
 
 
 def is_eager() -> bool:
@@ -23,17 +47,157 @@ def is_eager() -> bool:
     return get_opaque_trace_state() == _EAGER
 
 
-def program(*static: str) -> Callable[[Callable[_Args, _Result]], Callable[_Args, _Result]]:
-    """Like `jax.jit` with these static arguments. JAX allows the compiler's options only at the top level."""
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Yield the equations of a jaxpr, and of those inside it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+@contextlib.contextmanager
+def _compiling_for_host() -> Iterator[None]:
+    on_cpu = jax.default_backend() == "cpu" or "cpu" not in (jax.config.jax_platforms or "cpu")  # type: ignore[attr-defined]
+    with (
+        traced(),
+        jax.default_device(None if on_cpu else jax.local_devices(backend="cpu")[0]),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        jax.default_matmul_precision("highest"),
+    ):
+        yield
+
+
+class _HostProgram:
+    """A function traced once, and compiled for each length of block that is used."""
+
+    def __init__(self, function: Callable[..., Any], options: tuple, structure: Any, inputs: tuple) -> None:
+        def flat(*leaves: Any) -> Any:
+            return function(*structure.unflatten(leaves), **dict(options))
+
+        self._inputs, self._compiled = inputs, dict[int | None, Any]()
+        with _compiling_for_host():
+            self._jaxpr, outputs = jax.make_jaxpr(flat, return_shape=True)(*self._shapes(None))
+        if any(isinstance(constant, jax.core.Tracer) for constant in self._jaxpr.consts):
+            raise ClosesOverTracer(
+                "A function of the family or the link closes over a value that is being traced. "
+                "Pass numbers that vary as hyper={'name': value}, and take them as keyword arguments."
+            )
+        self.outputs, steps = jax.tree.structure(outputs), list(equations(self._jaxpr.jaxpr))
+        arrays = [*self._jaxpr.jaxpr.invars, *(var for step in steps for var in step.outvars)]
+        widest = max((getattr(var.aval, "size", 1) for var in arrays), default=1)
+        self.short = int(np.clip(_BLOCK_ENTRIES // max(widest, 1), 1, SHORT_BLOCK))
+        self.long = self.short * (LONG_BLOCK // SHORT_BLOCK if len(steps) <= _CHEAP else 1)
+        if any(step.primitive.name in _LAPACK for step in steps):
+            self.short = self.long = min(self.short, FACTORISATION_BLOCK)
+
+    def _shapes(self, block: int | None) -> list[jax.ShapeDtypeStruct]:
+        return [
+            jax.ShapeDtypeStruct((block, *shape) if block and mapped else shape, dtype)
+            for shape, dtype, mapped in self._inputs
+        ]
+
+    def compiled(self, block: int | None) -> Callable[..., Any]:
+        if block not in self._compiled:
+            function = jaxpr_as_fun(self._jaxpr)
+            if block:
+                axes = [0 if mapped else None for *_, mapped in self._inputs]
+                function = jax.vmap(function, axes, axis_size=block)
+            with _compiling_for_host():
+                self._compiled[block] = jax.jit(function).lower(*self._shapes(block)).compile(QUICK)
+        return self._compiled[block]
+
+
+_host_program = functools.lru_cache(maxsize=256)(_HostProgram)
+
+
+def _block(array: np.ndarray, start: int, length: int) -> np.ndarray:
+    """Return a block of rows. Copies of the first fill it, since they are as safe to compute on as it is."""
+    if len(rows := array[start : start + length] if len(array) > 1 else array) == length:
+        return rows
+    block = np.empty((length, *array.shape[1:]), array.dtype)
+    block[: len(rows)], block[len(rows) :] = rows, rows[0]
+    return block
+
+
+def padded_blocks(rows: np.ndarray, weights: np.ndarray, longest: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Cut weighted rows into blocks of a fixed length, for a `compiled` sum. The padding has weight 0."""
+    length = min(longest, SHORT_BLOCK if len(rows) <= LONG_BLOCK // 2 else LONG_BLOCK)
+    weights = np.pad(weights, (0, -len(rows) % length))
+    return [(_block(rows, k, length), weights[k : k + length]) for k in range(0, len(rows), length)]
+
+
+def _in_float64(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float64, copy=False) if array.dtype.kind == "f" else array
+
+
+def _on_host(function: Callable[..., Any], args: tuple, options: dict[str, Any], blocked: bool) -> Any:
+    leaves, structure = jax.tree.flatten(args)
+    leaves = [leaf if isinstance(leaf, lanes.Lanes) else _in_float64(np.asarray(leaf)) for leaf in leaves]
+    varies = [isinstance(leaf, lanes.Lanes) for leaf in leaves]
+    blocked = blocked or any(varies)
+    mapped = [own or (blocked and a.size <= _MOST_REPEATED) for a, own in zip(leaves, varies, strict=True)]
+    inputs = tuple((leaf.shape, leaf.dtype, own) for leaf, own in zip(leaves, mapped, strict=True))
+    program = _host_program(function, tuple(options.items()), structure, inputs)
+    if not any(mapped):
+        return program.outputs.unflatten([np.asarray(a)[()] for a in program.compiled(None)(*leaves)])
+
+    data, restore, count = lanes.flattened(leaves)
+    length = program.short if count <= program.long // 2 else program.long
+    data = [
+        _block(a[None], 0, length) if repeated and not own else a
+        for a, own, repeated in zip(data, varies, mapped, strict=True)
+    ]
+    run = program.compiled(length)
+    blocks = [
+        run(*(_block(a, start, length) if own else a for a, own in zip(data, varies, strict=True)))
+        for start in range(0, count, length)
+    ]
+    joined = (np.concatenate(a) if len(a) > 1 else np.asarray(a[0]) for a in zip(*blocks, strict=True))
+    return program.outputs.unflatten([restore(a[:count]) for a in joined])
+
+
+def _for_host(function: Callable[_Args, _Result], blocked: bool) -> Callable[_Args, _Result]:
+    @functools.wraps(function)
+    def call(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        return _on_host(function, args, kwargs, blocked) if xp.on_host else function(*args, **kwargs)
+
+    return call
+
+
+def row_function(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Mark a function of one row that needs JAX. The host runs it compiled, on blocks of `xp.vmap`'s lanes.
+
+    Its positional arguments are pytrees of arrays, and its keywords are static. It must close over no array.
+    """
+    return _for_host(function, blocked=True)
+
+
+def compiled(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Like `row_function`, for a function that is usually called once, and so is not worth padding."""
+    return _for_host(function, blocked=False)
+
+
+def program(*static: str, kept: int = 32) -> Callable[[Callable[_Args, _Result]], Callable[_Args, _Result]]:
+    """Like `jax.jit` with these static arguments, but keep only the latest programs. The host skips it."""
 
     def decorate(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
-        usual = jax.jit(function, static_argnames=static)
-        quick = jax.jit(function, static_argnames=static, compiler_options=QUICK)
+        @functools.lru_cache(maxsize=kept)
+        def jitted(_: Any, quick: bool) -> Any:
+            # JAX files a program under its function, so each gets its own, with which it is freed.
+            own = functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+            return jax.jit(own, static_argnames=static, compiler_options=QUICK if quick else None)
 
         @functools.wraps(function)
         def call(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
-            small = is_eager() and sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(args)) <= _SMALL
-            return (quick if small else usual)(*args, **kwargs)
+            if xp.on_host:
+                return function(*args, **kwargs)
+            leaves, structure = jax.tree.flatten((args, kwargs))
+            key = tuple(np.shape(a) if hasattr(a, "shape") or type(a) in (int, float) else a for a in leaves)
+            # JAX allows the compiler's options only at the top level.
+            quick = is_eager() and sum(getattr(leaf, "size", 0) for leaf in leaves) <= _SMALL_INPUT
+            result = jitted((structure, key), quick)(*args, **kwargs)
+            # Until it has finished, JAX reads a NumPy argument in place, and the caller may refill that.
+            return jax.block_until_ready(result) if np.ndarray in map(type, leaves) else result
 
         return call
 

@@ -9,20 +9,30 @@ from typing import Any
 import jax
 import numpy as np
 
+from expfam_jax._src.base.backend import xp
+
 # XLA uses the host's memory in place if it is aligned to this many bytes.
 _ALIGNMENT = 64
 _LARGE = 2**21
 _MOST_THREADS = 8
+# On the host each block costs a few hundred calls from Python.
+_HOST_BLOCK = 2**19
 
 
 def accelerated() -> bool:
     """Return whether programs run on a GPU or a TPU."""
-    return jax.default_backend() != "cpu"
+    device = jax.default_device.value
+    return not xp.on_host and getattr(device, "platform", device or jax.default_backend()) != "cpu"
+
+
+def entries(arrays: list[Any]) -> int:
+    """Return how many numbers these arrays, frames and sparse matrices hold."""
+    return sum(getattr(array, "nnz", None) or math.prod(array.shape) for array in arrays)
 
 
 def block_size(in_cache: int, accelerator: int = 2**24) -> int:
     """Return how many entries to work on at a time: a CPU's should stay in cache, and a GPU needs many."""
-    return max(in_cache, accelerator) if accelerated() else in_cache
+    return max(in_cache, _HOST_BLOCK if xp.on_host else accelerator if accelerated() else 0)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -36,7 +46,7 @@ def on_device(array: Any, dtype: np.dtype) -> Any:
 
     JAX's own copy takes four times as long as NumPy's on two threads, and a cast would be a second one.
     """
-    if not isinstance(array, np.ndarray) or array.size < _LARGE or accelerated():
+    if not isinstance(array, np.ndarray) or array.size < _LARGE or accelerated() or xp.on_host:
         return array
     copy = aligned_zeros(array.shape, dtype)
 

@@ -71,6 +71,11 @@ def on_any_mesh(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     return call
 
 
+def is_on_mesh(arrays: list[Any]) -> bool:
+    """Return whether a call with these arrays runs on a mesh."""
+    return not jax.sharding.get_abstract_mesh().empty or any(map(_sharding_of, arrays))
+
+
 def _check_takes_weights(function: Callable[..., Any]) -> None:
     parameters = inspect.signature(function).parameters.values()
     if not any(own.name == "weights" or own.kind == own.VAR_KEYWORD for own in parameters):

@@ -1,4 +1,4 @@
-"""Progress bars that compiled loops can advance."""
+"""Progress bars that loops on either backend can advance."""
 
 import functools
 import threading
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.extras import require
 
 Tick = Callable[[], None] | None
@@ -16,8 +17,15 @@ _BARS: dict[str, Any] = {}
 _LOCK = threading.Lock()
 
 
+def _call(function: Callable[..., None], *args: Any) -> None:
+    if xp.on_host:
+        function(*args)
+    else:
+        jax.debug.callback(function, *args)
+
+
 def tick(unit: str, total: int | None = None, count: int = 1) -> None:
-    """Advance the bar of this unit whenever the compiled program passes here."""
+    """Advance the bar of this unit whenever the program passes here."""
     bar = require("tqdm.auto", "progress").tqdm
 
     def advance() -> None:
@@ -26,7 +34,7 @@ def tick(unit: str, total: int | None = None, count: int = 1) -> None:
                 _BARS[unit] = bar(total=total, unit=f" {unit}")
             _BARS[unit].update(count if total is None else min(count, total - _BARS[unit].n))
 
-    jax.debug.callback(advance)
+    _call(advance)
 
 
 def ticker(shown: bool, unit: str = "steps") -> Tick:
@@ -36,7 +44,7 @@ def ticker(shown: bool, unit: str = "steps") -> Tick:
 
 def finish(unit: str, result: jax.Array) -> None:
     """Close the bar of this unit once `result` has been computed."""
-    jax.debug.callback(functools.partial(_close, unit), result)
+    _call(functools.partial(_close, unit), result)
 
 
 def _close(unit: str, _: Any) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -24,7 +23,7 @@ from expfam_jax._src.glm.classes import class_count
 from expfam_jax._src.glm.inputs import read
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.weighted import Regression, likeliest_dispersion
-from expfam_jax._src.solve.status import warn
+from expfam_jax._src.solve.status import rewording
 from expfam_jax._src.special.totals import proportions, safe_log
 
 
@@ -50,15 +49,11 @@ class Counts:
 @contextlib.contextmanager
 def naming(variable: Variable) -> Iterator[None]:
     """Say which node an error or a warning is about."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with rewording(lambda message: f"Node {show(variable.name)}: {message.replace(' or firth=True', '')}"):
         try:
             yield
         except ValueError as error:
             raise ValueError(f"Node {show(variable.name)}: {error}") from error
-    for warning in caught:
-        message = str(warning.message).replace(" or firth=True", "")
-        warn(f"Node {show(variable.name)}: {message}", warning.category)
 
 
 def pseudo_counts(variable: Variable, node: Node, usual: Any) -> np.ndarray:

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import in_float64
 from expfam_jax._src.base.frames import read_frame
 from expfam_jax._src.base.keys import read_optional_key
+from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.bayesnet import learning
 from expfam_jax._src.bayesnet.node import Node, check_nodes

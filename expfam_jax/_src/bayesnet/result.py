@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import in_float64
 from expfam_jax._src.base.display import Parts, Shown, Table
 from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.frames import listed, pandas, read_frame, show
 from expfam_jax._src.base.keys import read_optional_key, read_request
+from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import number
 from expfam_jax._src.bayesnet import conditionals

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import as_numbers, cast, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast
 from expfam_jax._src.base.lookup import fetch, first_true, in_place, namespace
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.chain.recursion import Chains

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from expfam_jax._src.base.batching import in_any_lane
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.chain import doubling, sums
 from expfam_jax._src.chain.recursion import Chains
 from expfam_jax._src.special.totals import peak, safe_log
@@ -27,7 +27,7 @@ def total_log_partition(chains: Chains) -> Array:
     spread = jnp.ptp(lax.stop_gradient(chains.transition))
     safe = spread < -0.35 * math.log(jnp.finfo(chains.unary.dtype).tiny)
     whole = jax.checkpoint(lambda chains: jnp.sum(sums.log_partition(chains)))
-    return lax.cond(in_any_lane(~safe), whole, _in_pieces, chains)
+    return lax.cond(xp.in_any_lane(~safe), whole, _in_pieces, chains)
 
 
 def _in_pieces(chains: Chains) -> Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.base.batching import in_any_lane
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.chain import doubling
 from expfam_jax._src.chain.recursion import Chains, forward
 from expfam_jax._src.chain.semirings import Entropy, Log, Rescaled
@@ -27,7 +27,7 @@ def log_partition(chains: Chains) -> Array:
         return in_log_space(chains)
     terms, sound = _rescaled(chains)
     # With the checkpoint, a gradient sets no memory aside for the branch that is seldom taken.
-    return lax.cond(in_any_lane(~sound), lambda: jax.checkpoint(in_log_space)(chains), lambda: terms)
+    return lax.cond(xp.in_any_lane(~sound), lambda: jax.checkpoint(in_log_space)(chains), lambda: terms)
 
 
 @functools.singledispatch

@@ -3,15 +3,16 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaincc
 from scipy import special
 
 from expfam_jax._src.base.arrays import concrete, epsilon
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.display import Parts, Shown
 from expfam_jax._src.base.extras import require
+from expfam_jax._src.base.precision import eager
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.fit import Estimate
@@ -82,6 +83,7 @@ class _Side(NamedTuple):
     overdispersion: Array | float
 
 
+@eager("smaller_fit", "larger_fit")
 def lr_test(smaller_fit: Estimate, larger_fit: Estimate) -> LRTest:
     """Test a fit against a larger one that contains it: 2 (loglik − loglik of the smaller), against χ².
 
@@ -123,31 +125,31 @@ def _read(fit: Estimate, name: str) -> _Side:
     )
 
 
-@jax.jit
+@program()
 def _compare(smaller: _Side, larger: _Side) -> tuple[LRTest, Array, Array]:
     """Return the test, which of `_FAULTS` each lane has, and in which lanes both fits converged."""
-    shape = jnp.broadcast_shapes(smaller.status.shape, larger.status.shape)
-    smaller, larger = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), (smaller, larger))
-    gain, df = larger.loglik - smaller.loglik, jnp.round(larger.free - smaller.free).astype(jnp.int32)
+    shape = xp.broadcast_shapes(smaller.status.shape, larger.status.shape)
+    smaller, larger = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, shape), (smaller, larger))
+    gain, df = larger.loglik - smaller.loglik, xp.round(larger.free - smaller.free).astype(xp.int32)
     eps, nobs = max(epsilon(smaller.loglik), epsilon(larger.loglik)), larger.nobs.astype(gain.dtype)
     # A fit at a limit stops a little short of it.
-    shortfall = jnp.where(larger.status == Status.BOUNDARY.value, eps**0.25 * nobs, 0)
+    shortfall = xp.where(larger.status == Status.BOUNDARY.value, eps**0.25 * nobs, 0)
     compared = is_converged(smaller.status) & is_converged(larger.status)
-    faults = compared[None] & jnp.stack(
+    faults = compared[None] & xp.stack(
         [
             smaller.penalised | larger.penalised,
-            jnp.abs(smaller.nobs - nobs) > jnp.minimum(64 * eps * nobs, 0.5 + 2 * eps * nobs),
+            xp.abs(smaller.nobs - nobs) > xp.minimum(64 * eps * nobs, 0.5 + 2 * eps * nobs),
             df <= 0,
-            gain < -(eps**0.5) * (jnp.abs(larger.loglik) + nobs) - shortfall,
-            eps * jnp.abs(larger.loglik) > jnp.maximum(0.25, 0.05 * jnp.abs(gain)),
+            gain < -(eps**0.5) * (xp.abs(larger.loglik) + nobs) - shortfall,
+            eps * xp.abs(larger.loglik) > xp.maximum(0.25, 0.05 * xp.abs(gain)),
         ]
     )
-    usable = compared & ~jnp.any(faults, axis=0)
-    scale = jnp.where(usable, larger.overdispersion, 1).astype(gain.dtype)
-    half = jnp.where(usable & ~(gain <= 0), gain, 0) / scale
+    usable = compared & ~xp.any(faults, axis=0)
+    scale = xp.where(usable, larger.overdispersion, 1).astype(gain.dtype)
+    half = xp.where(usable & ~(gain <= 0), gain, 0) / scale
     # The tail's slope is infinite at 0.
-    tail = gammaincc(jnp.maximum(df, 1).astype(gain.dtype) / 2, jnp.where(half == 0, 1, half))
-    statistic, pvalue = (jnp.where(usable, v, jnp.nan) for v in (2 * half, jnp.where(half == 0, 1, tail)))
+    tail = xp.gammaincc(xp.maximum(df, 1).astype(gain.dtype) / 2, xp.where(half == 0, 1, half))
+    statistic, pvalue = (xp.where(usable, v, xp.nan) for v in (2 * half, xp.where(half == 0, 1, tail)))
     return LRTest(statistic, df, pvalue), faults, compared
 
 

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
-from expfam_jax._src.core.definition import Definition, Function, Natural, accepts, read_hooks
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete
+from expfam_jax._src.base.precision import float_type
+from expfam_jax._src.base.snapshot import KEY, Snapshot, is_users, snapshot
+from expfam_jax._src.core.definition import Definition, Function, Natural, accepts, read_hooks, wanted
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.integration.measure import INTEGRABLE, is_integrable
 from expfam_jax._src.core.support import Support, check_size
@@ -64,6 +66,7 @@ def define(
         hyper_shapes=tuple(sorted((key, value.shape) for key, value in values.items())),
         example_hyper={key: _example(value) for key, value in values.items()},
     )
+    definition = _as_it_is_now(definition)
     if A is None and not is_integrable(definition):
         raise TypeError(
             "A is missing. Pass the log-partition function, as in A=jnp.exp, "
@@ -72,6 +75,41 @@ def define(
     return Form(
         values, definition if init is None else dataclasses.replace(definition, init=_flat(init, definition))
     )
+
+
+def _as_it_is_now(definition: Definition) -> Definition:
+    """Replace a user's functions by their snapshots."""
+    hyper = {name: jax.ShapeDtypeStruct(shape, float) for name, shape in definition.hyper_shapes}
+    x, number = jax.ShapeDtypeStruct(definition.event_shape, float), jax.ShapeDtypeStruct((), float)
+
+    def record(holder: Any, **examples: tuple) -> Any:
+        found = {}
+        for name, args in examples.items():
+            if (function := getattr(holder, name)) is not None:
+                found[name] = snapshot(function, *args, **wanted(function, hyper))
+        return dataclasses.replace(holder, **found)
+
+    definition = record(definition, T=(x,), h=(x,), log_h=(x,))
+    if not any(is_users(f) for f in (definition.A, definition.domain, *vars(definition.hooks).values())):
+        return definition
+    try:
+        layout = definition.layout
+    except Exception:  # It is raised again when the family is used.
+        return definition
+    parts = [jax.ShapeDtypeStruct(shape, float) for shape in layout.shapes]
+    theta = layout.structure.unflatten(parts)
+    hooks = record(
+        definition.hooks,
+        **dict.fromkeys(["to_params", "natural", "entropy"], (theta,)),
+        **dict.fromkeys(["log_prob", "cdf", "quantile", "translate"], (theta, x)),
+        sample=(KEY, theta),
+        dispersed=(parts[0], number),
+        indicators=(x,),
+    )
+    if isinstance(hooks.to_params, Snapshot) and (make := hooks.from_params) is not None:
+        examples = hooks.to_params.result | wanted(make, hyper)
+        hooks = dataclasses.replace(hooks, from_params=snapshot(make, **examples))
+    return dataclasses.replace(record(definition, A=(theta,), domain=(theta,)), hooks=hooks)
 
 
 def read_default_estimate(given: Any, definition: Definition) -> tuple[str, ...]:

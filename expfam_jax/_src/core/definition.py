@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import Numbers, as_numbers, cast, float_type, is_traced, run_now
+from expfam_jax._src.base.arrays import Numbers, as_numbers
+from expfam_jax._src.base.backend import traced, xp
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.core.support import Support
 
 Natural = Any
@@ -72,6 +74,9 @@ class Definition:
         """Note that this call makes a family with this definition, unless such a call is known."""
         if self.recipe is None:
             vars(self)["recipe"] = functools.partial(make, *args, **kwargs)
+
+    def __hash__(self) -> int:
+        return hash((self.T, self.A, self.name, self.event_shape, self.hyper_shapes))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         # Lambdas do not pickle, and a copy of one would be a new program to compile.
@@ -137,7 +142,7 @@ class Layout:
 
     def ravel(self, theta: Natural) -> Array:
         """Flatten one θ."""
-        return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(theta)])
+        return xp.concatenate([xp.ravel(leaf) for leaf in jax.tree.leaves(theta)])
 
     def unravel(self, flat: Any) -> Natural:
         """Restore the structure of the last axis of `flat`."""
@@ -178,7 +183,12 @@ def check_trailing_shape(value: Numbers, shape: tuple[int, ...], name: str, reas
 
 def call(function: Function, hyper: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
     """Call a user's function with those hyperparameters that its signature asks for."""
-    return function(*args, **kwargs, **{name: hyper[name] for name in hyper if accepts(function, name)})
+    return function(*args, **kwargs, **wanted(function, hyper))
+
+
+def wanted(function: Function, hyper: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the hyperparameters that a function's signature asks for."""
+    return {name: hyper[name] for name in hyper if accepts(function, name)}
 
 
 def accepts(function: Function, name: str) -> bool:
@@ -220,35 +230,17 @@ def read_hooks(given: Mapping[str, Any]) -> Hooks:
     return hooks
 
 
-def studied(function: Callable[[Definition], _Result]) -> Callable[[Definition], _Result]:
-    """Remember what `function` learns about a definition, once for each default precision."""
-    cached = functools.lru_cache(maxsize=512)(lambda definition, _: function(definition))
-    return functools.wraps(function)(lambda definition: cached(definition, jax.enable_x64.value))
+def per_definition(function: Callable[[Definition], _Result]) -> Callable[[Definition], _Result]:
+    """Remember what `function` finds out about each of the latest definitions."""
+    return functools.lru_cache(maxsize=512)(function)
 
 
-def _examples(definition: Definition, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    return cast((np.zeros(shape), dict(definition.example_hyper)), float_type())
+def as_written(hyper: Mapping[str, Any], theta: Array, definition: Definition) -> Array:
+    """Return `definition.evaluate_A`, in the form that `derivatives` takes."""
+    return definition.evaluate_A(theta, hyper)
 
 
-def closes_over_tracer(definition: Definition, function: Function, shape: tuple[int, ...]) -> bool:
-    """Return whether `function(array, hyper)` depends on a value that is not known yet."""
-    constants = jax.make_jaxpr(function)(*_examples(definition, shape)).consts
-    return is_traced(constants)
-
-
-def compile_on_host(definition: Definition, function: Function, shape: tuple[int, ...]) -> Function:
-    """Compile `function(array, hyper)` into a NumPy function of one array, at the example hyperparameters."""
-    if closes_over_tracer(definition, function, shape):
-        raise ValueError(
-            f"A function of {definition.label} closes over a value that is being traced. "
-            "Pass numbers that vary as hyper={'name': value}, and take them as keyword arguments."
-        )
-    example, hyper = _examples(definition, shape)
-    compiled = run_now(function, example, hyper)
-    return lambda array: compiled(np.asarray(array, example.dtype), hyper)
-
-
-@studied
+@per_definition
 def _layout(definition: Definition) -> Layout:
     def spec(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, float_type())
@@ -259,13 +251,15 @@ def _layout(definition: Definition) -> Layout:
 
     hyper = {name: spec(shape) for name, shape in definition.hyper_shapes}
     try:
-        leaves, structure = jax.tree.flatten(jax.eval_shape(statistic, spec(definition.event_shape), hyper))
+        with traced():
+            shapes = jax.eval_shape(statistic, spec(definition.event_shape), hyper)
     except Exception as error:
         error.add_note(
             f"T was called with one observation, a float array of shape {definition.event_shape}. "
             "It must use jax.numpy; if observations have another shape, pass event_shape=..."
         )
         raise
+    leaves, structure = jax.tree.flatten(shapes)
     if not sum(leaf.size for leaf in leaves):
         raise ValueError("T returned no statistic. It must return an array or a tuple of arrays.")
     return Layout(structure, tuple(leaf.shape for leaf in leaves))

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.arrays import full_precision
-from expfam_jax._src.base.batching import FACTORISATION_BLOCK, broadcast_map, grouped_map
+from expfam_jax._src.base.batching import broadcast_map, grouped_map
+from expfam_jax._src.base.compiling import FACTORISATION_BLOCK, program
 from expfam_jax._src.core.definition import Natural
 from expfam_jax._src.core.distribution import LANES
 from expfam_jax._src.core.divergence import divergence
@@ -23,7 +24,7 @@ from expfam_jax._src.solve.implicit import mark_failure
 from expfam_jax._src.solve.status import is_converged
 
 
-@functools.partial(jax.jit, static_argnames=("function", "ranks", "blocked", "lanes"))
+@program("function", "ranks", "blocked", "lanes", kept=128)
 @full_precision
 def over_batch(
     function: Callable[..., Any],
@@ -49,7 +50,7 @@ def over_batch(
     return broadcast_map(one, args, ranks, lanes or (form.block if blocked else None))
 
 
-@functools.partial(jax.jit, static_argnames=("function", "ranks", "blocked", "lanes"))
+@program("function", "ranks", "blocked", "lanes", kept=128)
 def draws(
     function: Callable[..., Any],
     form: Form,

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from scipy.special import roots_sh_jacobi
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.special.products import inner
 
 Cumulant = Callable[[Array], Array]
@@ -19,15 +19,16 @@ _RULE = [part.tolist() for part in roots_sh_jacobi(3, 2, 1)]
 def difference(cumulant: Cumulant, p: Array, q: Array, mean: Array) -> tuple[Array, Array]:
     """Return A(q) − A(p) − ⟨mean, q − p⟩ as it is written, and the size of its rounding error."""
     at_p, at_q, delta = cumulant(p), cumulant(q), _gap(p, q)
-    magnitude = 1 + jnp.abs(at_p) + jnp.abs(at_q) + inner(jnp.abs(mean), jnp.abs(p) + jnp.abs(delta))
-    return at_q - at_p - inner(mean, delta), lax.stop_gradient(epsilon(p) * magnitude)
+    magnitude = 1 + xp.abs(at_p) + xp.abs(at_q) + inner(xp.abs(mean), xp.abs(p) + xp.abs(delta))
+    return at_q - at_p - inner(mean, delta), xp.stop_gradient(epsilon(p) * magnitude)
 
 
-def divergence(cumulant: Cumulant, p: Array, q: Array, mean: Array) -> Array:
+def divergence(cumulant: Cumulant, p: Array, q: Array, mean: Array, fisher: Cumulant | None = None) -> Array:
     """Return the same difference for `mean` = ∇A(p), with its relative accuracy. It is never negative.
 
     For q near p the terms cancel, but the same number is ∫₀¹ (1 − t) δᵀ∇²A(p + tδ) δ dt with δ = q − p.
     The integral is taken wherever it agrees with the difference to within the difference's rounding.
+    It needs only JAX's derivatives along δ, unless `fisher` gives ∇²A.
     """
     plain, rounding = difference(cumulant, p, q, mean)
     delta = _gap(p, q)
@@ -35,17 +36,22 @@ def divergence(cumulant: Cumulant, p: Array, q: Array, mean: Array) -> Array:
     def slope(point: Array) -> Array:
         return jax.jvp(cumulant, (point,), (delta,))[1]
 
-    integral = sum(w * jax.jvp(slope, (p + t * delta,), (delta,))[1] for t, w in zip(*_RULE, strict=True))
-    agrees = jnp.isfinite(plain) & (jnp.abs(integral - plain) <= 16 * rounding)
-    return with_value(plain, jnp.where(agrees, integral, jnp.maximum(plain, 0)))
+    def curvature(point: Array) -> Array:
+        return jax.jvp(slope, (point,), (delta,))[1] if fisher is None else delta @ fisher(point) @ delta
+
+    integral = sum(w * curvature(p + t * delta) for t, w in zip(*_RULE, strict=True))
+    agrees = xp.isfinite(plain) & (xp.abs(integral - plain) <= 16 * rounding)
+    return with_value(plain, xp.where(agrees, integral, xp.maximum(plain, 0)))
 
 
 def _gap(p: Array, q: Array) -> Array:
-    both_infinite = jnp.isinf(p) & (p == q)
-    return jnp.where(both_infinite, 0, q) - jnp.where(both_infinite, 0, p)
+    both_infinite = xp.isinf(p) & (p == q)
+    return xp.where(both_infinite, 0, q) - xp.where(both_infinite, 0, p)
 
 
 def with_value(rough: Array, precise: Array) -> Array:
     """Return `precise`, with the derivatives of `rough`."""
-    rough = jnp.where(jnp.isfinite(rough), rough, 0)
-    return lax.stop_gradient(precise) + (rough - lax.stop_gradient(rough))
+    if xp.on_host:
+        return precise
+    rough = xp.where(xp.isfinite(rough), rough, 0)
+    return xp.stop_gradient(precise) + (rough - xp.stop_gradient(rough))

@@ -9,9 +9,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete
 from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.meshes import on_any_mesh
+from expfam_jax._src.base.precision import eager, float_type, keeps_float64
+from expfam_jax._src.base.snapshot import snapshot
 from expfam_jax._src.base.text import entry, number, read_flag
 from expfam_jax._src.core import derived, distribution
 from expfam_jax._src.core.conjugacy.conjugate import Conjugate, usual_prior
@@ -151,6 +153,7 @@ class Family:
 
         return f"{self.name}({', '.join(f'{name}={show(value)}' for name, value in self.hyper.items())})"
 
+    @keeps_float64
     def log_prob(self, theta: Natural, x: Any) -> Array:
         """Return log p(x; θ), which is −inf outside a declared support.
 
@@ -164,12 +167,14 @@ class Family:
         """Return A(θ)."""
         return self.cumulant(theta, 0)
 
+    @keeps_float64
     def statistic(self, x: Any) -> Natural:
         """Return T(x)."""
         x = self._read_x(x)
         form, x = cast((self._form, x), float_type(x))
         return derived.over_batch(derived.statistic, form, (), (x,), (len(self.event_shape),), False)
 
+    @keeps_float64
     def moments(self, theta: Natural) -> Natural:
         """Return E[T(x)], which is ∇A(θ).
 
@@ -186,6 +191,7 @@ class Family:
         """
         return self.cumulant(theta, 2)
 
+    @keeps_float64
     def cumulant(self, theta: Natural, order: int) -> Array:
         """Return ∇ᵏA(θ) for k = `order`, with k axes over θ flattened, or none for a scalar θ.
 
@@ -200,6 +206,7 @@ class Family:
             )
         return self._derive(derived.Cumulant(order), {"theta": theta})
 
+    @keeps_float64
     def kl(self, theta_p: Natural, theta_q: Natural) -> Array:
         """Return KL(p ‖ q) = A(θq) − A(θp) − ⟨∇A(θp), θq − θp⟩, accurately even when θp is near θq.
 
@@ -208,6 +215,7 @@ class Family:
         """
         return self._derive(derived.kl, {"theta_p": theta_p, "theta_q": theta_q})
 
+    @keeps_float64
     def natural(self, moments: Natural) -> Natural:
         """Return the θ at which E[T(x)] is `moments`; where there is none, NaN and a warning.
 
@@ -225,6 +233,7 @@ class Family:
             )
         return theta
 
+    @keeps_float64
     def entropy(self, theta: Natural) -> Array:
         """Return −E[log p] = A − ⟨θ, ∇A⟩ − E[log h]. It raises if E[log h] cannot be had.
 
@@ -233,20 +242,23 @@ class Family:
         """
         return self._derive(distribution.entropy, {"theta": theta}, lanes=self._lanes("entropy"))
 
+    @keeps_float64
     def expect(self, theta: Natural, f: Function) -> Any:
         """Return E[f(x)] on a one-dimensional or finite support, or NaN if it cannot be had accurately.
 
-        `f` takes one observation, and returns an array or a pytree. Each new `f` compiles.
+        `f` takes one observation, and returns an array or a pytree.
 
         >>> float(ef.families.Bernoulli().expect(0.0, lambda x: 6 * x + 1))
         4.0
         """
         if not callable(f):
             raise TypeError(f"f is {f!r}, but must be a function of one observation, as in lambda x: x**2.")
+        f = snapshot(f, np.zeros(self.event_shape))
         return self._derive(
             distribution.Expectation(f), {"theta": theta}, lanes=distribution.EXPECTATION_LANES
         )
 
+    @keeps_float64
     def cdf(self, theta: Natural, x: Any) -> Array:
         """Return P(X ≤ x). Angles run from −π to π.
 
@@ -256,6 +268,7 @@ class Family:
         x = self._read_number(x, "x", "cdf")
         return self._derive(distribution.cdf, {"theta": theta}, x=x, lanes=self._lanes("cdf"))
 
+    @keeps_float64
     def quantile(self, theta: Natural, q: Any) -> Array:
         """Return the least x with P(X ≤ x) ≥ q, as a float. At q = 0 and 1 it is an end of the support.
 
@@ -270,6 +283,7 @@ class Family:
             )
         return self._derive(distribution.quantile, {"theta": theta}, x=q, lanes=self._lanes("quantile"))
 
+    @keeps_float64
     def sample(self, key: Array, theta: Natural, shape: int | tuple[int, ...] = ()) -> Array:
         """Draw observations: `shape`, then θ's leading axes, then the event's.
 
@@ -287,10 +301,12 @@ class Family:
             distribution.sample, {"theta": theta}, keys=keys, lanes=lanes, mapper=derived.draws
         )
 
+    @keeps_float64
     def to_params(self, theta: Natural) -> dict[str, Array]:
         """Return θ in the family's usual parameters, or {'theta': θ} if it names none."""
         return self._derive(params_of, {"theta": theta})
 
+    @keeps_float64
     def from_params(self, **params: Any) -> Natural:
         """Return the θ for the family's usual parameters.
 
@@ -299,7 +315,7 @@ class Family:
         """
         return from_params(self._form, params)
 
-    @on_any_mesh
+    @eager("x", "weights")
     def summarize(self, x: Any, weights: Any = None) -> Summary:
         """Reduce observations, of shape (n, *event_shape), to a `Summary`. Summaries add."""
         form, x, weights = read_sample(self._form, x, weights)
@@ -308,7 +324,6 @@ class Family:
             raise_for_sample(form, x, weights)
         return summary
 
-    @on_any_mesh
     def fit(
         self,
         x: Any,
@@ -328,7 +343,8 @@ class Family:
         >>> float(fit.params["mean"]), float(fit.params["variance"])
         (2.5, 4.25)
         """
-        return fit(self, x, weights, prior, estimate, read_flag(progress, "progress"))
+        shown = read_flag(progress, "progress")
+        return fit(family=self, x=x, weights=weights, prior=prior, estimate=estimate, shown=shown)
 
     def prior(self, **params: Any) -> Conjugate:
         """Return the conjugate prior with these usual parameters, if the family has one in closed form.

@@ -4,21 +4,24 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import cast, concrete, full_precision
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_lanes
-from expfam_jax._src.base.compiling import program
+from expfam_jax._src.base.compiling import compiled, program
+from expfam_jax._src.base.derivatives import derivatives
 from expfam_jax._src.base.display import Parts, Shown, Table
+from expfam_jax._src.base.precision import eager
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core import hyperparameters
 from expfam_jax._src.core.conjugacy.belief import Belief
+from expfam_jax._src.core.conjugacy.conjugate import Conjugate
 from expfam_jax._src.core.definition import Natural
-from expfam_jax._src.core.form import Form, expand
+from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import dimension, geometry
 from expfam_jax._src.core.indicators import is_matrix_free
 from expfam_jax._src.core.matching import Target, match
@@ -66,15 +69,17 @@ class Estimate(Shown):
         return is_converged(self.status)
 
     @property
+    @eager("self")
     def aic(self) -> Array:
         """−2 loglik + 2k, for k free parameters."""
         return -2 * self.loglik + 2 * self._parameter_count()
 
     @property
+    @eager("self")
     def bic(self) -> Array:
         """−2 loglik + k log(nobs), for k free parameters."""
-        nobs = jnp.where(self.nobs > 0, self.nobs, 1).astype(self.loglik.dtype)
-        return -2 * self.loglik + jnp.log(nobs) * self._parameter_count()
+        nobs = xp.where(self.nobs > 0, self.nobs, 1).astype(self.loglik.dtype)
+        return -2 * self.loglik + xp.log(nobs) * self._parameter_count()
 
 
 @pytree
@@ -107,6 +112,7 @@ class Fit(Estimate):
         return self._target.prior is not None
 
     @property
+    @eager("self")
     def cov(self) -> Array:
         """The covariance of θ flattened: the inverse of the information, a prior's included.
 
@@ -132,7 +138,13 @@ def _show(value: Any) -> str:
     return f"({', '.join(map(_show, value))})" if isinstance(value, tuple) else number(value)
 
 
-def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = (), shown: bool = False) -> Fit:
+def _needs_jax(arguments: dict[str, Any]) -> bool:
+    """Return whether a fit takes products with the Fisher matrix, or has a conjugate prior."""
+    return is_matrix_free(arguments["family"]._form) or isinstance(arguments["prior"], Conjugate)
+
+
+@eager("x", "weights", needs_jax=_needs_jax)
+def fit(*, family: "Family", x: Any, weights: Any, prior: Any, estimate: Any, shown: bool) -> Fit:
     """Check the input, fit, and report any failure."""
     form = family._form
     names = hyperparameters.read_names(form, estimate)
@@ -144,9 +156,9 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any = (), 
             )
         if weights is not None:
             raise ValueError("A Summary already holds its weights. Pass them to summarize, not to fit.")
-        if jnp.ndim(x.nobs):
+        if xp.ndim(x.nobs):
             raise ValueError(
-                f"This Summary is a batch of shape {x.nobs.shape}. Use jax.vmap(family.fit)(summary)."
+                f"This Summary is a batch of shape {x.nobs.shape}. Use xp.vmap(family.fit)(summary)."
             )
         check_same_family(form, x._form)
         dtype = x.nobs.dtype
@@ -188,9 +200,9 @@ def _explain(result: Fit, status: Status, dtype: np.dtype) -> str:
         )
     form = result._target.form
     if not is_matrix_free(form) and (shape := geometry(form.definition)).bounded and shape.rank > 1:
-        advice += (
-            " The likelihood may also be highest at an edge of the domain, as when the data are more spread "
-            "out than the family can be: then fit the simpler family that lies on that edge."
+        return (
+            f"{advice} The likelihood may also be highest at an edge of the domain, as when the data are "
+            "more spread out than the family can be: then fit the simpler family that lies on that edge."
         )
     return advice
 
@@ -229,7 +241,7 @@ def _fit(
     theta, params, loglik, centred, hyper, hyper_se, cov = mark_failure(
         converged & found.smooth,
         jax.tree.map(
-            lambda value: jnp.where(valid, value, jnp.nan),
+            lambda value: xp.where(valid, value, xp.nan),
             (*estimates, found.hyper, found.se or {}, found.cov),
         ),
         inputs,
@@ -250,19 +262,20 @@ def _in_parts(result: Fit) -> Fit:
 def aim(form: Form, summary: Summary, prior: FlatPrior | Belief | None) -> tuple[Target, Array, Array]:
     """Return what to match, whether it is valid, and which statistics never varied."""
     count, mean, _, low, high, valid = summary._tally
-    valid &= count > 0 if prior is None else prior.is_valid()
+    valid = valid & (count > 0 if prior is None else prior.is_valid())
     if summary._centre is None:
         mean = mean_about(summary, None)
     return Target(form, mean, count, prior, summary._centre), valid, low == high
 
 
+@compiled
 def params_of(form: Form, theta: Array) -> dict[str, Array]:
     """Return one flat θ in the usual parameters, or as {'theta': θ} if the family names none."""
     hook, shaped = form.definition.hooks.to_params, form.layout.unravel(theta)
     return {"theta": shaped} if hook is None else form.call(hook, shaped)
 
 
-@jax.jit
+@program()
 @full_precision
 def covariance_factors(fits: Fit) -> tuple[Array, Array]:
     """Return A and M, where θ's covariance is A M Aᵀ. Far from the origin that product loses digits."""
@@ -270,23 +283,21 @@ def covariance_factors(fits: Fit) -> tuple[Array, Array]:
     def factors(fit: Fit) -> tuple[Array, Array]:
         target, centred = shield(fit.converged, (fit._target, fit._centred))
         form = target.form
-        basis = jax.jacfwd(target.theta)(jnp.zeros(target.size(), centred.dtype))
-
-        def objective(move: Array) -> Array:
-            theta = centred + basis @ move
-            return target.nobs * form.cumulant(theta) + target.penalty(theta)
-
-        inverse, _ = inverse_and_logdet(expand(objective, jnp.zeros(target.size(), centred.dtype)).hessian)
-        return jax.vmap(form.translate, (1, None), 1)(basis, target.centre), inverse
+        basis = xp.vmap(target.theta, 0, 1)(xp.eye(target.size(), dtype=centred.dtype))
+        information = target.nobs * form.derivatives(centred, 2)[2]
+        if target.prior is not None:
+            information = information + derivatives(Target.penalty, target, centred, 2)[2]
+        inverse, _ = inverse_and_logdet(basis.T @ information @ basis)
+        return xp.vmap(form.translate, (1, None), 1)(basis, target.centre), inverse
 
     return map_lanes(factors, fits, fits.status.ndim, fits._target.form.block)
 
 
-@jax.jit
+@program()
 @full_precision
 def _covariance(fits: Fit) -> Array:
     def product(parts: tuple) -> Array:
         (moved, inverse), converged, centred = parts
-        return mark_failure(converged, jnp.where(converged, moved @ inverse @ moved.T, jnp.nan), centred)
+        return mark_failure(converged, xp.where(converged, moved @ inverse @ moved.T, xp.nan), centred)
 
     return map_lanes(product, (covariance_factors(fits), fits.converged, fits._centred), fits.status.ndim)

@@ -1,14 +1,16 @@
 """Minimal coordinates for θ, in which the Fisher matrix is invertible, and a start in them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from expfam_jax._src.core.definition import Definition, studied
-from expfam_jax._src.core.form import Form, expand
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.derivatives import derivatives
+from expfam_jax._src.core.definition import Definition, per_definition
+from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.start import guesses, survey
 from expfam_jax._src.core.ties import ties
 from expfam_jax._src.special.matrices import factorise
@@ -47,7 +49,7 @@ class Geometry:
         """Return the flat θ that z stands for."""
         if self.rank == len(self.index):
             return z
-        return jnp.append(z, jnp.zeros(1, z.dtype))[self.index]
+        return xp.append(z, xp.zeros(1, z.dtype))[self.index]
 
     def restrict(self, statistic: Array) -> Array:
         """Return the t for which ⟨z, t⟩ = ⟨embed(z), statistic⟩."""
@@ -65,20 +67,34 @@ class Geometry:
         """Return A as a function of z."""
         return lambda z: form.cumulant(self.embed(z))
 
+    def derivatives(self, form: Form, z: Array, order: int) -> tuple[Array, ...]:
+        """Return A as a function of z, and its derivatives up to this order."""
+        if self.rank == len(self.index):
+            return form.derivatives(z, order)
+        return derivatives(_minimal_cumulant, form, z, order)
+
     def start(self, form: Form, dtype: np.dtype) -> Array:
         """Return a valid z. Hyperparameters can move the domain, so they call for a new search."""
         if not form.hyper:
-            return jnp.asarray(self.starts[0], dtype)
-        starts, cumulant = jnp.asarray(self.starts, dtype), self.cumulant(lax.stop_gradient(form))
+            return xp.asarray(self.starts[0], dtype)
+        starts, form = xp.asarray(self.starts, dtype), xp.stop_gradient(form)
 
         def invalid(count: Array) -> Array:
-            value, _, fisher = expand(cumulant, starts[count])
-            return ~(jnp.isfinite(value) & jnp.all(factorise(fisher)[1] > 0)) & (count < len(starts) - 1)
+            value, _, fisher = self.derivatives(form, xp.take(starts, count), 2)
+            return ~(xp.isfinite(value) & xp.all(factorise(fisher)[1] > 0)) & (count < len(starts) - 1)
 
-        return starts[lax.while_loop(invalid, lambda count: count + 1, jnp.int32(0))]
+        return xp.take(starts, xp.while_loop(invalid, lambda count: count + 1, xp.int32(0)))
 
 
-@studied
+def _minimal_cumulant(form: Form, z: Array) -> Array:
+    return form.cumulant(geometry(form.definition).embed(z))
+
+
+def _tied_cumulant(form: Form, theta: Array) -> Array:
+    return form.cumulant(theta[ties(form.definition).group])
+
+
+@per_definition
 def geometry(definition: Definition) -> Geometry:
     """Study a family's A, once."""
     layout = definition.layout
@@ -89,11 +105,9 @@ def geometry(definition: Definition) -> Geometry:
         )
     tied = ties(definition)
     starts = guesses(layout) if definition.init is None else np.array([definition.init])
-    found = survey(
-        definition,
-        lambda theta, hyper: Form(hyper, definition).cumulant(theta[tied.group]),
-        starts[:, tied.first],
-    )
+    form = Form(dict(definition.example_hyper), definition)
+    cumulant = form.derivatives if tied.are_none else functools.partial(derivatives, _tied_cumulant, form)
+    found = survey(definition, cumulant, starts[:, tied.first])
     if found is None:
         tried = "at any of the simple θ tried" if definition.init is None else "at init"
         suspects = "the signs in A" if definition.A else "that the integral over the support converges"

@@ -1,26 +1,30 @@
 """Fit hyperparameters together with θ."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import concrete, epsilon
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.compiling import compiled, padded_blocks
+from expfam_jax._src.base.derivatives import derivatives
 from expfam_jax._src.base.progress import Tick
+from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.definition import Layout
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.matching import Target, match
-from expfam_jax._src.core.summary import log_likelihood, summarize
+from expfam_jax._src.core.summary import block_rows, log_likelihood, summarize
+from expfam_jax._src.core.tally import weights_of
 from expfam_jax._src.solve import nuisance
 from expfam_jax._src.solve.implicit import shield
 from expfam_jax._src.solve.newton import newton
-from expfam_jax._src.solve.profile import Joint
+from expfam_jax._src.solve.profile import Derivatives, Joint, scaled_derivatives
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 from expfam_jax._src.solve.steps import Fence, Problem
 from expfam_jax._src.special.matrices import inverse_and_logdet
@@ -75,15 +79,16 @@ def count(form: Form, names: Iterable[str]) -> int:
     return sum(math.prod(shapes[name]) for name in names)
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree
 class _Sample:
     """The likelihood of a sample, as a function of θ's coordinates and the flattened hyperparameters."""
 
-    names: tuple[str, ...]
+    names: tuple[str, ...] = static()
     target: Target
-    x: Array
-    weights: Array | None
-    tick: Tick = None
+    x: Any
+    weights: Any
+    share: Array | float = 1.0
+    """How much of the prior's penalty falls to these rows."""
 
     @property
     def layout(self) -> Layout:
@@ -93,8 +98,8 @@ class _Sample:
     @property
     def whole(self) -> Array:
         """What the loss is divided by, so that one tolerance serves any amount of data."""
-        nobs = lax.stop_gradient(jnp.asarray(self.target.nobs))
-        return nobs if self.target.prior is None else jnp.maximum(nobs, 1)
+        nobs = xp.stop_gradient(xp.asarray(self.target.nobs))
+        return nobs if self.target.prior is None else xp.maximum(nobs, 1)
 
     def at(self, hyper: Array) -> Target:
         form = self.target.form
@@ -104,11 +109,29 @@ class _Sample:
         target = self.at(hyper)
         theta = target.theta(point)
         loglik = log_likelihood(target.form, theta, target.centre, self.x, self.weights)
-        return (target.penalty(theta) - loglik) / self.whole
+        return (self.share * target.penalty(theta) - loglik) / self.whole
 
-    def solve(self, nearby: Array, hyper: Array) -> Array:
-        if self.tick is not None:
-            self.tick()
+    @compiled
+    def _differentiate(self, point: Array, hyper: Array) -> Derivatives:
+        return scaled_derivatives(self.loss, point, hyper)
+
+    def derivatives(self, point: Array, hyper: Array) -> Derivatives:
+        if not xp.on_host:
+            return self._differentiate(point, hyper)
+        blocks = padded_blocks(self.x, weights_of(self.x, self.weights), block_rows(self.target.form))
+        parts = (_Sample(self.names, self.target, *block, 1 / len(blocks)) for block in blocks)
+        return jax.tree.map(lambda *terms: sum(terms), *(part._differentiate(point, hyper) for part in parts))
+
+    def reported(self, both: Array) -> Array:
+        """Return the θ of the data as they were given, and then the hyperparameters."""
+        point, hyper = xp.split(both, [self.target.size()])
+        return xp.concatenate(
+            [self.at(hyper).form.translate(self.target.theta(point), self.target.centre), hyper]
+        )
+
+    def solve(self, nearby: Array, hyper: Array, tick: Tick) -> Array:
+        if tick is not None:
+            tick()
         target = self.at(hyper)
         form, shape = target.form, geometry(target.form.definition)
         tally = summarize(form, self.x, self.weights)._tally
@@ -121,12 +144,12 @@ class _Sample:
             point, status, *_ = match(target, tally.valid)
         else:
             spare = (0, target.size() - shape.rank)
-            usable = jnp.isfinite(form.cumulant(target.theta(nearby))) & jnp.all(jnp.isfinite(nearby))
-            start = jnp.where(usable, nearby, jnp.pad(shape.start(form, nearby.dtype), spare))
-            noise = jnp.pad(epsilon(start) * jnp.abs(shape.restrict(tally.mean)), spare)
+            usable = xp.isfinite(form.cumulant(target.theta(nearby))) & xp.all(xp.isfinite(nearby))
+            start = xp.where(usable, nearby, xp.pad(shape.start(form, nearby.dtype), spare))
+            noise = xp.pad(epsilon(start) * xp.abs(shape.restrict(tally.mean)), spare)
             problem, tol = Problem(target.expand, noise, fence=Fence()), epsilon(start) ** 0.75
             point, status, *_ = newton(problem, start, max_steps=_INNER_STEPS, tol=tol, valid=tally.valid)
-        return jnp.where(is_converged(status), point, jnp.nan)
+        return xp.where(is_converged(status), point, xp.nan)
 
 
 def estimate_jointly(
@@ -139,32 +162,28 @@ def estimate_jointly(
     tick: Tick,
 ) -> Estimates:
     """Maximise over θ and the named hyperparameters, differentiably. `constant` is as for `match`."""
-    size, fixed = target.size(), _Sample(names, *lax.stop_gradient((target, x, weights)), tick)
+    size, fixed = target.size(), _Sample(names, *xp.stop_gradient((target, x, weights)))
     start = fixed.layout.ravel([fixed.target.form.hyper[name] for name in names])
-    found = nuisance.search(
-        Joint(fixed.loss, fixed.solve), jnp.full(size, jnp.nan, start.dtype), start, valid
-    )
-    on_edge = jnp.all(constant) | (jnp.any(constant) & (found.steps == 0))
+    joint = Joint(fixed.loss, functools.partial(fixed.solve, tick=tick), fixed.derivatives)
+    found = nuisance.search(joint, xp.full(size, xp.nan, start.dtype), start, valid)
+    on_edge = xp.all(constant) | (xp.any(constant) & (found.steps == 0))
     endless = valid & on_edge & ~is_converged(found.status) & (target.prior is None)
-    status = jnp.where(endless, as_status(Status.NO_MLE), found.status)
+    status = xp.where(endless, as_status(Status.NO_MLE), found.status)
 
     converged = is_converged(status)
     sample = _Sample(names, *shield(converged, (target, x, weights)))
-    optimum, hessian = nuisance.differentiable(sample.loss, found)
-    held = jnp.pad(found.held, (size, 0))
+    optimum, hessian = nuisance.differentiable(sample.derivatives, found)
+    held = xp.pad(found.held, (size, 0))
     inverse, _ = inverse_and_logdet(hessian * sample.whole)
-    inverse = jnp.where(held[:, None] | held[None, :], 0, inverse)
-
-    def reported(both: Array) -> Array:
-        theta = sample.at(both[size:]).form.translate(target.theta(both[:size]), target.centre)
-        return jnp.concatenate([theta, both[size:]])
-
-    moved = jax.jacfwd(reported)(optimum)
-    cov = jnp.where(converged, moved @ inverse @ moved.T, jnp.nan)
+    inverse = xp.where(held[:, None] | held[None, :], 0, inverse)
+    moved = derivatives(_Sample.reported, _Sample(names, sample.target, None, None), optimum, 1, vector=True)[
+        1
+    ]
+    cov = xp.where(converged, moved @ inverse @ moved.T, xp.nan)
     known = converged & ~found.held
-    se = jnp.sqrt(jnp.where(known, jnp.diag(inverse)[size:], 1))
+    se = xp.sqrt(xp.where(known, xp.diag(inverse)[size:], 1))
     # The joint Hessian holds 1 / θ², which leaves the range of floats long before θ does.
-    se = jnp.where(known, jnp.where(se > 0, se, found.spread / jnp.sqrt(sample.whole)), jnp.nan)
+    se = xp.where(known, xp.where(se > 0, se, found.spread / xp.sqrt(sample.whole)), xp.nan)
     hyper, se = sample.layout.unravel(optimum[size:]), sample.layout.unravel(se)
     return Estimates(hyper, target.theta(optimum[:size]), status, found.steps, found.smooth, cov, se)
 
@@ -174,7 +193,7 @@ def explain(form: Form, names: tuple[str, ...], status: Status) -> str:
     last = ", ".join(f"{name}={number(concrete(form.hyper[name]))}" for name in names)
     how = "ran out of steps" if status == Status.MAX_STEPS else "stalled"
     dtype = form.hyper[names[0]].dtype
-    widen = " or use float64" if dtype == jnp.float32 else ""
+    widen = " or use float64" if dtype == xp.float32 else ""
     return (
         f"The estimate {how} at {last}. The likelihood may rise without end there, have a kink or an edge, "
         "or stay level because θ or another hyperparameter can make up for it: then fix the value with "

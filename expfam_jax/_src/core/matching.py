@@ -4,21 +4,23 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import jax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import vmapped_in_blocks
+from expfam_jax._src.base.derivatives import Expansion, derivatives
 from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.core.conjugacy.belief import Belief
-from expfam_jax._src.core.form import Form, expand
+from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.horizon import resistance
 from expfam_jax._src.core.indicators import is_matrix_free, match_indicators
 from expfam_jax._src.core.tally import total_of
 from expfam_jax._src.solve.detours import newton_with_detours
 from expfam_jax._src.solve.implicit import implicit, shield
-from expfam_jax._src.solve.newton import Expansion, newton
+from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 from expfam_jax._src.solve.steps import Fence, Problem
 from expfam_jax._src.special.matrices import factorise
@@ -73,7 +75,7 @@ class Target(NamedTuple):
         """Return the count that divides the objective, so that one tolerance serves any amount of data."""
         if self.prior is None:
             return 1
-        return jnp.maximum(self.nobs + (self.prior.totals.n0 if isinstance(self.prior, Belief) else 0), 1)
+        return xp.maximum(self.nobs + (self.prior.totals.n0 if isinstance(self.prior, Belief) else 0), 1)
 
     def data(self) -> tuple[Array | float, Array]:
         """Return n and ΣT(x), each divided by the weight."""
@@ -84,8 +86,8 @@ class Target(NamedTuple):
     def magnitude(self) -> Array:
         """Return the size of the statistics that ∇A is to match, which sets the gradient's rounding."""
         if not isinstance(self.prior, Belief):
-            return jnp.abs(self.mean)
-        return (self.nobs * jnp.abs(self.mean) + jnp.abs(self.prior.totals.tau)) / self.weight()
+            return xp.abs(self.mean)
+        return (self.nobs * xp.abs(self.mean) + xp.abs(self.prior.totals.tau)) / self.weight()
 
     def penalty(self, theta: Array) -> Array | float:
         if isinstance(self.prior, Belief):
@@ -94,14 +96,21 @@ class Target(NamedTuple):
 
     def expand(self, point: Array) -> Expansion:
         """Expand the objective, divided by its weight."""
-        shape, whole, (share, pull) = geometry(self.form.definition), self.weight(), self.data()
+        shape, (share, pull) = geometry(self.form.definition), self.data()
+        z, pull, spare = point[: shape.rank], shape.restrict(pull), (0, len(point) - shape.rank)
+        value, mean, fisher = shape.derivatives(self.form, z, 2)
+        loss = Expansion(
+            share * value - xp.sum(z * pull),
+            xp.pad(share * mean - pull, spare),
+            xp.pad(share * fisher, spare),
+        )
+        if self.prior is None:
+            return loss
+        penalty = Expansion(*derivatives(Target._penalty_at, self, point, 2))
+        return jax.tree.map(lambda a, b: a + b / self.weight(), loss, penalty)
 
-        def objective(point: Array) -> Array:
-            z = point[: shape.rank]
-            loss = share * shape.cumulant(self.form)(z) - jnp.sum(z * shape.restrict(pull))
-            return loss + self.penalty(self.theta(point)) / whole
-
-        return expand(objective, point)
+    def _penalty_at(self, point: Array) -> Any:
+        return self.penalty(self.theta(point))
 
 
 def match(target: Target, valid: Array, constant: Array | None = None, tick: Tick = None) -> Match:
@@ -111,15 +120,14 @@ def match(target: Target, valid: Array, constant: Array | None = None, tick: Tic
     """
     if isinstance(target.prior, Belief):
         target, valid, constant = _pooled(target, target.prior, valid, constant)
-    hook = target.form.definition.hooks.natural
-    if hook is not None and target.prior is None:
-        return _closed_form(hook, target, valid, constant)
+    if target.form.definition.hooks.natural is not None and target.prior is None:
+        return _closed_form(target, valid, constant)
     if is_matrix_free(target.form):
         return Match(*match_indicators(target, valid, tick))
 
     search: Callable[..., Any] = functools.partial(_search, tick=tick)
     search = search if target.form.block is None else vmapped_in_blocks(search, target.form.block)
-    point, status, steps, decrement = search(lax.stop_gradient(target), valid, constant)
+    point, status, steps, decrement = search(xp.stop_gradient(target), valid, constant)
     converged = is_converged(status)
     live = shield(converged, target)
     return Match(live.theta(implicit(live.expand, point, converged)), status, steps, decrement)
@@ -140,7 +148,7 @@ def _pooled(
         return target, valid, constant
     tau, n0, _ = prior.about(target.centre).totals
     count = target.nobs + n0
-    mean = (total_of(target.nobs, target.mean) + tau) / jnp.where(count > 0, count, jnp.nan)
+    mean = (total_of(target.nobs, target.mean) + tau) / xp.where(count > 0, count, xp.nan)
     agrees = tau == n0 * target.mean
     return Target(target.form, mean), valid, None if constant is None else constant & agrees
 
@@ -148,35 +156,33 @@ def _pooled(
 def _search(target: Target, valid: Array, constant: Array | None, tick: Tick) -> tuple[Array, ...]:
     """Run Newton's method, and return the point, the status, the number of steps and the decrement."""
     shape, dtype = geometry(target.form.definition), target.mean.dtype
-    cumulant, mean = shape.cumulant(target.form), shape.restrict(target.mean)
+    cumulant, mean = functools.partial(shape.derivatives, target.form), shape.restrict(target.mean)
     origin = shape.start(target.form, dtype)
     spare = (0, target.size() - shape.rank)
-    noise = jnp.pad(epsilon(mean) * shape.restrict(target.magnitude()), spare)
+    noise = xp.pad(epsilon(mean) * shape.restrict(target.magnitude()), spare)
 
     # Data on the edge of the possible means have a constant statistic; data that merely lack digits do not.
-    on_edge = jnp.array(target.prior is None and constant is not None)
+    on_edge = xp.array(target.prior is None and constant is not None)
     if constant is not None:
-        varies = jnp.diag(expand(target.form.cumulant, shape.embed(origin)).hessian) > 100 * epsilon(mean)
-        on_edge &= jnp.any(constant & varies) | jnp.all(constant)
+        varies = xp.diag(target.form.derivatives(shape.embed(origin), 2)[2]) > 100 * epsilon(mean)
+        on_edge = on_edge & (xp.any(constant & varies) | xp.all(constant))
 
     def resist(step: Array) -> Array:
-        move = step[: shape.rank] / jnp.max(jnp.abs(step))
-        return jnp.where(on_edge, resistance(cumulant, origin, mean, move), 1)
+        move = step[: shape.rank] / xp.max(xp.abs(step))
+        return xp.where(on_edge, resistance(cumulant, origin, mean, move), 1)
 
     fence = Fence()
     if target.prior is not None:
-        fence = Fence(
-            lambda p: expand(cumulant, p[: shape.rank]).hessian[None], lambda step: step[None, : shape.rank]
-        )
+        fence = Fence(lambda p: cumulant(p[: shape.rank], 2)[2][None], lambda step: step[None, : shape.rank])
     problem = Problem(target.expand, noise, resist, fence=fence, tick=tick)
     solve = newton_with_detours if shape.bounded and 1 < shape.rank <= _MOST_DETOURS else newton
     point, status, steps, last, decrement = solve(
-        problem, jnp.pad(origin, spare), max_steps=_MAX_STEPS, tol=epsilon(mean) ** 0.75, valid=valid
+        problem, xp.pad(origin, spare), max_steps=_MAX_STEPS, tol=epsilon(mean) ** 0.75, valid=valid
     )
 
     short_of_digits = valid & (status != Status.NO_MLE.value) & ~_is_resolved(problem, point - last)
-    status = jnp.where(short_of_digits, as_status(Status.STALLED), status)
-    status = jnp.where(valid & on_edge & ~is_converged(status), as_status(Status.NO_MLE), status)
+    status = xp.where(short_of_digits, as_status(Status.STALLED), status)
+    status = xp.where(valid & on_edge & ~is_converged(status), as_status(Status.NO_MLE), status)
     return point, status, steps, decrement
 
 
@@ -187,34 +193,31 @@ def _is_resolved(problem: Problem, point: Array) -> Array:
     """
 
     def visit(push: Array, nudge: Array) -> tuple[Array, tuple[Array, ...]]:
-        near = jnp.where(jnp.isnan(nudge), point + push, point * (1 + nudge))
+        near = xp.where(xp.isnan(nudge), point + push, point * (1 + nudge))
         _, gradient, hessian = problem.expand(near)
         inverse, pivots = factorise(hessian)
-        worst = jnp.argmax(jnp.diag(inverse) * problem.noise**2)
+        worst = xp.argmax(xp.diag(inverse) * problem.noise**2)
         return inverse[worst] * problem.noise[worst], (near, gradient, hessian, inverse, pivots)
 
     # The last visit is to where the mean's own rounding would move θ.
-    nudges = epsilon(point) * jnp.array([0, -61, 37, 103, jnp.nan], point.dtype)
-    points, gradients, hessians, inverses, pivots = lax.scan(visit, jnp.zeros_like(point), nudges)[1]
+    nudges = epsilon(point) * xp.array([0, -61, 37, 103, xp.nan], point.dtype)
+    points, gradients, hessians, inverses, pivots = xp.scan(visit, xp.zeros_like(point), nudges)[1]
     jumps = gradients[:-1] - gradients[:1] - (points[:-1] - points[:1]) @ hessians[0]
-    noise = jnp.maximum(problem.noise, jnp.max(jnp.abs(jumps), axis=0) / 2)
-    spread = jnp.abs(inverses[0]) @ noise
+    noise = xp.maximum(problem.noise, xp.max(xp.abs(jumps), axis=0) / 2)
+    spread = xp.abs(inverses[0]) @ noise
     # A mean within rounding of its range's edge carries almost no information, but the curvature shows it.
-    inside = jnp.all(jnp.abs(jnp.log(pivots[-1] / pivots[0])) < 0.5)
-    return (inside & (spread @ noise <= _RESOLUTION**2)) | jnp.all(spread <= _RESOLUTION * jnp.abs(point))
+    inside = xp.all(xp.abs(xp.log(pivots[-1] / pivots[0])) < 0.5)
+    return (inside & (spread @ noise <= _RESOLUTION**2)) | xp.all(spread <= _RESOLUTION * xp.abs(point))
 
 
-def _closed_form(hook: Callable[..., Array], target: Target, valid: Array, constant: Array | None) -> Match:
-    def solve(form: Form, mean: Array) -> Array:
-        return form.layout.ravel(form.call(hook, form.layout.unravel(mean))).astype(mean.dtype)
-
-    fixed = lax.stop_gradient(target)
-    found = solve(fixed.form, fixed.mean)
-    exists = jnp.all(jnp.isfinite(found)) & fixed.form.in_domain(found)
+def _closed_form(target: Target, valid: Array, constant: Array | None) -> Match:
+    fixed = xp.stop_gradient(target)
+    found = fixed.form.natural(fixed.mean)
+    exists = xp.all(xp.isfinite(found)) & fixed.form.in_domain(found)
     # NaN from data that vary may only mean that the moments lack digits.
-    on_edge = jnp.any(jnp.isinf(found)) | (constant is None or jnp.any(constant))
-    status = jnp.where(on_edge, as_status(Status.NO_MLE), as_status(Status.STALLED))
-    status = jnp.where(exists, as_status(Status.CONVERGED), status)
-    status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
-    theta = solve(*shield(exists & valid, (target.form, target.mean)))
-    return Match(theta, status, jnp.zeros((), jnp.int32), jnp.zeros((), theta.dtype))
+    on_edge = xp.any(xp.isinf(found)) | (constant is None or xp.any(constant))
+    status = xp.where(on_edge, as_status(Status.NO_MLE), as_status(Status.STALLED))
+    status = xp.where(exists, as_status(Status.CONVERGED), status)
+    status = xp.where(valid, status, as_status(Status.INVALID_DATA))
+    theta = found if xp.on_host else Form.natural(*shield(exists & valid, (target.form, target.mean)))
+    return Match(theta, status, xp.zeros((), xp.int32), xp.zeros((), theta.dtype))

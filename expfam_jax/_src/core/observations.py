@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import Numbers, as_numbers
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.compiling import row_function
 from expfam_jax._src.base.lookup import fetch, first_true
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core.form import Form
@@ -58,36 +58,54 @@ def is_weight(weights: Numbers) -> Any:
     return (weights >= 0) & (weights < np.inf)
 
 
+@row_function
+def _observe(form: Form, x: Array) -> tuple[Array, Array]:
+    fixed, at = xp.stop_gradient((form, x))
+    possible = fixed.in_support(at) & _is_finite(fixed.statistic(at))
+    return possible, where_possible(possible, Form.statistic, form, x)
+
+
+def observe(form: Form, x: Array) -> tuple[Array, Array]:
+    """Return whether one observation can be fitted, short of evaluating h; and T(x), or 0 if it cannot."""
+    possible, statistic = _observe(form, x)
+    if form.definition.support is not None:
+        return possible, statistic
+    possible = possible & _is_attainable(*xp.stop_gradient((form, statistic)))
+    return possible, xp.where(possible, statistic, 0)
+
+
+def statistic_of(form: Form, x: Array) -> Array:
+    """Return T(x) for an x in the support. On the host this needs no other program than `observe`'s."""
+    return _observe(form, x)[1] if xp.on_host else form.statistic(x)
+
+
 def is_possible(form: Form, x: Array) -> Array:
     """Return whether one observation can be fitted, short of evaluating h."""
-    form, x = lax.stop_gradient((form, x))
-    statistic = form.statistic(x)
-    possible = form.in_support(x) & _is_finite(statistic)
-    return possible & _is_attainable(form, statistic) if form.definition.support is None else possible
+    return observe(*xp.stop_gradient((form, x)))[0]
 
 
 def _is_finite(statistic: Array) -> Array:
     if len(statistic) > FEW_STATISTICS:
-        return jnp.all(jnp.isfinite(statistic))
-    return functools.reduce(jnp.logical_and, (jnp.isfinite(statistic[i]) for i in range(len(statistic))))
+        return xp.all(xp.isfinite(statistic))
+    return functools.reduce(xp.logical_and, (xp.isfinite(statistic[i]) for i in range(len(statistic))))
 
 
 def has_mass(form: Form, x: Array) -> Array:
     """Return whether h(x) is positive and finite. A declared support is taken at its word."""
     if form.definition.support is not None:
-        return jnp.array(True)
-    return jnp.isfinite(lax.stop_gradient(form.log_base(x)))
+        return xp.array(True)
+    return xp.isfinite(xp.stop_gradient(form.log_base(x)))
 
 
 def obeys_constraints(form: Form, statistic: Array) -> Array:
     """Return whether T(x) meets the equalities that a singular Fisher matrix implies: one-hots sum to 1."""
     shape = geometry(form.definition)
     if not shape.null.size:
-        return jnp.array(True)
+        return xp.array(True)
     null = shape.null.astype(statistic.dtype)
-    mean = jax.grad(form.cumulant)(shape.embed(shape.start(form, statistic.dtype)))
-    magnitude = (jnp.abs(statistic) + jnp.abs(mean)) @ jnp.abs(null) + 1e-3 * jnp.max(jnp.abs(statistic))
-    return jnp.all(jnp.abs((statistic - mean) @ null) <= 1e-3 * magnitude)
+    mean = form.derivatives(shape.embed(shape.start(form, statistic.dtype)), 1)[1]
+    magnitude = (xp.abs(statistic) + xp.abs(mean)) @ xp.abs(null) + 1e-3 * xp.max(xp.abs(statistic))
+    return xp.all(xp.abs((statistic - mean) @ null) <= 1e-3 * magnitude)
 
 
 def _is_attainable(form: Form, statistic: Array) -> Array:
@@ -95,21 +113,23 @@ def _is_attainable(form: Form, statistic: Array) -> Array:
     shape, attainable = geometry(form.definition), obeys_constraints(form, statistic)
     if shape.rank == 1 and not shape.folded:
         for sign in (-1.0, 1.0):
-            limit = mean_limit(shape.cumulant(form), shape.start(form, statistic.dtype), sign)
+            limit = mean_limit(
+                functools.partial(shape.derivatives, form), shape.start(form, statistic.dtype), sign
+            )
             excess = sign * (shape.restrict(statistic)[0] - limit)
-            attainable &= ~(excess > 1e-5 * jnp.maximum(1, jnp.abs(limit)))
+            attainable = attainable & ~(excess > 1e-5 * xp.maximum(1, xp.abs(limit)))
     return attainable
 
 
 def where_possible(keep: Array, function: Callable[..., Array], *args: Any) -> Array:
     """Return `function(*args)` for one row, or 0 unless `keep`; a dropped row cannot spoil a gradient."""
-    return jnp.where(keep, function(*shield(keep, args)), 0)
+    return xp.where(keep, function(*shield(keep, args)), 0)
 
 
 def kept_log_density(keep: Array, form: Form, theta: Array, x: Array) -> Array:
     """Return log p for one row, or 0 unless `keep`. Rows that share θ share the work on A."""
     (form, theta), x = shield_row(keep, (form, theta), x)
-    return jnp.where(keep, form.log_density(theta, x), 0)
+    return xp.where(keep, form.log_density(theta, x), 0)
 
 
 def explain_observation(form: Form, x: np.ndarray, where: str) -> str:
@@ -120,7 +140,7 @@ def explain_observation(form: Form, x: np.ndarray, where: str) -> str:
     shown = number(x) if x.ndim else str(x)
     if not np.isfinite(x).all():
         return f"{where} is {shown}, but data must be finite in {x.dtype}. {remedy}"
-    if definition.support is not None and not form.in_support(jnp.asarray(x)):
+    if definition.support is not None and not form.in_support(xp.asarray(x)):
         known = "".join(
             f", and {name} is {number(form.hyper[name])}" for name in definition.support._hyper_names()
         )
@@ -128,19 +148,17 @@ def explain_observation(form: Form, x: np.ndarray, where: str) -> str:
         if "trials" not in form.hyper and _is_one_past_the_classes(form, x):
             remedy = f"If the classes are numbered from 1, subtract 1. {remedy}"
         return f"{where} is {shown}, but {definition.label} takes {takes}. {remedy}"
-    if not jnp.isfinite(form.statistic(jnp.asarray(x))).all():
-        remedy += " If T merely overflows, rescale the data."
+    if not xp.isfinite(form.statistic(xp.asarray(x))).all():
+        remedy = remedy + " If T merely overflows, rescale the data."
         return f"{where} is {shown}, where T of {definition.label} is not finite in {x.dtype}. {remedy}"
     reason = (
-        "h is 0 or not finite there"
-        if is_possible(form, jnp.asarray(x))
-        else "no θ gives that T(x) as a mean"
+        "h is 0 or not finite there" if is_possible(form, xp.asarray(x)) else "no θ gives that T(x) as a mean"
     )
     return f"{where} is {shown}, which is outside the support of {definition.label}: {reason}. {remedy}"
 
 
 def _is_one_past_the_classes(form: Form, x: np.ndarray) -> bool:
-    inside = [bool(form.in_support(jnp.asarray(value))) for value in (0 * x, x - 1, x - 0.5)]
+    inside = [bool(form.in_support(xp.asarray(value))) for value in (0 * x, x - 1, x - 0.5)]
     return not x.ndim and inside == [True, True, False]
 
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.text import number
-from expfam_jax._src.core.definition import Definition, Natural, accepts, check_trailing_shape, studied
+from expfam_jax._src.core.definition import Definition, Natural, accepts, check_trailing_shape, per_definition
 from expfam_jax._src.core.derived import over_batch
 from expfam_jax._src.core.fit import params_of
 from expfam_jax._src.core.form import Form
@@ -61,7 +62,7 @@ def _converter(names: tuple[str, ...]) -> Any:
     return convert
 
 
-@studied
+@per_definition
 def _shapes(definition: Definition) -> dict[str, tuple[int, ...]]:
     form = Form(dict(definition.example_hyper), definition)
     params = jax.eval_shape(params_of, *cast((form, np.zeros(definition.layout.size)), float_type()))

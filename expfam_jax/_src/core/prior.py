@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.conjugacy.conjugate import Conjugate
@@ -41,16 +41,16 @@ class FlatPrior(NamedTuple):
 
     def is_valid(self) -> Array:
         positive = (
-            is_positive_definite(self.variance) if self.variance.ndim == 2 else jnp.all(self.variance > 0)
+            is_positive_definite(self.variance) if self.variance.ndim == 2 else xp.all(self.variance > 0)
         )
-        return positive & jnp.all(jnp.isfinite(self.mean))
+        return positive & xp.all(xp.isfinite(self.mean))
 
     def penalty(self, theta: Array) -> Array:
         """Return −log of the density, up to a constant."""
         gap = theta - self.mean
         if self.variance.ndim == 2:
             return gap @ inverse_and_logdet(self.variance)[0] @ gap / 2
-        return jnp.sum(gap**2 / shield(jnp.isfinite(self.variance), self.variance)) / 2
+        return xp.sum(gap**2 / shield(xp.isfinite(self.variance), self.variance)) / 2
 
 
 def read_prior(prior: Any, dtype: np.dtype) -> NormalPrior | Belief | None:
@@ -81,18 +81,18 @@ def flatten_prior(prior: NormalPrior | Belief, layout: Layout) -> FlatPrior | Be
 
     def flatten(value: Any, name: str) -> Array:
         whole = jax.tree_util.treedef_is_leaf(layout.structure) or not isinstance(value, tuple)
-        parts = [jnp.asarray(part) for part in ([value] if whole else value)]
+        parts = [xp.asarray(part) for part in ([value] if whole else value)]
         shapes = [part.shape for part in parts]
         square = [(layout.size, layout.size)] if name == "variance" else []
         if whole and shapes[0] in [(), (layout.size,), *square]:
-            return jnp.broadcast_to(parts[0], shapes[0] or (layout.size,))
+            return xp.broadcast_to(parts[0], shapes[0] or (layout.size,))
         matches = [own in ((), full) for own, full in zip(shapes, layout.shapes, strict=False)]
         if len(parts) != len(layout.shapes) or not all(matches):
             raise ValueError(
                 f"The prior's {name} has shape {shapes[0] if whole else tuple(shapes)}, "
                 f"but must be a scalar or shaped like θ: {layout.structure.unflatten(layout.shapes)}."
             )
-        return layout.ravel(list(map(jnp.broadcast_to, parts, layout.shapes)))
+        return layout.ravel(list(map(xp.broadcast_to, parts, layout.shapes)))
 
     return FlatPrior(flatten(prior.mean, "mean"), flatten(prior.variance, "variance"))
 

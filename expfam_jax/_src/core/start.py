@@ -2,21 +2,20 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax import Array
 
-from expfam_jax._src.core.definition import Definition, Function, Layout, compile_on_host
+from expfam_jax._src.base.backend import host, xp
+from expfam_jax._src.core.definition import Definition, Function, Layout
 
 # Whole numbers come first: log Γ has poles there, so they are never taken for points of its domain.
 _LEVELS = ((0,), (-1, 1), (-2, 2), (-0.5, 0.5), (-10, 10), (-100, 100))
 _MOST_GUESSES = 1500
 _PROBES = 128
 
-Cumulant = Callable[[Array, dict[str, Array]], Array]
-"""(θ's distinct coordinates, hyperparameters) → A."""
+Derivatives = Callable[[np.ndarray, int], tuple[Any, ...]]
+"""(θ's distinct coordinates, an order) → A and its derivatives up to that order, on the host."""
 
 
 class Survey(NamedTuple):
@@ -54,18 +53,17 @@ def _combinations(count: int) -> Iterator[tuple[float, ...]]:
         yield from (c for c in itertools.product(values, repeat=count) if set(c) & set(level))
 
 
-def survey(definition: Definition, cumulant: Cumulant, starts: np.ndarray) -> Survey | None:
+@host()
+def survey(definition: Definition, cumulant: Derivatives, starts: np.ndarray) -> Survey | None:
     """Find a valid θ among `starts` and study A from there; return None if there is none."""
     size = starts.shape[1]
 
-    def expand(theta: Array, hyper: dict[str, Array]) -> tuple[Array, Array, Array]:
-        return *jax.value_and_grad(cumulant)(theta, hyper), jax.hessian(cumulant)(theta, hyper)
-
-    expansion = compile_on_host(definition, expand, (size,))
+    def tangents(points: np.ndarray) -> tuple[np.ndarray, ...]:
+        return xp.vmap(lambda theta: cumulant(theta, 1))(points)
 
     def valid_starts(limit: int) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
         for theta in starts[:limit]:
-            value, mean, fisher = expansion(theta)
+            value, mean, fisher = cumulant(theta, 2)
             if (null := _null_space(value, mean, fisher)) is not None:
                 yield theta, null, np.trace(fisher)
 
@@ -74,9 +72,6 @@ def survey(definition: Definition, cumulant: Cumulant, starts: np.ndarray) -> Su
     start, null, _ = found
     bounded, folded = True, False
     if definition.domain is None and definition.A is not None:
-        tangents = compile_on_host(
-            definition, jax.vmap(jax.value_and_grad(cumulant), (0, None)), (_PROBES, size)
-        )
         finite, convex = _probe(tangents, _scatter(start))
         bounded, folded = not (finite and convex), not convex
     if folded and definition.init is None:
@@ -88,7 +83,7 @@ def survey(definition: Definition, cumulant: Cumulant, starts: np.ndarray) -> Su
     # At a round θ, a formula with max or abs in it can lose curvature, as jax's betaln does at a = b.
     wobble = np.random.default_rng(0).uniform(0.02, 0.1, size) / np.sqrt(size)
     nearby = start + wobble * np.where(start == 0, 1, start)
-    if (generic := _null_space(*expansion(nearby))) is not None:
+    if (generic := _null_space(*cumulant(nearby, 2))) is not None:
         start, null = nearby, generic
     return Survey(np.vstack([start, starts]), null, bounded, folded)
 
@@ -98,7 +93,6 @@ def _null_space(value: np.ndarray, mean: np.ndarray, fisher: np.ndarray) -> np.n
     if not all(np.isfinite(part).all() for part in (value, mean, fisher)):
         return None
     rounding = 100 * float(np.finfo(fisher.dtype).eps)
-    mean, fisher = mean.astype(float), fisher.astype(float)
     constant = np.abs(np.diag(fisher)) <= rounding * np.minimum(mean**2, 1)
     scale = np.sqrt(np.where(constant, 1, np.abs(np.diag(fisher))))
     values, vectors = np.linalg.eigh(fisher / np.outer(scale, scale))
@@ -117,7 +111,7 @@ def _scatter(centre: np.ndarray) -> np.ndarray:
 
 def _probe(tangents: Function, points: np.ndarray) -> tuple[bool, bool]:
     """Return whether A is finite at all of `points`, and whether it lies above its tangents where it is."""
-    values, means = (part.astype(float) for part in tangents(points))
+    values, means = tangents(points)
     finite = np.isfinite(values) & np.isfinite(means).all(axis=1)
     points, values, means = points[finite], values[finite], means[finite]
     rise = points @ means.T - np.sum(points * means, axis=1)

@@ -4,21 +4,16 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from expfam_jax._src.base.arrays import (
-    as_numbers,
-    cast,
-    check_row_order,
-    concrete,
-    float_type,
-    full_precision,
-)
+from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, concrete, full_precision
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_blocks, map_lanes, reduce_blocks
+from expfam_jax._src.base.compiling import compiled, program
 from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.lookup import fetch, first_true, in_place
+from expfam_jax._src.base.precision import eager, float_type
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core import observations
@@ -74,10 +69,12 @@ class Summary:
         return self._tally.nobs
 
     @property
+    @eager("self")
     def mean(self) -> Natural:
         """The weighted mean of T(x), shaped like θ."""
-        return self._form.layout.unravel(map_lanes(_uncentred_mean, self, jnp.ndim(self.nobs)))
+        return self._form.layout.unravel(map_lanes(_uncentred_mean, self, xp.ndim(self.nobs)))
 
+    @eager("self", "other")
     def __add__(self, other: "Summary") -> "Summary":
         if not isinstance(other, Summary):
             return NotImplemented
@@ -85,7 +82,7 @@ class Summary:
         if self.nobs.shape != other.nobs.shape:
             raise ValueError(
                 f"These Summaries are batches of shapes {self.nobs.shape} and {other.nobs.shape}. "
-                "To add one to each of a batch, use jax.vmap(lambda each: each + one)(batch)."
+                "To add one to each of a batch, use xp.vmap(lambda each: each + one)(batch)."
             )
         return _add(self, other)
 
@@ -105,7 +102,7 @@ def check_same_family(form: Form, other: Form) -> None:
     same = form.definition == other.definition
     for name in form.hyper if same else ():
         ours, theirs = concrete(form.hyper[name]), concrete(other.hyper[name])
-        same &= ours is None or theirs is None or bool(_are_equal(ours, theirs))
+        same = same & (ours is None or theirs is None or bool(_are_equal(ours, theirs)))
     if not same:
         raise ValueError(
             f"This Summary was made by another family than {form.definition.label}, "
@@ -115,7 +112,7 @@ def check_same_family(form: Form, other: Form) -> None:
 
 def _are_equal(a: Any, b: Any) -> Any:
     """Compare two hyperparameters in the coarser of their precisions."""
-    coarse = np.float32 if np.float32 in (jnp.result_type(a), jnp.result_type(b)) else float_type()
+    coarse = np.float32 if np.float32 in (xp.result_type(a), xp.result_type(b)) else float_type()
     return (a.astype(coarse) == b.astype(coarse)).all()
 
 
@@ -123,14 +120,14 @@ def checked_against(form: Form, summary: Summary) -> Summary:
     """Return the summary, invalid if it was made at other hyperparameters. These may be traced."""
     valid = summary._tally.valid
     for name, value in form.hyper.items():
-        valid &= _are_equal(value, summary._form.hyper[name])
+        valid = valid & _are_equal(value, summary._form.hyper[name])
     return dataclasses.replace(summary, _tally=summary._tally._replace(valid=valid))
 
 
 def read_sample(form: Form, x: Any, weights: Any, dtype: np.dtype | None = None) -> tuple[Form, Any, Any]:
     """Check the shapes of a weighted sample, and bring everything to one precision: `dtype`, or its own."""
     observations.check_one_distribution(
-        form, "For a value a row, use ef.glm.fit; for a value a fit, jax.vmap."
+        form, "For a value a row, use ef.glm.fit; for a value a fit, xp.vmap."
     )
     check_row_order(x=x, weights=weights)
     x = observations.read_observations(form, x, "x")
@@ -157,56 +154,58 @@ def is_usable(form: Form, x: Array) -> Array:
     return (form.in_support(x) if _is_sparse(form) else is_possible(form, x)) & has_mass(form, x)
 
 
-@jax.jit
+@program()
 @full_precision
 def summarize(form: Form, x: Array, weights: Array | None) -> Summary:
     """Gather the sufficient statistics of `x`."""
-    centre = None if form.definition.hooks.translate is None else centre_of(*lax.stop_gradient((x, weights)))
+    centre = None if form.definition.hooks.translate is None else centre_of(*xp.stop_gradient((x, weights)))
 
     def terms(row: Array) -> tuple[Array, Array, Array, Any]:
         usable, centred = is_usable(form, row), row if centre is None else row - centre
         log_base = where_possible(usable, Form.log_base, form, centred)
         if _is_sparse(form):
             return usable, form.indicators(row), log_base, None
-        return usable, Form.statistic(*shield(usable, (form, centred))), log_base, form.statistic(row)
+        statistic = Form.statistic(*shield(usable, (form, centred)))
+        return usable, statistic, log_base, statistic if centre is None else form.statistic(row)
 
     def tally(block: tuple[Array, Array | None], fresh: Array | None) -> Exact:
         rows, given = block[0], weights_of(*block)
-        usable, statistics, log_bases, raw = jax.vmap(terms)(rows)
-        valid = jnp.all(is_weight(given) & (usable | (given == 0)))
+        usable, statistics, log_bases, raw = xp.vmap(terms)(rows)
+        valid = xp.all(is_weight(given) & (usable | (given == 0)))
         # With no weights an unusable row spoils the whole, so no time is spent on leaving it out.
         kept = weights is None or usable & is_weight(given)
-        weight = jnp.where(kept & (True if fresh is None else fresh), given, 0)
+        weight = xp.where(kept & (True if fresh is None else fresh), given, 0)
         if _is_sparse(form):
             mean, low, high = count_indicators(statistics, weight, form.layout.size)
         else:
             mean = column_means(statistics, weight, kept)
-            low, high = column_bounds(lax.stop_gradient(raw), None if weights is None else weight > 0)
-        log_base = jnp.sum(weight * jnp.where(jnp.isinf(log_bases) & (weight == 0), 0, log_bases))
-        sums = jnp.sum(weight), mean, log_base
-        return Tally(*sums, low, high, valid), jax.tree.map(jnp.zeros_like, sums)
+            low, high = column_bounds(xp.stop_gradient(raw), None if weights is None else weight > 0)
+        log_base = xp.sum(weight * xp.where(xp.isinf(log_bases) & (weight == 0), 0, log_bases))
+        sums = xp.sum(weight), mean, log_base
+        return Tally(*sums, low, high, valid), jax.tree.map(xp.zeros_like, sums)
 
     total, rounding = reduce_blocks(tally, (x, weights), block_rows(form), merge)
     return Summary(form, total, rounding, centre)
 
 
+@compiled
 def displacement(form: Form, total: Array, count: Array | float, by: Array) -> Array:
     """Return how ΣT(x) over `count` rows changes when every x moves by `by`.
 
     T(x + by) is an affine map of T(x): `translate`, transposed. Each part of T goes through it alone,
     so that a small change is not rounded away against a large total.
     """
-    sizes, origin = form.layout.sizes, form.statistic(jnp.zeros_like(by))
+    sizes, origin = form.layout.sizes, form.statistic(xp.zeros_like(by))
     _, transposed = jax.vjp(lambda theta: form.translate(theta, -by), total)
     owner = np.repeat(np.arange(len(sizes)), sizes)
-    parts = [jnp.where(owner == index, total - count * origin, 0) for index in range(len(sizes))]
+    parts = [xp.where(owner == index, total - count * origin, 0) for index in range(len(sizes))]
     return sum((transposed(part)[0] - part for part in parts), count * (form.statistic(by) - origin))
 
 
 def _recentre(summary: Summary, by: Array) -> Exact:
     """Return the tally of x + `by`."""
     tally, (nobs, lost, log_base) = summary._tally, summary._rounding
-    rows = jnp.where(tally.nobs > 0, 1, tally.nobs)
+    rows = xp.where(tally.nobs > 0, 1, tally.nobs)
     mean, lost = add_exactly(tally.mean, lost, displacement(summary._form, tally.mean, rows, by))
     return tally._replace(mean=mean), (nobs, lost, log_base)
 
@@ -217,23 +216,23 @@ def mean_about(summary: Summary, centre: Array | None) -> Array:
         return _recentre(summary, summary._centre - centre)[0].mean
     # Rounding must not move the mean of equal values off the edge that they are on.
     _, mean, _, low, high, _ = summary._tally
-    return mean + lax.stop_gradient(jnp.where(low == high, low - mean, 0))
+    return mean + xp.stop_gradient(xp.where(low == high, low - mean, 0))
 
 
 @full_precision
 def _uncentred_mean(summary: Summary) -> Array:
     tally = summary._tally if summary._centre is None else _recentre(summary, summary._centre)[0]
-    return jnp.where(tally.valid & (tally.nobs > 0), tally.mean, jnp.nan)
+    return xp.where(tally.valid & (tally.nobs > 0), tally.mean, xp.nan)
 
 
-@jax.jit
+@program()
 @full_precision
 def _add(first: Summary, second: Summary) -> Summary:
     def add(pair: tuple[Summary, Summary]) -> Summary:
         a, b = pair[0], checked_against(pair[0]._form, pair[1])
         if a._centre is None or b._centre is None:
             return Summary(a._form, *merge((a._tally, a._rounding), (b._tally, b._rounding)), None)
-        centre = lax.stop_gradient(blend(a._centre, a.nobs, b._centre, b.nobs))
+        centre = xp.stop_gradient(blend(a._centre, a.nobs, b._centre, b.nobs))
         tallies = _recentre(a, a._centre - centre), _recentre(b, b._centre - centre)
         return Summary(a._form, *merge(*tallies), centre)
 
@@ -244,7 +243,7 @@ def raise_for_sample(form: Form, x: Any, weights: Any) -> None:
     """Raise an error that names the first row that cannot be fitted, if there is one."""
     form, x, weights = jax.tree.map(in_place, (form, x, 1 if weights is None else weights))
     observations.raise_for_weights(weights)
-    usable = map_blocks(jax.vmap(lambda one: is_usable(form, one)), jnp.asarray(x), block_rows(form))
+    usable = map_blocks(xp.vmap(lambda one: is_usable(form, one)), xp.asarray(x), block_rows(form))
     for index in first_true(~usable & (weights > 0)):
         raise ValueError(observations.explain_observation(form, fetch(x, index), entry("x", index)))
 
@@ -252,7 +251,7 @@ def raise_for_sample(form: Form, x: Any, weights: Any) -> None:
 def total_loglik(form: Form, theta: Array, count: Array | float, mean: Array) -> Array:
     """Return the log-likelihood of a tally, without log h."""
     linear, cumulant = inner(theta, mean), form.cumulant(theta)
-    return jnp.where(count > 0, count * (linear - cumulant), linear - count * cumulant)
+    return xp.where(count > 0, count * (linear - cumulant), linear - count * cumulant)
 
 
 def log_likelihood(form: Form, theta: Array, centre: Array | None, x: Array, weights: Array | None) -> Array:
@@ -264,9 +263,9 @@ def log_likelihood(form: Form, theta: Array, centre: Array | None, x: Array, wei
         if weight is None:
             return form.log_density(theta, centred)
         # A row of weight 0 still decides the slope in its weight, unless its derivatives could overflow.
-        largest = 1 if _is_sparse(form) else jnp.max(jnp.abs(form.statistic(centred)))
-        keep = (weight > 0) | (is_usable(form, one) & (largest < jnp.finfo(x.dtype).max ** 0.5))
+        largest = 1 if _is_sparse(form) else xp.max(xp.abs(form.statistic(centred)))
+        keep = (weight > 0) | (is_usable(form, one) & (largest < xp.finfo(x.dtype).max ** 0.5))
         return kept_log_density(keep, form, theta, centred)
 
-    terms = map_blocks(jax.vmap(log_prob), (x, weights), block_rows(form))
-    return jnp.sum(terms) if weights is None else inner(weights, terms)
+    terms = map_blocks(xp.vmap(log_prob), (x, weights), block_rows(form))
+    return xp.sum(terms) if weights is None else inner(weights, terms)

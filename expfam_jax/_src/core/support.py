@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, epsilon, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, epsilon
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.text import number
 from expfam_jax._src.special.matrices import factorise
 

@@ -12,7 +12,14 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.core.definition import Definition, closes_over_tracer, compile_on_host, studied
+from expfam_jax._src.base.backend import host, xp
+from expfam_jax._src.base.compiling import ClosesOverTracer
+from expfam_jax._src.base.derivatives import derivatives
+from expfam_jax._src.core.definition import (
+    Definition,
+    as_written,
+    per_definition,
+)
 
 _SETTLED = [20.0, 30.0]
 _FAR = [60.0, 400.0, 1000.0]
@@ -20,7 +27,7 @@ _FAR = [60.0, 400.0, 1000.0]
 
 def with_straight_tails(definition: Definition, cumulant: Callable[[Array], Array], theta: Array) -> Array:
     """Return `cumulant(theta)`, from its tangent where a broken tail is straight to rounding."""
-    low, high = _broken_tails(definition)
+    low, high = broken_tails(definition)
     if not (low or high):
         return cumulant(theta)
     reach = 4 - math.log(epsilon(theta))
@@ -30,32 +37,27 @@ def with_straight_tails(definition: Definition, cumulant: Callable[[Array], Arra
     return value + rise
 
 
-@studied
-def _broken_tails(definition: Definition) -> tuple[bool, bool]:
+@per_definition
+def broken_tails(definition: Definition) -> tuple[bool, bool]:
     """Return whether a scalar A needs this as θ → −∞, and as θ → +∞."""
+    if definition.domain is not None or not definition.layout.is_scalar:
+        return False, False
     # A number of trials only scales A. Any other hyperparameter might move its tails.
-    if not definition.layout.is_scalar or any(name != "trials" for name, _ in definition.hyper_shapes):
+    if any(name != "trials" for name, _ in definition.hyper_shapes):
         return False, False
 
-    def derivatives(thetas: Array, hyper: dict[str, Array]) -> Array:
-        def at(theta: Array) -> Array:
-            cumulant = jax.value_and_grad(lambda t: definition.evaluate_A(t[None], hyper))
-            (value, mean), (_, variance) = jax.jvp(cumulant, (theta,), (jnp.ones_like(theta),))
-            return jnp.stack([value, mean, variance])
-
-        return jax.vmap(at, out_axes=1)(thetas)
-
-    thetas = np.array(_SETTLED + _FAR)
-    if definition.domain is not None or closes_over_tracer(definition, derivatives, thetas.shape):
-        return False, False
-    evaluate = compile_on_host(definition, derivatives, thetas.shape)
+    def expand(theta: np.ndarray) -> tuple[Array, ...]:
+        return derivatives(as_written, dict(definition.example_hyper), theta[None], 2, definition=definition)
 
     def broken(sign: int) -> bool:
-        values, means, variances = evaluate(sign * thetas)
-        with np.errstate(invalid="ignore"):
-            slack, finite = 1e-5 * abs(means[0]), np.isfinite(values + means + variances)
-            level = finite & (np.abs(means - means[0]) < slack)
+        values, means, variances = map(np.ravel, xp.vmap(expand)(sign * np.array(_SETTLED + _FAR)))
+        slack, finite = 1e-5 * abs(means[0]), np.isfinite(values + means + variances)
+        level = finite & (np.abs(means - means[0]) < slack)
         straight = level & (np.abs(variances) < slack)
         return bool(straight[: len(_SETTLED)].all() and (level | ~finite).all() and not straight.all())
 
-    return broken(-1), broken(1)
+    try:
+        with host():
+            return broken(-1), broken(1)
+    except ClosesOverTracer:
+        return False, False

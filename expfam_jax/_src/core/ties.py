@@ -7,7 +7,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.core.definition import Definition, call, compile_on_host, studied
+from expfam_jax._src.base.backend import host, xp
+from expfam_jax._src.base.compiling import row_function
+from expfam_jax._src.base.derivatives import derivatives
+from expfam_jax._src.core.definition import Definition, call, per_definition
 from expfam_jax._src.core.start import guesses, survey
 from expfam_jax._src.core.support import PositiveDefinite
 
@@ -28,15 +31,19 @@ class Ties(NamedTuple):
     def counts(self) -> np.ndarray:
         return np.bincount(self.group)
 
+    @property
+    def are_none(self) -> bool:
+        return bool(self.group[-1] == len(self.group) - 1)
+
     def even_out(self, theta: Array) -> Array:
         """Average θ within each group, so that A sees a symmetric matrix however it was written."""
-        if len(self.counts) == len(self.group):
+        if self.are_none:
             return theta
         sums = jax.ops.segment_sum(theta, self.group, len(self.counts))
         return (sums / self.counts.astype(theta.dtype))[self.group]
 
 
-@studied
+@per_definition
 def ties(definition: Definition) -> Ties:
     """Return the ties among a family's statistics."""
     size, event = definition.layout.size, definition.event_shape
@@ -47,12 +54,23 @@ def ties(definition: Definition) -> Ties:
     found = _observed_ties(definition, symmetric=False)
     if definition.support is None and len(event) == 2 and event[0] == event[1]:
         # Nothing says whether square observations are symmetric, except that A needs them to be.
-        def cumulant(theta: Array, hyper: dict[str, Array]) -> Array:
-            return definition.evaluate_A(theta[found.group], hyper)
+        def cumulant(theta: np.ndarray, order: int) -> tuple[Array, ...]:
+            hyper, group = dict(definition.example_hyper), found.group
+            return derivatives(_tied, (hyper, group), theta, order, definition=definition)
 
         if survey(definition, cumulant, guesses(definition.layout)[:, found.first]) is None:
             return _observed_ties(definition, symmetric=True)
     return found
+
+
+def _tied(parameters: tuple[dict[str, Array], Array], theta: Array, definition: Definition) -> Array:
+    hyper, group = parameters
+    return definition.evaluate_A(theta[group], hyper)
+
+
+@row_function
+def _statistic(hyper: dict[str, Array], x: Array, *, definition: Definition) -> Array:
+    return definition.layout.ravel(call(definition.T, hyper, x)).astype(x.dtype)
 
 
 def _observed_ties(definition: Definition, symmetric: bool) -> Ties:
@@ -65,12 +83,9 @@ def _observed_ties(definition: Definition, symmetric: bool) -> Ties:
         x[::2] = np.abs(x[::2])
     x = (x.T * np.geomspace(1e-3, 1e3, _PROBES)).T
 
-    def statistics(x: Array, hyper: dict[str, Array]) -> Array:
-        return jax.vmap(lambda one: definition.layout.ravel(call(definition.T, hyper, one)))(x).astype(
-            x.dtype
-        )
-
-    values = compile_on_host(definition, statistics, x.shape)(x).astype(float).T
+    with host():
+        hyper = dict(definition.example_hyper)
+        values = xp.vmap(lambda one: _statistic(hyper, one, definition=definition))(x).T
     values = np.where(np.isfinite(values), values, 0)
     leader = np.arange(len(values))
     # Equal statistics have equal fingerprints, so sorting makes them neighbours.

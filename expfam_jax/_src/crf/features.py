@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from expfam_jax._src.base.arrays import as_numbers, cast, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast
 from expfam_jax._src.base.lookup import fetch, filled, first_true, in_place, namespace
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.text import entry
 from expfam_jax._src.chain.inputs import read_lengths
 

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy import sparse
 
-from expfam_jax._src.base.arrays import float_type, untraced
 from expfam_jax._src.base.display import Table, Text
+from expfam_jax._src.base.precision import float_type, untraced
 from expfam_jax._src.base.text import check_choice, number
 from expfam_jax._src.chain.constraints import Constraints
 from expfam_jax._src.core.support import check_size

@@ -13,12 +13,12 @@ from jax import Array, lax
 from jax.scipy.special import gammaln
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.core.form import expand
+from expfam_jax._src.base.derivatives import Expansion, expand
 from expfam_jax._src.core.support import is_positive_definite
 from expfam_jax._src.families.draws import as_positive, gamma_factors
 from expfam_jax._src.families.ranges import is_positive
 from expfam_jax._src.solve.implicit import implicit
-from expfam_jax._src.solve.newton import Expansion, newton
+from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Problem
 from expfam_jax._src.special.matrices import (

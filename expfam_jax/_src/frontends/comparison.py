@@ -3,10 +3,9 @@
 import functools
 from typing import Any
 
-import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import in_float64, to_numpy
+from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.core import comparison
 from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.glm.named import check_same_models
@@ -30,5 +29,4 @@ def lr_test(smaller_fit: Any, larger_fit: Any) -> comparison.LRTest:
             f"The fits of {first.formula!r} and {last.formula!r} saw different responses or weights, so "
             "their likelihoods cannot be compared. Fit both to the same response, rows and weights."
         )
-    result = in_float64(comparison.lr_test)(*(f._fit if isinstance(f, FormulaFit) else f for f in fits))
-    return jax.tree.map(lambda value: value[()], to_numpy(result))
+    return in_float64(comparison.lr_test)(*(f._fit if isinstance(f, FormulaFit) else f for f in fits))

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
-from scipy import special
 
-from expfam_jax._src.base.arrays import as_numbers, cast, float_type, full_precision, to_numpy
+from expfam_jax._src.base.arrays import as_numbers, cast, full_precision, to_numpy
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_lanes
 from expfam_jax._src.base.display import Parts, Shown, Table
+from expfam_jax._src.base.precision import eager, float_type, in_float64
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.fit import Fit, covariance_factors
@@ -46,17 +47,15 @@ class Derived(Shown):
         product = left @ right.swapaxes(-1, -2)
         return product / 2 + product.swapaxes(-1, -2) / 2
 
+    @eager("self")
     def conf_int(self, level: float = 0.95) -> Any:
         """Return Wald intervals by the fit's own z or t: `value`'s shape, then the two ends."""
         tail, left = (1 - wald.read_level(level)) / 2, self._factors[0]
-        if on_host := isinstance(left, np.ndarray):
-            reach = -(special.ndtri(tail) if self._df is None else special.stdtrit(self._df, tail))
-        else:
-            reach = -wald.quantile(self._df, jnp.full(left.shape[:-2], tail, left.dtype))
+        reach = -wald.quantile(self._df, xp.full(left.shape[:-2], tail, left.dtype))
 
         def ends(value: Any, se: Any) -> Any:
             half = se * reach.reshape(reach.shape + (1,) * (np.ndim(se) - reach.ndim))
-            return (np if on_host else jnp).stack([value - half, value + half], axis=-1)
+            return xp.stack([value - half, value + half], axis=-1)
 
         return jax.tree.map(ends, self.value, self.se)
 
@@ -104,9 +103,9 @@ def delta_method(function: Callable[..., Any], fit: Any, cov: Any = None) -> Der
         cov: replaces `fit.cov`, as `fit.robust_cov(...)` may.
     """
     if isinstance(fit, FormulaFit):
-        with jax.enable_x64(True):
-            found = _derive(_of_labelled(function, fit.columns), fit._fit, _by_label(cov, fit._terms()))
-            return jax.tree.map(lambda leaf: leaf[()], to_numpy(found))
+        return in_float64(_derive)(
+            _of_labelled(function, fit.columns), fit._fit, _by_label(cov, fit._terms())
+        )
     if not isinstance(fit, GLMFit | Fit):
         raise TypeError(
             f"fit is a {type(fit).__name__}, but must come from ef.glm or family.fit, so as to have a cov."
@@ -169,6 +168,7 @@ def _spread(fit: GLMFit | Fit, cov: Any, size: int, dtype: np.dtype) -> _Spread:
     return _Spread(None, fit._joint_cov, jnp.concatenate([known, *map(jnp.isfinite, errors)], axis=-1))
 
 
+@eager("fit", needs_jax=lambda _: True)
 @full_precision
 def _derive(function: Callable[..., Any], fit: GLMFit | Fit, cov: Any) -> Derived:
     names = () if isinstance(fit, GLMFit) else tuple(fit.hyper_se)

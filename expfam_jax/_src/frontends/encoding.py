@@ -6,12 +6,12 @@ this module checks what goes in and what comes out.
 
 import builtins
 import dataclasses
+import functools
 import importlib
 import math
 import re
 import sys
 import types
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -129,7 +129,7 @@ class Encoding:
         data = self._read(rows)
         # formulaic's sparse output is slow for ordinary columns, and its dense one too large for many levels.
         spec = self.spec.update(output="sparse" if self._width(data) > _FEW_COLUMNS else "numpy")
-        matrix, factors = self._evaluate(spec, data)
+        matrix, factors = self._evaluate(spec, data, rows)
         if matrix.model_spec.transform_state:
             _check_distinct(self.columns)
         levels = {}
@@ -140,7 +140,9 @@ class Encoding:
                 seen = pandas().Series(factors[name]).drop_duplicates().to_numpy(object)
                 levels[name] = known[known.isin(seen)]
         learnt = dataclasses.replace(self, spec=matrix.model_spec, dtypes=dict(data.dtypes), levels=levels)
-        return learnt, learnt._checked(matrix, factors, rows)
+        for name, known in levels.items():
+            _check_known(name, factors[name], known, rows)
+        return learnt, learnt._checked(matrix, rows)
 
     def apply(self, rows: Rows) -> Any:
         """Return the matrix of these rows, without the intercept: sparse only if it is large and mostly 0."""
@@ -149,7 +151,7 @@ class Encoding:
         data = self._read(rows)
         for name, dtype in self.dtypes.items():
             data[name] = _as_in_training(data[name], dtype)
-        return self._checked(*self._evaluate(self.spec, data), rows)
+        return self._checked(self._evaluate(self.spec, data, rows)[0], rows)
 
     def _width(self, data: Any) -> int:
         """Return about how many columns the matrix has, if every column that may be a factor is one."""
@@ -165,21 +167,23 @@ class Encoding:
             data[name] = _plain(data[name], name in self.integers)
         return data
 
-    def _evaluate(self, spec: Any, data: Any) -> tuple[Any, dict[str, Any]]:
+    def _evaluate(self, spec: Any, data: Any, rows: Rows) -> tuple[Any, dict[str, Any]]:
         """Return formulaic's matrix, and each factor's values."""
         # formulaic's own Q fails inside a transform that keeps state.
-        context = {"Q": data.__getitem__} | {
+        context = {"Q": data.__getitem__, "C": functools.partial(_factor, rows)} | {
             name: importlib.import_module(value.name) if isinstance(value, Module) else value
             for name, value in self.context.items()
         }
         errors, materializer = formulaic("errors"), spec.get_materializer(data, context=context)
-        # `_checked` raises for whatever these would warn of, and names the row.
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore", errors.DataMismatchWarning)
-            warnings.filterwarnings("ignore", "Constructing a Categorical with a dtype and values")
+        with np.errstate(all="ignore"):  # `_checked` names the row.
             try:
+                self._check_levels(materializer, spec, rows)
                 matrix = materializer.get_model_matrix(spec)
+            except _UnknownLevel as error:
+                raise ValueError(error) from None
             except errors.FormulaicError as error:
+                if isinstance(error.__cause__, _UnknownLevel):
+                    raise ValueError(error.__cause__) from None
                 raise ValueError(f"The formula cannot be applied to this frame. {error}") from error
             except (AttributeError, IndexError, TypeError, ValueError) as error:
                 _check_numbers(materializer.factor_cache, len(data))
@@ -187,14 +191,14 @@ class Encoding:
         _check_numbers(materializer.factor_cache, len(data))
         return matrix, {name: found.values.__wrapped__ for name, found in materializer.factor_cache.items()}
 
-    def _checked(self, matrix: Any, factors: dict[str, Any], rows: Rows) -> Any:
-        for name, known in self.levels.items():
-            values = pandas().Series(factors[name])
-            for row in np.flatnonzero(~values.isin(known))[:1]:
-                raise ValueError(
-                    f"{name!r} has the level {show(values.iloc[row])} in {rows.row(row)}, but the model "
-                    f"knows only {listed(known)}. Drop the row, recode it, or refit with this level."
-                )
+    def _check_levels(self, materializer: Any, spec: Any, rows: Rows) -> None:
+        """Raise for an unknown level before formulaic, which would only warn, encodes it."""
+        for factor in (factor for term in spec.formula for factor in term.factors):
+            if factor.expr in self.levels:
+                values = materializer._evaluate_factor(factor, spec, set()).values.__wrapped__
+                _check_known(factor.expr, values, self.levels[factor.expr], rows)
+
+    def _checked(self, matrix: Any, rows: Rows) -> Any:
         X = matrix.__wrapped__[:, int(self.intercept) :].astype(np.float64, copy=False)
         if is_sparse(X):
             entries = X.shape[0] * X.shape[1]
@@ -208,6 +212,26 @@ class Encoding:
                 "must be finite. Drop the row, or change the formula."
             )
         return X
+
+
+class _UnknownLevel(ValueError):
+    """A factor has a value that is none of its levels."""
+
+
+def _check_known(name: str, values: Any, known: Any, rows: Rows) -> None:
+    values = pandas().Series(values)
+    for row in np.flatnonzero(~values.isin(known))[:1]:
+        raise _UnknownLevel(
+            f"{name!r} has the level {show(values.iloc[row])} in {rows.row(row)}, but the model "
+            f"knows only {listed(known)}. Drop the row, recode it, or refit with this level."
+        )
+
+
+def _factor(rows: Rows, values: Any, *args: Any, levels: Any = None, **kwargs: Any) -> Any:
+    """Call formulaic's `C`, if the levels that it is given cover the values."""
+    if levels is not None:
+        _check_known(getattr(values, "name", "C(...)"), values, levels, rows)
+    return formulaic("transforms").C(values, *args, levels=levels, **kwargs)
 
 
 def _check_distinct(columns: Collection[str]) -> None:

@@ -1,6 +1,5 @@
 """GLMs as scikit-learn estimators. Importing this module imports scikit-learn."""
 
-import dataclasses
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +8,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from expfam_jax._src.base.arrays import in_float64, to_numpy
+from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.families.counts import NegativeBinomial, Poisson
 from expfam_jax._src.families.discrete import Bernoulli, Categorical
@@ -17,7 +16,6 @@ from expfam_jax._src.families.gamma import Gamma
 from expfam_jax._src.families.normal import Normal
 from expfam_jax._src.families.skewed import InverseGaussian
 from expfam_jax._src.frontends.host import with_names
-from expfam_jax._src.frontends.padding import pad_design, pad_rows, padded_size
 from expfam_jax._src.frontends.penalties import read_penalty
 from expfam_jax._src.glm.classes import class_count
 from expfam_jax._src.glm.fitting import fit
@@ -86,15 +84,10 @@ class _GLM(BaseEstimator):
         names = [*getattr(self, "feature_names_in_", (f"x{i}" for i in range(self.n_features_in_)))]
         return {k: read_penalty(getattr(self, k), k, names, {}, self.fit_intercept) for k in ("l1", "l2")}
 
-    def _fit(self, family: Family, X: Any, y: np.ndarray, weights: np.ndarray, weighted: bool) -> None:
-        options, size = self.get_params(deep=False), padded_size(X)
+    def _fit(self, family: Family, X: Any, y: np.ndarray, weights: np.ndarray | None) -> None:
+        options, names = self.get_params(deep=False), getattr(self, "feature_names_in_", None)
         options |= {"family": family, "intercept": options.pop("fit_intercept")} | self._penalties()
-        X, names = pad_design(X, size, 0.0), getattr(self, "feature_names_in_", None)
-        X = X if names is None else with_names(X, names)
-        result = to_numpy(fit(X=X, y=pad_rows(y, size, 0.0), weights=pad_rows(weights, size, 0.0), **options))
-        if not weighted:
-            # The weights only masked the padding, so the fit's methods should not ask for them.
-            result = dataclasses.replace(result, _model=dataclasses.replace(result._model, used=()))
+        result = fit(X=X if names is None else with_names(X, names), y=y, weights=weights, **options)
         self.fit_, self.n_iter_ = result, int(result.steps)
         self.coef_, self.intercept_ = np.array(result.slopes).T, np.array(result.intercept)[()]
 
@@ -104,8 +97,7 @@ class _GLM(BaseEstimator):
 
     @in_float64
     def _predict(self, X: Any, kind: str) -> np.ndarray:
-        # A row of NaN, unlike one of zeros, cannot be reported as outside the family's domain.
-        return np.array(self.fit_.predict(pad_design(X, padded_size(X), np.nan), kind))[: X.shape[0]]
+        return self.fit_.predict(X, kind)
 
 
 class GLMRegressor(RegressorMixin, _GLM):
@@ -150,7 +142,7 @@ class GLMRegressor(RegressorMixin, _GLM):
         family = _read_family(self.family)
         X, y = validate_data(self, X, y, y_numeric=True, multi_output=bool(family.event_shape), **_ARRAYS)
         weights = _read_weights(sample_weight, len(y))
-        self._fit(family, X, np.asarray(y, np.float64), weights, sample_weight is not None)
+        self._fit(family, X, np.asarray(y, np.float64), None if sample_weight is None else weights)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -204,7 +196,7 @@ class GLMClassifier(ClassifierMixin, _GLM):
             family = Bernoulli() if count == 2 else Categorical(count)
         elif class_count(family := _read_family(self.family)) != count:
             raise ValueError(f"y has {count} classes, but family is {family!r}. Pass family='auto'.")
-        self._fit(family, X, codes.astype(np.float64), weights, sample_weight is not None)
+        self._fit(family, X, codes.astype(np.float64), None if sample_weight is None else weights)
         self.classes_ = classes
         self.coef_, self.intercept_ = self.coef_.reshape(count - 1, -1), np.atleast_1d(self.intercept_)
         if count > 2:

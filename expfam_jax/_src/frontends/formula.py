@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from expfam_jax._src.base.arrays import in_float64
 from expfam_jax._src.base.frames import names_columns, pandas, read_frame
+from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.base.text import check_choice, read_flag
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.exposure import as_offset, check_link
 from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.frontends.frames import Rows
-from expfam_jax._src.frontends.host import HostFit, with_names
+from expfam_jax._src.frontends.host import with_names
 from expfam_jax._src.frontends.outcome import Outcome
 from expfam_jax._src.frontends.penalties import check_names, is_labelled, read_penalty
 from expfam_jax._src.frontends.sample import Sample
@@ -117,7 +117,7 @@ def from_formula(
     # Names and scalars serve a new frame too. An array belongs to these rows, and is not kept.
     sources = {k: v if names_columns(v) or not np.ndim(v) else None for k, v in given.items()}
     dropped, sample = int(rows.incomplete.sum()), Sample.of(rows, inputs, outcome.levels is not None)
-    return FormulaFit(str(formula), missing, dropped, HostFit.of(result), outcome, right, sources, sample)
+    return FormulaFit(str(formula), missing, dropped, result, outcome, right, sources, sample)
 
 
 def _callers_scope() -> Mapping[str, Any]:

@@ -7,19 +7,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import in_float64, to_numpy
+from expfam_jax._src.base.arrays import to_numpy
 from expfam_jax._src.base.display import Text
 from expfam_jax._src.base.frames import pandas, read_argument, read_frame
+from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.exposure import as_offset, check_link
 from expfam_jax._src.frontends.frames import WEIGHTS, Rows, describe
-from expfam_jax._src.frontends.host import HostFit
 from expfam_jax._src.frontends.outcome import Outcome
 from expfam_jax._src.frontends.sample import Sample
 from expfam_jax._src.glm.diagnostics import Influence
-from expfam_jax._src.glm.wald import read_level
+from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.status import Status
 
@@ -45,7 +45,7 @@ class FormulaFit:
     missing: str
     dropped: int
     """How many rows were left out for a missing value."""
-    _fit: HostFit
+    _fit: GLMFit
     _outcome: Outcome
     _design: Encoding
     _sources: dict[str, Any]
@@ -102,6 +102,7 @@ class FormulaFit:
         return self._like_coef(self._fit.se, "se")
 
     @property
+    @in_float64
     def pvalues(self) -> Any:
         """Two-sided p-values: from Student's t if the dispersion was estimated, else normal."""
         return self._like_coef(self._fit.pvalues, "pvalue")
@@ -130,7 +131,7 @@ class FormulaFit:
     @in_float64
     def conf_int(self, level: float = 0.95) -> Any:
         """Return Wald intervals, in the columns 'lower' and 'upper'."""
-        ends = np.array(self._fit.widened(read_level(level)).conf_int(level))
+        ends = np.array(self._fit.conf_int(level))
         return pandas().DataFrame(ends.reshape(-1, 2), self._terms(), _ENDS)
 
     @in_float64
@@ -159,7 +160,7 @@ class FormulaFit:
     def interval(self, frame: Any, level: float = 0.95, kind: str = "mean", **arguments: Any) -> Any:
         """Return confidence intervals for `predict`, in the columns 'lower' and 'upper'."""
         check_choice("kind", kind, ("mean", "link"))
-        fit, pd = self._fit.widened(read_level(level)), pandas()
+        fit, pd = self._fit, pandas()
         rows, inputs = self._read(frame, arguments, ["trials"] * (kind == "mean"))
         with rows.labelling_warnings():
             ends = rows.spread(_call(fit.interval, rows, inputs, level=level, kind=kind))
@@ -249,7 +250,7 @@ class FormulaFit:
     def _response(self) -> Response:
         return self._fit._model.response(self.family)
 
-    def _for_printing(self) -> HostFit:
+    def _for_printing(self) -> GLMFit:
         levels = tuple(map(str, self._entries())) if self._response.coef_shape else None
         return dataclasses.replace(self._fit, _levels=levels)
 

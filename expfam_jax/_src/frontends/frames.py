@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from expfam_jax._src.base.frames import (
     read_argument,
     show,
 )
-from expfam_jax._src.solve.status import warn
+from expfam_jax._src.solve.status import rewording
 
 WEIGHTS = ("weights", "freq_weights")
 _ENTRY = re.compile(r"(X|y|weights|freq_weights|offset|trials)\[(\d+)(?:, \d+)?\]")
@@ -97,11 +96,6 @@ class Rows:
             where = f"{self.titles.get(match[1], match[1])} in {self.row(match[2])}"
             raise ValueError(where + str(error)[match.end() :]) from None
 
-    @contextlib.contextmanager
-    def labelling_warnings(self) -> Iterator[None]:
+    def labelling_warnings(self) -> contextlib.AbstractContextManager[None]:
         """Turn the position in a prediction's warning into a row label."""
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            yield
-        for one in caught:
-            warn(re.sub(r"\brow (\d+)", lambda match: self.row(match[1]), str(one.message)), one.category)
+        return rewording(lambda message: re.sub(r"\brow (\d+)", lambda match: self.row(match[1]), message))

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.core.support import check_size
 
 

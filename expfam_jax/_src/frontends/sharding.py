@@ -109,8 +109,10 @@ def _assemble(pieces: list[np.ndarray], sharding: NamedSharding) -> Array:
     mesh: Any = sharding.mesh
     shape = (len(pieces[0]) * mesh.size, *pieces[0].shape[1:])
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        # On a CPU, JAX would go on reading the user's own array.
         placed = [
-            jax.device_put(piece, device) for piece, device in zip(pieces, mesh.local_devices, strict=True)
+            jax.device_put(piece.copy(), device)
+            for piece, device in zip(pieces, mesh.local_devices, strict=True)
         ]
     return jax.make_array_from_single_device_arrays(shape, sharding, placed)
 

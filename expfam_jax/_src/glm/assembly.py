@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm import uncertainty
 from expfam_jax._src.glm.columns import Columns
@@ -35,21 +35,21 @@ def fields(
     """Return the fields of the fit that have derivatives, and the others. `measure` takes df_resid."""
     response, point, converged = objective.likelihood.response, solution.point, is_converged(solution.status)
     coefs, designs = [block.to_user(point) for block in columns.blocks], len(model.intercepts)
-    aliased = jnp.concatenate([jnp.repeat(block.basis.aliased, block.predictors) for block in columns.blocks])
+    aliased = xp.concatenate([xp.repeat(block.basis.aliased, block.predictors) for block in columns.blocks])
     selected = _is_set(settings.l1)
-    counted = ~aliased & (~selected | (jnp.concatenate([coef.ravel() for coef in coefs]) != 0))
-    rank = jnp.sum(counted, dtype=jnp.int32)
+    counted = ~aliased & (~selected | (xp.concatenate([coef.ravel() for coef in coefs]) != 0))
+    rank = xp.sum(counted, dtype=xp.int32)
 
     edf = rank.astype(point.dtype)
     if plan.covariance:
         information = uncertainty.measure_information(columns, objective, point, converged)
-        edf = jnp.where(converged & jnp.isfinite(information.edf), information.edf, edf)
+        edf = xp.where(converged & xp.isfinite(information.edf), information.edf, edf)
     measures = measure(nobs * response.width - edf)
 
     root, se, evidence = (
         None,
-        jnp.full(len(aliased), jnp.nan, point.dtype),
-        jnp.full((), jnp.nan, point.dtype),
+        xp.full(len(aliased), xp.nan, point.dtype),
+        xp.full((), xp.nan, point.dtype),
     )
     if plan.covariance:
         root, logdet, _ = information
@@ -58,15 +58,15 @@ def fields(
         )
         if not (model.firth or model.is_quasi(response)) and columns.blocks[0].mix is None:
             found = uncertainty.log_evidence(model, response, columns, settings.l2, point, logdet, measures)
-            evidence = jnp.where(converged & ~selected, found, jnp.nan)
-        root = jnp.where(converged, root, jnp.nan)
+            evidence = xp.where(converged & ~selected, found, xp.nan)
+        root = xp.where(converged, root, xp.nan)
 
     shapes = [(len(coef), *shape) for coef, shape in zip(coefs, model.shapes(response), strict=False)]
     ends = [sum(coef.size for coef in coefs[: k + 1]) for k in range(designs)]
     numbers = {
         "coef": model.as_given([coef.reshape(shape) for coef, shape in zip(coefs, shapes, strict=False)]),
         "se": model.as_given(
-            [own.reshape(shape) for own, shape in zip(jnp.split(se, ends), shapes, strict=False)]
+            [own.reshape(shape) for own, shape in zip(xp.split(se, ends), shapes, strict=False)]
         ),
         "deviance": measures.deviance,
         "null_deviance": measures.null_deviance,
@@ -97,7 +97,7 @@ def fields(
 
 
 def _is_set(penalties: tuple | None) -> Array:
-    return jnp.any(jnp.array([jnp.any(penalty != 0) for penalty in penalties or (0,)]))
+    return xp.any(xp.array([xp.any(penalty != 0) for penalty in penalties or (0,)]))
 
 
 def build(model: Model, family: Family, solution: Solution, numbers: dict, counts: dict) -> GLMFit:
@@ -109,8 +109,8 @@ def build(model: Model, family: Family, solution: Solution, numbers: dict, count
 def still_moving(model: Model, columns: Columns, solution: Solution) -> Array:
     """Return how fast each column's coefficients were moving when the fit ended."""
     moving = [
-        jnp.max(jnp.abs(block.to_user(solution.direction)), axis=1)
-        / jnp.where(block.basis.aliased, 1, block.basis.transform.reach())
+        xp.max(xp.abs(block.to_user(solution.direction)), axis=1)
+        / xp.where(block.basis.aliased, 1, block.basis.transform.reach())
         for block in columns.blocks[: len(model.intercepts)]
     ]
-    return jnp.concatenate(moving)
+    return xp.concatenate(moving)

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import PartitionSpec
 
 from expfam_jax._src.base import hardware, progress
 from expfam_jax._src.base.arrays import epsilon, full_precision, gathered
-from expfam_jax._src.base.batching import FACTORISATION_BLOCK, even_blocks, map_blocks
-from expfam_jax._src.base.compiling import is_eager, program
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.batching import even_blocks, map_blocks
+from expfam_jax._src.base.compiling import FACTORISATION_BLOCK, is_eager, program
 from expfam_jax._src.base.memory import capacity
 from expfam_jax._src.base.meshes import splitting_axes
 from expfam_jax._src.core.family import Family
@@ -32,6 +32,7 @@ from expfam_jax._src.special.matrices import LARGEST_SWEEP, factorise
 
 # Entries in one of a block's arrays.
 _CPU_BLOCK = 2**17
+_HOST_BLOCK = 2**19
 _ACCELERATOR_BLOCK = 2**25
 _CPU_PART_BYTES = 2**27
 _MOST_SORTED = 64
@@ -54,9 +55,9 @@ def default_batch_size(inputs: Inputs) -> int:
         isinstance(X, SparseMatrix) or (inputs.plan.orthonormal and _can_pair(rows, columns))
     )
     entries = rows * response.size**2 * (1 if paired else columns)
-    entries += 2 * coefficients * (coefficients if inputs.plan.covariance else _KEPT_VECTORS)
-    if hardware.accelerated():
-        return max(1, _ACCELERATOR_BLOCK // entries)
+    entries = entries + 2 * coefficients * (coefficients if inputs.plan.covariance else _KEPT_VECTORS)
+    if xp.on_host or hardware.accelerated():
+        return max(1, (_HOST_BLOCK if xp.on_host else _ACCELERATOR_BLOCK) // entries)
     # A matrix product needs a few models to be efficient, even if they overflow the cache.
     size = max(1, _CPU_BLOCK // entries, min(32, 32 * _CPU_BLOCK // entries))
     return min(size, FACTORISATION_BLOCK if coefficients > LARGEST_SWEEP or response.form.block else 2048)
@@ -68,7 +69,7 @@ def estimate_in_parts(inputs: Inputs, batch_size: int) -> GLMFit:
     dtype, count = settings.dispersion.dtype, len(own.y)
     entries = sum(leaf.size for leaf in jax.tree.leaves(own) if isinstance(leaf, np.ndarray))
     room = capacity() / 8 if hardware.accelerated() else _CPU_PART_BYTES
-    parts = min(math.ceil(entries * dtype.itemsize / room), count) if is_eager() else 1
+    parts = min(math.ceil(entries * dtype.itemsize / room), count) if is_eager() and not xp.on_host else 1
 
     if axes := splitting_axes(own.y):
         fits = _estimate_split(model, plan, family, own, shared, settings, batch_size, axes)
@@ -125,15 +126,15 @@ def estimate_many(
     dtype, quiet = settings.dispersion.dtype, dataclasses.replace(plan, progress=False)
 
     def fit_block(block: Data, columns: Columns | None = None) -> GLMFit:
-        return jax.vmap(
+        return xp.vmap(
             lambda lane: estimate(model, quiet, family, merge(lane, shared, dtype), settings, columns)[0]
         )(block)
 
     def fit_weighted_block(block: Data, columns: Columns) -> Any:
-        suits = jax.vmap(lambda lane: _basis_suits(columns, merge(lane, shared, dtype)))(
-            lax.stop_gradient(block)
+        suits = xp.vmap(lambda lane: _basis_suits(columns, merge(lane, shared, dtype)))(
+            xp.stop_gradient(block)
         )
-        return lax.cond(jnp.all(suits), lambda: fit_block(block, columns), lambda: fit_block(block))
+        return xp.cond(xp.all(suits), lambda: fit_block(block, columns), lambda: fit_block(block))
 
     def run(function: Callable[..., GLMFit], *columns: Columns) -> GLMFit:
         def one_block(block: Data) -> GLMFit:
@@ -164,12 +165,12 @@ def _in_like_blocks(function: Callable[[Data], GLMFit], own: Data, size: int) ->
 
     Small models differ most in that, and mainly by how large their responses are, so they are sorted first.
     """
-    if len(own.y) <= size or own.y[0].size > _MOST_SORTED or own.X is not None:
+    if xp.on_host or len(own.y) <= size or own.y[0].size > _MOST_SORTED or own.X is not None:
         return map_blocks(function, own, size)
-    totals = jnp.sum(lax.stop_gradient(own.y).reshape(len(own.y), -1), axis=1, dtype=jnp.float32)
-    order = jnp.argsort(totals)
+    totals = xp.sum(xp.stop_gradient(own.y).reshape(len(own.y), -1), axis=1, dtype=xp.float32)
+    order = xp.argsort(totals)
     fits = map_blocks(function, jax.tree.map(lambda leaf: leaf[order], own), size)
-    places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+    places = xp.set_at(xp.zeros_like(order), order, xp.arange(len(order), dtype=order.dtype))
     return jax.tree.map(lambda leaf: leaf[places], fits)
 
 
@@ -184,9 +185,9 @@ def _with_pairs(columns: Columns) -> Columns:
 def _basis_suits(columns: Columns, data: Data) -> Array:
     """Return whether a model's own weights leave the shared columns far from aliased."""
     weights: Any = effective_weights(data)
-    basis: Any = lax.stop_gradient(columns.blocks[0].basis)
+    basis: Any = xp.stop_gradient(columns.blocks[0].basis)
     gram = (
-        dataclasses.replace(basis.design, width=1).gram((weights / jnp.mean(weights))[:, None, None])
+        dataclasses.replace(basis.design, width=1).gram((weights / xp.mean(weights))[:, None, None])
         + basis.l2
     )
-    return ~jnp.any(weights > 0) | jnp.all(factorise(gram)[1] >= len(weights) * epsilon(gram) ** 0.25)
+    return ~xp.any(weights > 0) | xp.all(factorise(gram)[1] >= len(weights) * epsilon(gram) ** 0.25)

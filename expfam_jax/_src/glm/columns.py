@@ -5,10 +5,10 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.glm.model import Model, Plan, Settings
 from expfam_jax._src.glm.screening import screen_penalty
@@ -41,12 +41,12 @@ class Block:
         """Return (columns, predictors, ...) for a point with any further axes."""
         own = point[self.place].reshape(len(self.basis.aliased), self.width, *point.shape[1:])
         if self.mix is not None:
-            own = jnp.einsum("ia...,ab->ib...", own, np.array(self.mix, own.dtype))
+            own = xp.einsum("ia...,ab->ib...", own, np.array(self.mix, own.dtype))
         return self.basis.transform.apply(own.reshape(len(own), -1)).reshape(own.shape)
 
     def from_user(self, coef: Array) -> Array:
         own = self.basis.transform.undo(coef.reshape(-1, self.predictors))
-        return jnp.pad(own, ((0, 0), (0, self.width - self.predictors))).ravel()
+        return xp.pad(own, ((0, 0), (0, self.width - self.predictors))).ravel()
 
 
 class Columns(NamedTuple):
@@ -64,22 +64,22 @@ class Columns(NamedTuple):
 
     def with_rows(self, first: Design, rows: int) -> "Columns":
         """Return the columns of a model with one design, over other rows that are all usable."""
-        ones = jnp.ones((rows, 1), self.blocks[0].basis.l2.dtype)
+        ones = xp.ones((rows, 1), self.blocks[0].basis.l2.dtype)
         designs = [first, *(Dense(ones, block.width) for block in self.blocks[1:])]
         blocks = (
-            dataclasses.replace(block, basis=block.basis._replace(design=design, usable=jnp.array(True)))
+            dataclasses.replace(block, basis=block.basis._replace(design=design, usable=xp.array(True)))
             for block, design in zip(self.blocks, designs, strict=True)
         )
         return self._replace(blocks=tuple(blocks))
 
     @property
     def usable(self) -> Array:
-        return functools.reduce(jnp.logical_and, (block.basis.usable for block in self.blocks))
+        return functools.reduce(xp.logical_and, (block.basis.usable for block in self.blocks))
 
     @property
     def aliased(self) -> Array:
         """For each entry of the point, whether its column is aliased."""
-        return jnp.concatenate([jnp.repeat(block.basis.aliased, block.width) for block in self.blocks])
+        return xp.concatenate([xp.repeat(block.basis.aliased, block.width) for block in self.blocks])
 
 
 def prepare(
@@ -87,7 +87,7 @@ def prepare(
 ) -> Columns:
     """Find a basis for each design under these effective weights."""
     blocks: list[Block] = []
-    ridges, valid, start, dtype = [], jnp.array(True), 0, settings.dispersion.dtype
+    ridges, valid, start, dtype = [], xp.array(True), 0, settings.dispersion.dtype
     for k, (matrix, intercept, shape) in enumerate(
         zip(X, model.intercepts, model.shapes(response), strict=True)
     ):
@@ -104,8 +104,8 @@ def prepare(
         if mix is not None and basis.l1 is not None:
             # Where l1 does not decide the redundant coefficients, a ridge on them alone does.
             metric, idle = np.eye(width), np.eye(width) - mix @ np.linalg.pinv(mix)
-            ridges.append(Ridge((basis.l1 == 0).astype(dtype), jnp.asarray(idle, dtype), start))
-        ridges.append(Ridge(basis.l2, jnp.asarray(metric, dtype), start))
+            ridges.append(Ridge((basis.l1 == 0).astype(dtype), xp.asarray(idle, dtype), start))
+        ridges.append(Ridge(basis.l2, xp.asarray(metric, dtype), start))
         blocks.append(Block(basis, start, width, None if mix is None else tuple(map(tuple, mix.tolist()))))
         valid, start = valid & sound, blocks[-1].place.stop
 
@@ -113,13 +113,13 @@ def prepare(
         blocks.append(Block(_constant(X[0].shape[0], shared, dtype), start, shared, None))
     if settings.l1 is None:
         return Columns(tuple(blocks), Penalty(tuple(ridges)), valid)
-    lasso = jnp.concatenate([jnp.repeat(jnp.asarray(block.basis.l1), block.width) for block in blocks])
+    lasso = xp.concatenate([xp.repeat(xp.asarray(block.basis.l1), block.width) for block in blocks])
     return Columns(tuple(blocks), Penalty(tuple(ridges), lasso), valid)
 
 
 def _constant(rows: int, width: int, dtype: np.dtype) -> Basis:
-    design, none = Dense(jnp.ones((rows, 1), dtype), width), jnp.zeros(1, dtype)
-    return Basis(design, Triangle(jnp.ones((1, 1), dtype)), none != 0, none, none, jnp.array(True))
+    design, none = Dense(xp.ones((rows, 1), dtype), width), xp.zeros(1, dtype)
+    return Basis(design, Triangle(xp.ones((1, 1), dtype)), none != 0, none, none, xp.array(True))
 
 
 def _symmetric_mix(response: Response) -> np.ndarray | None:

@@ -3,17 +3,16 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import concrete, epsilon, is_traced
-from expfam_jax._src.base.batching import FACTORISATION_BLOCK, map_blocks
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.compiling import FACTORISATION_BLOCK
 from expfam_jax._src.base.display import Table, Text
-from expfam_jax._src.base.meshes import on_any_mesh
+from expfam_jax._src.base.precision import eager
 from expfam_jax._src.base.text import check_choice, number
-from expfam_jax._src.core.divergence import divergence
-from expfam_jax._src.core.form import expand
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.rows import Cases, over_rows
@@ -56,25 +55,23 @@ class Influence(NamedTuple):
         return self._text()._repr_html_()
 
 
-@on_any_mesh
 def log_prob(fit: "GLMFit", given: Data) -> Array:
     dispersed = fit._model.response(fit.family).dispersed
     given = given if dispersed else given._replace(weights=None)
     return over_rows(log_prob_of, fit, given, ["offset", "trials"] + ["weights"] * dispersed)[0]
 
 
-@on_any_mesh
+@eager("fit", "given")
 def log_prob_or_missing(fit: "GLMFit", given: Data) -> Array:
     """Return log p(y), which is 0 where y is wholly NaN. Even a batch of fits raises for an invalid row."""
     y = read_observations(fit.family._form, given.y, "y")
-    given = given._replace(freq_weights=~jnp.all(jnp.isnan(y).reshape(len(y), -1), axis=1))
+    given = given._replace(freq_weights=~xp.all(xp.isnan(y).reshape(len(y), -1), axis=1))
     values, valid = over_rows(log_prob_of, fit, given, ["offset", "trials"])
     if (known := concrete(valid)) is not None and known.ndim and not known.all():
         over_rows(log_prob_of, fit[0], given, ())
     return values
 
 
-@on_any_mesh
 def residuals(fit: "GLMFit", given: Data, kind: str) -> Array:
     check_choice("kind", kind, ("deviance", "pearson", "response", "working"))
     if kind == "deviance" and fit._model.natural:
@@ -83,7 +80,6 @@ def residuals(fit: "GLMFit", given: Data, kind: str) -> Array:
     return over_rows(_residuals, fit, given, needs, kind=kind)[0]
 
 
-@on_any_mesh
 def influence(fit: "GLMFit", given: Data) -> Influence:
     return over_rows(_influence, fit, given._replace(freq_weights=None), ["offset", "trials", "weights"])[0]
 
@@ -91,10 +87,10 @@ def influence(fit: "GLMFit", given: Data) -> Influence:
 def _log_probs(cases: Cases, likelihood: Likelihood, eta: Array) -> Array:
     def one(response: Response, eta: Array, statistic: Array, y: Array, weight: Array) -> Array:
         value = response.log_prob(response.through_link(eta, statistic), y, cases.fit.dispersion / weight)
-        return jnp.where(response.form.in_support(y), value, -jnp.inf)
+        return xp.where(response.form.in_support(y), value, -xp.inf)
 
     weights = likelihood.weights()
-    return likelihood.without_idle_rows().each(one, eta, cases.data.y, jnp.where(weights > 0, weights, 1))
+    return likelihood.without_idle_rows().each(one, eta, cases.data.y, xp.where(weights > 0, weights, 1))
 
 
 def log_prob_of(cases: Cases) -> tuple[Array, Array]:
@@ -109,7 +105,7 @@ def deviances(cases: Cases, likelihood: Likelihood, eta: Array) -> Array:
     z, held = held.through_link(eta[:, : held.response.width]), held.without_link()
 
     def one(response: Response, z: Array, statistic: Array) -> Array:
-        return 2 * divergence(response.cumulant, saturate(response, z, statistic, held.anchor), z, statistic)
+        return 2 * response.divergence(saturate(response, z, statistic, held.anchor), z, statistic)
 
     return held.each(one, z, weighted=True)
 
@@ -124,17 +120,17 @@ def _residuals(cases: Cases, kind: str) -> tuple[Array, Array]:
             own = slice(response.width)
             return -(factorise(information[own, own])[0] @ slope[own]).reshape(response.coef_shape)
         base = response.base
-        _, mean, variance = expand(base.cumulant, response.theta(response.through_link(eta, statistic)))
+        _, mean, variance = base.derivatives(response.theta(response.through_link(eta, statistic)), 2)
         error = base.statistic(y) - mean
         if kind == "pearson":
-            error *= jnp.sqrt(weight / jnp.where(error == 0, 1, jnp.diag(variance)))
+            error = error * xp.sqrt(weight / xp.where(error == 0, 1, xp.diag(variance)))
         return jax.tree.leaves(base.layout.unravel(error))[0]
 
     errors = likelihood.each(one, eta, cases.data.y, weights)
     if kind == "deviance":
         squares = deviances(cases, likelihood, eta)
-        sizes = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
-        return sizes * jnp.sign(errors) if errors.ndim == 1 else sizes, valid
+        sizes = xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
+        return sizes * xp.sign(errors) if errors.ndim == 1 else sizes, valid
     return errors, valid
 
 
@@ -146,16 +142,16 @@ def leave_one_out(cases: Cases, likelihood: Likelihood) -> tuple[Array, Array, A
     def one(slope: Array, information: Array, loadings: Array) -> tuple[Array, Array, Array]:
         covariance = loadings @ loadings.T
         hat = information @ covariance
-        rest = jnp.eye(len(hat), dtype=hat.dtype) - hat
-        pull = slope / rest[0] if len(hat) == 1 else jnp.linalg.solve(rest, slope)
+        rest = xp.eye(len(hat), dtype=hat.dtype) - hat
+        pull = slope / rest[0] if len(hat) == 1 else xp.solve(rest, slope)
         # A row of leverage 1 decides a coefficient alone, so there is no fit without it.
-        pull = jnp.where(jnp.abs(jnp.linalg.det(rest)) > epsilon(hat) ** 0.7, pull, jnp.nan)
-        return jnp.trace(hat), pull @ covariance @ pull, covariance @ pull
+        pull = xp.where(xp.abs(xp.linalg.det(rest)) > epsilon(hat) ** 0.7, pull, xp.nan)
+        return xp.trace(hat), pull @ covariance @ pull, covariance @ pull
 
     def block(rows: tuple[Array, Array, Array]) -> Any:
-        return jax.vmap(one)(rows[0], rows[1], cases.loadings(rows[2]))
+        return xp.vmap(one)(rows[0], rows[1], cases.loadings(rows[2]))
 
-    rows = slopes, informations, jnp.arange(cases.rows)
+    rows = slopes, informations, xp.arange(cases.rows)
     limit = cases.block_rows() if eta.shape[1] == 1 else min(cases.block_rows(), FACTORISATION_BLOCK)
     return map_blocks(block, rows, limit)
 
@@ -164,4 +160,4 @@ def _influence(cases: Cases) -> tuple[Influence, Array]:
     cases, likelihood, valid = cases.screened()
     fit, eta, (hat, distance, shift) = cases.fit, cases.predictors(), leave_one_out(cases, likelihood)
     found = Influence(hat, distance / (fit.dispersion * fit.edf), _log_probs(cases, likelihood, eta + shift))
-    return jax.tree.map(lambda part: jnp.where(fit.converged, part, jnp.nan), found), valid
+    return jax.tree.map(lambda part: xp.where(fit.converged, part, xp.nan), found), valid

@@ -5,10 +5,10 @@ import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base import progress
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm import assembly, goodness
 from expfam_jax._src.glm.columns import Columns, prepare
@@ -29,15 +29,12 @@ from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import Status, is_converged
 
 
-class Aside(NamedTuple):
+class Solved(NamedTuple):
     """What a fit does not keep."""
 
-    moving: Array
-    """How fast each column's coefficients were still moving when the fit ended."""
-    pulls: Array
-    """For each column of a centred and scaled design, the least l1 penalty that balances its slope."""
-    stiffness: Array
-    """For each such column, the curvature of the loss, with which an l2 penalty competes."""
+    columns: Columns
+    objective: Objective
+    solution: Solution
 
 
 def estimate(
@@ -49,7 +46,7 @@ def estimate(
     columns: Columns | None = None,
     warm: Array | None = None,
     sample: Subsample | None = None,
-) -> tuple[GLMFit, Aside]:
+) -> tuple[GLMFit, Solved]:
     """Fit one GLM. `warm` holds coefficients that replace the start if they are finite."""
     response = model.response(family)
     if sample is not None:
@@ -57,12 +54,12 @@ def estimate(
     elif columns is None:
         columns = prepare(model, plan, response, data.X, effective_weights(data), settings)
     likelihood, valid = screen(response, data, columns.usable, model.is_quasi(response))
-    valid &= columns.valid & (settings.dispersion > 0)
+    valid = valid & (columns.valid & (settings.dispersion > 0))
     for init in data.init or ():
-        valid &= jnp.all(jnp.isfinite(init))
+        valid = valid & xp.all(xp.isfinite(init))
 
     jeffreys = (
-        (settings.dispersion if response.dispersed else jnp.ones_like(settings.dispersion))
+        (settings.dispersion if response.dispersed else xp.ones_like(settings.dispersion))
         if model.firth
         else None
     )
@@ -79,9 +76,9 @@ def estimate(
         )
         start = objective.anchor
     if warm is not None and len(columns.blocks) == 1:
-        start = jnp.where(jnp.all(jnp.isfinite(warm)), columns.blocks[0].from_user(warm), start)
+        start = xp.where(xp.all(xp.isfinite(warm)), columns.blocks[0].from_user(warm), start)
     hyper_se: dict[str, Array] = {}
-    smooth = jnp.array(True)
+    smooth = xp.array(True)
     if model.estimate:
         solution, objective, hyper_se, smooth = estimate_jointly(
             model, objective, data.y, settings.dispersion, start, limits
@@ -97,21 +94,19 @@ def estimate(
         progress.finish("steps", solution.steps)
 
     nobs = (
-        jnp.sum(likelihood.copies())
+        xp.sum(likelihood.copies())
         if data.freq_weights is not None
-        else jnp.sum(likelihood.weights() > 0, dtype=jnp.int32)
+        else xp.sum(likelihood.weights() > 0, dtype=xp.int32)
     )
     fitted = _fitted(model, columns, likelihood, solution, pooled, data.y)
     tabled = isinstance(columns.design, Shared | Tall) and not plan.differentiable
     measured = dataclasses.replace(fitted, tabled=tabled), nobs, settings.dispersion
     measure = functools.partial(goodness.measure, model, *shield(is_converged(solution.status), measured))
     numbers, counts = assembly.fields(model, plan, columns, objective, solution, settings, nobs, measure)
-    numbers = jax.tree.map(lambda value: jnp.where(valid, value, jnp.nan), numbers | {"hyper_se": hyper_se})
+    numbers = jax.tree.map(lambda value: xp.where(valid, value, xp.nan), numbers | {"hyper_se": hyper_se})
     if plan.differentiable:
         numbers = mark_failure(is_converged(solution.status) & smooth, numbers, (family, data, settings))
-    return assembly.build(model, family, solution, numbers, counts), _aside(
-        model, columns, objective, solution
-    )
+    return assembly.build(model, family, solution, numbers, counts), Solved(columns, objective, solution)
 
 
 def _fitted(
@@ -124,20 +119,6 @@ def _fitted(
             held.holding(assembly.shared_parameters(model, columns, point)),
             eta[:, : held.response.width],
         )
-    held, eta = shield(is_converged(solution.status), (held.without_overflow(lax.stop_gradient(eta)), eta))
+    held, eta = shield(is_converged(solution.status), (held.without_overflow(xp.stop_gradient(eta)), eta))
     null = eta if model.natural else null_fit(model, held, pooled, valid)
     return goodness.Fitted(held.without_link(), held.through_link(eta), null, y)
-
-
-def _aside(model: Model, columns: Columns, objective: Objective, solution: Solution) -> Aside:
-    first, moving = columns.blocks[0], assembly.still_moving(model, columns, solution)
-    objective, point = lax.stop_gradient((objective, solution.point))
-    scale = first.basis.transform.diagonal()
-    curvatures = objective.likelihood.expand(objective.design.matvec(point), observed=False).hessian
-
-    def by_column(values: Array) -> Array:
-        return jnp.max(jnp.abs(values[first.place].reshape(-1, first.width)), axis=1)
-
-    scale = jnp.where(scale == 0, jnp.inf, scale)
-    stiffness = by_column(objective.design.diagonal(curvatures)) / scale**2
-    return Aside(moving, by_column(objective.slopes(point)[1]) / scale, stiffness)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.lookup import fetch, first_true, in_place
 from expfam_jax._src.base.text import entry, number
@@ -30,7 +30,7 @@ def raise_for_penalty(settings: Settings) -> None:
         for value in map(concrete, values):
             if (
                 value is not None
-                and not screen_penalty(jnp.asarray(value), len(value) if value.ndim else 1)[1]
+                and not screen_penalty(xp.asarray(value), len(value) if value.ndim else 1)[1]
             ):
                 wanted = "positive semidefinite" if value.ndim == 2 else "at least 0"
                 raise ValueError(
@@ -65,7 +65,7 @@ def explain(
         if (weights := getattr(data, argument)) is not None:
             for index in first_true(~is_weight(weights)):
                 return explain_weight(fetch(weights, index), name(argument, *index))
-            counts &= weights > 0
+            counts = counts & (weights > 0)
 
     designs = [(f"X[{k}]" if model.natural else "X", X) for k, X in enumerate(data.X)]
     designs = list(zip(names, data.X, strict=True)) if names else designs
@@ -82,17 +82,17 @@ def explain(
                 wanted = "a whole number from 0" if argument == "trials" else f"finite in {dtype}"
                 return f"{name(argument, *index)} is {fetch(values, index)}, but must be {wanted}. {_REMEDY}"
 
-    usable = jax.vmap(lambda y, trials: is_usable(response.with_trials(trials).form, y))
+    usable = xp.vmap(lambda y, trials: is_usable(response.with_trials(trials).form, y))
     good = map_blocks(
-        lambda rows: usable(*rows), (jnp.asarray(data.y), data.trials), block_rows(response.form)
+        lambda rows: usable(*rows), (xp.asarray(data.y), data.trials), block_rows(response.form)
     )
     for index in first_true(~good & counts):
         y = fetch(data.y, index)
         form = response.with_trials(None if data.trials is None else fetch(data.trials, index)).form
         message = explain_observation(form, y, name("y", *index))
         quasi = judged_by(Response(form, 1.0, None), response.size == 1 and not response.dispersed).form
-        if not names and is_usable(quasi, jnp.asarray(y)):
-            message += " For rates or proportions, pass dispersion='pearson'."
+        if not names and is_usable(quasi, xp.asarray(y)):
+            message = message + " For rates or proportions, pass dispersion='pearson'."
         return message
     if not all(np.isfinite(init).all() for init in data.init or ()):
         return BAD_INIT

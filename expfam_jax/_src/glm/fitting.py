@@ -5,22 +5,23 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import concrete, full_precision
-from expfam_jax._src.base.batching import in_any_lane
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.compiling import is_eager, program
-from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.origins import origin_of
+from expfam_jax._src.base.precision import eager
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.glm import estimation, sampling
+from expfam_jax._src.glm.assembly import still_moving
 from expfam_jax._src.glm.batch import default_batch_size, estimate_in_parts
 from expfam_jax._src.glm.diagnosis import report, report_batch
 from expfam_jax._src.glm.inputs import Inputs, is_sparse, read
-from expfam_jax._src.glm.model import Data, Model, Plan, Settings
+from expfam_jax._src.glm.model import ARRAYS, Data, Model, Plan, Settings
 from expfam_jax._src.glm.named import with_names_of
+from expfam_jax._src.glm.options import needs_jax
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.regression.links import Link
 
@@ -35,11 +36,11 @@ def _estimate(
     settings: Settings,
     sample: sampling.Subsample | None,
 ) -> tuple[GLMFit, Array]:
-    result, aside = estimation.estimate(model, plan, family, data, settings, sample=sample)
-    return result, aside.moving
+    result, solved = estimation.estimate(model, plan, family, data, settings, sample=sample)
+    return result, still_moving(model, solved.columns, solved.solution)
 
 
-@on_any_mesh
+@eager(*ARRAYS, needs_jax=needs_jax)
 def fit(
     family: Family,
     X: Any,
@@ -97,22 +98,11 @@ def fit(
         ValueError: for a wrong shape, and outside `jit` for invalid data. Any other failure
             sets `status`, and outside `jit` gives an `ef.ConvergenceWarning`.
     """
-    options = {
-        "link": link,
-        "intercept": intercept,
-        "l1": l1,
-        "l2": l2,
-        "firth": firth,
-        "dispersion": dispersion,
-    }
-    options |= {
-        "estimate": estimate,
-        "solver": solver,
-        "tol": tol,
-        "max_steps": max_steps,
-        "progress": progress,
-    }
-    return _fit_one(read(family, Data(X, y, weights, freq_weights, offset, trials, init), **options))
+    options = {"link": link, "intercept": intercept, "l1": l1, "l2": l2, "firth": firth, "estimate": estimate}
+    options |= {"dispersion": dispersion, "solver": solver, "tol": tol, "max_steps": max_steps}
+    return _fit_one(
+        read(family, Data(X, y, weights, freq_weights, offset, trials, init), progress=progress, **options)
+    )
 
 
 def _as_called(plan: Plan) -> Plan:
@@ -124,7 +114,7 @@ def _fit_one(inputs: Inputs) -> GLMFit:
     sample, suits = sampling.draw(*given) if sampling.is_tall(inputs) else (None, False)
     if (known := concrete(suits)) is None:
         plain, sampled = (functools.partial(_estimate, *given, own) for own in (None, sample))
-        result, moving = lax.cond(in_any_lane(~jnp.asarray(suits)), plain, sampled)
+        result, moving = xp.cond(xp.in_any_lane(~xp.asarray(suits)), plain, sampled)
     else:
         result, moving = _estimate(*given, sample if known else None)
     result = dataclasses.replace(result, _names=inputs.names)
@@ -132,7 +122,7 @@ def _fit_one(inputs: Inputs) -> GLMFit:
     return result
 
 
-@on_any_mesh
+@eager("Y", *ARRAYS, needs_jax=needs_jax)
 def fit_many(
     family: Family,
     X: Any,
@@ -171,22 +161,15 @@ def fit_many(
 
     The others are as in `fit`; the weights, `offset`, `trials` and `init` may have a leading models axis.
     """
-    options = {
-        "link": link,
-        "intercept": intercept,
-        "l1": l1,
-        "l2": l2,
-        "firth": firth,
-        "dispersion": dispersion,
-    }
-    options |= {
-        "estimate": estimate,
-        "solver": solver,
-        "tol": tol,
-        "max_steps": max_steps,
-        "progress": progress,
-    }
-    inputs = read(family, Data(X, Y, weights, freq_weights, offset, trials, init), many=True, **options)
+    options = {"link": link, "intercept": intercept, "l1": l1, "l2": l2, "firth": firth, "estimate": estimate}
+    options |= {"dispersion": dispersion, "solver": solver, "tol": tol, "max_steps": max_steps}
+    inputs = read(
+        family,
+        Data(X, Y, weights, freq_weights, offset, trials, init),
+        many=True,
+        progress=progress,
+        **options,
+    )
     size = default_batch_size(inputs) if batch_size is None else check_size("batch_size", batch_size, 1)
     inputs = inputs._replace(plan=_as_called(inputs.plan))
     result = dataclasses.replace(estimate_in_parts(inputs, size), _names=inputs.names)
@@ -196,7 +179,7 @@ def fit_many(
     return with_names_of(Y, result)
 
 
-@on_any_mesh
+@eager(*ARRAYS, needs_jax=needs_jax)
 def fit_natural(
     family: Family,
     X: Sequence[Any],

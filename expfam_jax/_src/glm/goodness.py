@@ -1,18 +1,18 @@
 """How well a GLM fits: deviance, dispersion and log-likelihood."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import only_if
+from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.core.divergence import difference, divergence, with_value
-from expfam_jax._src.core.form import expand
+from expfam_jax._src.core.divergence import difference, with_value
 from expfam_jax._src.glm.model import Model
 from expfam_jax._src.glm.saturation import saturate
 from expfam_jax._src.glm.screening import SMALL_COUNTS, are_small_counts
@@ -20,7 +20,7 @@ from expfam_jax._src.regression.inversion import exact_inverse
 from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.implicit import implicit, shield
-from expfam_jax._src.solve.newton import Expansion, newton
+from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Problem
 from expfam_jax._src.special.matrices import sum_rows
@@ -66,7 +66,7 @@ def measure(model: Model, fitted: Any, nobs: Array, given: Array, df_resid: Arra
     response, nobs = fitted.response, nobs.astype(given.dtype)
     if model.natural:
         # With every parameter free, one row's likelihood has no maximum.
-        unknown, one = jnp.full_like(given, jnp.nan), jnp.ones_like(given)
+        unknown, one = xp.full_like(given, xp.nan), xp.ones_like(given)
         return Goodness(unknown, unknown, fitted.across(total_log_prob, one), given, one)
 
     residual, null_deviance = fitted.across(_deviances)
@@ -74,15 +74,15 @@ def measure(model: Model, fitted: Any, nobs: Array, given: Array, df_resid: Arra
     if response.dispersed and model.dispersion != "fixed":
         dispersion = likeliest = _most_likely_dispersion(fitted, nobs, residual / nobs)
     if model.dispersion == "pearson":
-        dispersion = jnp.where(
-            df_resid > 0, fitted.across(pearson) / jnp.where(df_resid > 0, df_resid, 1), jnp.nan
+        dispersion = xp.where(
+            df_resid > 0, fitted.across(pearson) / xp.where(df_resid > 0, df_resid, 1), xp.nan
         )
-    direct = functools.partial(fitted.across, total_log_prob, jnp.where(likeliest == 0, 1, likeliest))
+    direct = functools.partial(fitted.across, total_log_prob, xp.where(likeliest == 0, 1, likeliest))
     tabled = isinstance(fitted, Fitted) and fitted.tabled and model.dispersion == "fixed"
     loglik = _from_table(fitted.held, fitted.y, residual, direct) if tabled else direct()
-    loglik = jnp.where(likeliest == 0, jnp.inf, loglik)
+    loglik = xp.where(likeliest == 0, xp.inf, loglik)
     if model.is_quasi(response):
-        loglik = jnp.where(fitted.across(_count_outside) > 0, jnp.nan, loglik)
+        loglik = xp.where(fitted.across(_count_outside) > 0, xp.nan, loglik)
     return Goodness(
         residual, null_deviance, loglik, dispersion, likeliest if response.dispersed else 1 + 0 * given
     )
@@ -98,14 +98,14 @@ def foreseen_sums(model: Model, response: Response, given: Array) -> list[tuple]
 
 
 def _deviances(fitted: Fitted) -> tuple[Array, Array]:
-    held, z, null = fitted.held, fitted.z, jnp.broadcast_to(fitted.null, fitted.z.shape)
+    held, z, null = fitted.held, fitted.z, xp.broadcast_to(fitted.null, fitted.z.shape)
     best = held.each(functools.partial(saturate, anchor=held.anchor), z)
-    return deviance(held, z, best), deviance(held.without_overflow(lax.stop_gradient(null)), null, best)
+    return deviance(held, z, best), deviance(held.without_overflow(xp.stop_gradient(null)), null, best)
 
 
 def _count_outside(fitted: Fitted) -> Array:
     outside = fitted.held.each(lambda row, _, __, y: ~row.form.in_support(y), fitted.z, fitted.y)
-    return jnp.sum(outside & (fitted.held.weights() > 0), dtype=fitted.z.dtype)
+    return xp.sum(outside & (fitted.held.weights() > 0), dtype=fitted.z.dtype)
 
 
 def total_log_prob(fitted: Fitted, dispersion: Array | float) -> Array:
@@ -115,15 +115,15 @@ def total_log_prob(fitted: Fitted, dispersion: Array | float) -> Array:
 def deviance(likelihood: Likelihood, eta: Array, best: Array) -> Array:
     """Return twice the loss at `eta` in excess of that at the saturated predictors `best`."""
     live = likelihood.rows.live
-    best = best if live is None else jnp.where(live[:, None], best, likelihood.anchor[None])
+    best = best if live is None else xp.where(live[:, None], best, likelihood.anchor[None])
 
     def total(excess: Callable[..., Any], likelihood: Likelihood, eta: Array, best: Array) -> Any:
-        return likelihood.total(lambda row, eta, t, best: excess(row.cumulant, best, eta, t), eta, best)
+        return likelihood.total(lambda row, eta, t, best: excess(row, best, eta, t), eta, best)
 
-    plain, rounding = total(difference, likelihood, eta, best)
-    fixed, value = lax.stop_gradient(((likelihood, eta, best), plain))
+    plain, rounding = total(lambda row, *rest: difference(row.cumulant, *rest), likelihood, eta, best)
+    fixed, value = xp.stop_gradient(((likelihood, eta, best), plain))
     cancelled = rounding > epsilon(eta) ** 0.7 * value
-    return 2 * with_value(plain, only_if(cancelled, lambda: total(divergence, *fixed), value))
+    return 2 * with_value(plain, only_if(cancelled, lambda: total(Response.divergence, *fixed), value))
 
 
 def pearson(fitted: Fitted) -> Array:
@@ -132,32 +132,47 @@ def pearson(fitted: Fitted) -> Array:
     def squared(response: Response, eta: Array, statistic: Array) -> Array:
         z = response.through_link(eta, statistic)
         _, residual, variance = expand_loss(response.without_link(), z, statistic)
-        return residual[0] ** 2 / jnp.where(residual[0] == 0, 1, variance[0, 0])
+        return residual[0] ** 2 / xp.where(residual[0] == 0, 1, variance[0, 0])
 
     return fitted.held.total(squared, fitted.z)
 
 
+def weighted_terms(
+    function: Callable[..., Any], likelihood: Likelihood, eta: Array, y: Array, dispersion: Array | float
+) -> Any:
+    """Return `function(response, η, statistic, y, dispersion)` for each row, times its share of `loglik`.
+
+    That is its weight. In a dispersed family it is its frequency, and the weight divides the dispersion.
+    """
+    weights, dispersed = likelihood.weights(), likelihood.response.dispersed
+    counted, precision = weights > 0, None
+    if dispersed:
+        copies = likelihood.copies()
+        precision = xp.where(counted, weights, 1) / xp.where(counted, copies, 1)
+        likelihood = dataclasses.replace(likelihood, rows=likelihood.rows._replace(weights=copies))
+        likelihood = likelihood.keeping(counted)
+
+    def one(response: Response, eta: Array, statistic: Array, y: Array, precision: Any, live: Any) -> Any:
+        spread = dispersion if precision is None else dispersion / precision
+        response, eta, y, spread = shield(live, (response, eta, y, spread))
+        return function(response, eta, statistic, y, spread)
+
+    live = counted if likelihood.rows.live is None else likelihood.rows.live
+    return likelihood.each(one, eta, y, precision, live, weighted=True)
+
+
 def log_likelihood(likelihood: Likelihood, eta: Array, y: Array, dispersion: Array | float = 1.0) -> Array:
     """Return Σ weight · log p(y); for a dispersed family Σ log p(y), each row at dispersion / weight."""
-    weights, copies = likelihood.weights(), likelihood.copies()
-    counted = weights > 0
 
-    def log_prob(
-        response: Response, eta: Array, statistic: Array, y: Array, weight: Array, live: Any
-    ) -> Array:
-        response, eta, y, spread = shield(live, (response, eta, y, dispersion / weight))
+    def log_prob(response: Response, eta: Array, statistic: Array, y: Array, spread: Array) -> Array:
         return response.log_prob(response.through_link(eta, statistic), y, spread)
 
-    if likelihood.response.dispersed:
-        precision = jnp.where(counted, weights, 1) / jnp.where(counted, copies, 1)
-        return jnp.sum(copies * likelihood.keeping(counted).each(log_prob, eta, y, precision, counted))
-    live = counted if likelihood.rows.live is None else likelihood.rows.live
-    return likelihood.total(log_prob, eta, y, jnp.ones_like(weights), live)
+    return sum_rows(weighted_terms(log_prob, likelihood, eta, y, dispersion))
 
 
 def _from_table(held: Likelihood, y: Array, residual: Array, direct: Callable[[], Array]) -> Array:
     """Return the saturated log-likelihood less half the deviance. log h can cost as much as a fit."""
-    response, counts = held.response, jnp.arange(SMALL_COUNTS, dtype=y.dtype)
+    response, counts = held.response, xp.arange(SMALL_COUNTS, dtype=y.dtype)
     plain = y.ndim == 1 and held.rows.trials is None and not response.dispersed
     # Under the inverse links, whose scale is negative, a count of 0 has no saturated model.
     if not plain or (known := exact_inverse(response.base.definition)) is None or known.scale < 0:
@@ -169,29 +184,33 @@ def _from_table(held: Likelihood, y: Array, residual: Array, direct: Callable[[]
         )
 
     # Inside the branch, XLA would work out each entry again wherever it is looked up.
-    table = jax.vmap(saturated)(counts)
+    table = xp.vmap(saturated)(counts)
 
     def look_up() -> Array:
         weights = held.weights()
-        terms = table.at[y.astype(jnp.int32)].get(mode="clip", wrap_negative_indices=False)
-        return sum_rows(jnp.where(weights > 0, weights * terms, 0)) - residual / 2
+        terms = xp.take(table, y.astype(xp.int32))
+        return sum_rows(xp.where(weights > 0, weights * terms, 0)) - residual / 2
 
     small = are_small_counts(y)
     return only_if(~small, direct, only_if(small, look_up, residual))
 
 
 def _by_log_dispersion(fitted: Fitted, point: Array, count: Array) -> Expansion:
-    return expand(lambda log: -total_log_prob(fitted, jnp.exp(log[0])) / count, point)
+    def expand(response: Response, z: Array, _: Array, y: Array, spread: Array) -> tuple[Array, ...]:
+        return response.by_log_dispersion(z, y, spread, 2)
+
+    terms = weighted_terms(expand, fitted.held, fitted.z, fitted.y, xp.exp(point[0]))
+    return Expansion(*(-xp.sum(term, axis=0) / count for term in terms))
 
 
 def _most_likely_dispersion(fitted: Any, nobs: Array, guess: Array) -> Array:
     """Return the dispersion that maximises the log-likelihood. A perfect fit keeps `guess`."""
-    fixed, count, start = lax.stop_gradient((fitted, nobs, jnp.log(guess)[None]))
+    fixed, count, start = xp.stop_gradient((fitted, nobs, xp.log(guess)[None]))
 
     def loss(rows: Any, point: Array) -> Expansion:
         return rows.across(_by_log_dispersion, point, count)
 
-    problem = Problem(functools.partial(loss, fixed), jnp.zeros_like(start))
+    problem = Problem(functools.partial(loss, fixed), xp.zeros_like(start))
     point, status, *_ = newton(problem, start, max_steps=_MAX_STEPS)
     converged = is_converged(status)
-    return jnp.where(converged, jnp.exp(fitted.differentiable(loss, point, converged)[0]), guess)
+    return xp.where(converged, xp.exp(fitted.differentiable(loss, point, converged)[0]), guess)

@@ -1,8 +1,8 @@
 """A GLM's loss on rows that it was not fitted to."""
 
-import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.glm.diagnostics import deviances, leave_one_out
 from expfam_jax._src.glm.goodness import log_likelihood
 from expfam_jax._src.glm.model import Data, Model
@@ -23,7 +23,7 @@ def held_out_loss(fit: GLMFit, data: Data, fitted: bool = False) -> Array:
     cases, likelihood, _ = Cases(fit, data).screened()
     eta, likelihood = cases.predictors(), likelihood.without_idle_rows()
     if fitted:
-        eta += leave_one_out(*Cases(fit, data._replace(freq_weights=None)).screened()[:2])[2]
+        eta = eta + leave_one_out(*Cases(fit, data._replace(freq_weights=None)).screened()[:2])[2]
     if has_dispersion(fit._model, likelihood.response):
-        return jnp.sum(deviances(cases, likelihood, eta))
+        return xp.sum(deviances(cases, likelihood, eta))
     return -2 * log_likelihood(likelihood, eta, data.y)

@@ -2,27 +2,30 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import choose
-from expfam_jax._src.core.definition import Layout
+from expfam_jax._src.base.derivatives import derivatives, with_jacobian
+from expfam_jax._src.core.definition import Layout, accepts
 from expfam_jax._src.core.observations import where_possible
 from expfam_jax._src.glm import goodness
 from expfam_jax._src.glm.model import Model
+from expfam_jax._src.regression.firth import jeffreys
 from expfam_jax._src.regression.minimize import Limits, search
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve import nuisance
 from expfam_jax._src.solve.implicit import on_demand, shield
 from expfam_jax._src.solve.newton import Solution
-from expfam_jax._src.solve.profile import Joint, eliminate
-from expfam_jax._src.solve.proximal import subgradient
+from expfam_jax._src.solve.profile import Derivatives, Joint, eliminate
 from expfam_jax._src.solve.status import is_converged
-from expfam_jax._src.special.matrices import identity_outside, inverse_and_logdet
+from expfam_jax._src.special.matrices import identity_outside, inverse_and_logdet, sum_rows
 
 
 class Estimates(NamedTuple):
@@ -32,6 +35,41 @@ class Estimates(NamedTuple):
     se: dict[str, Array]
     smooth: Array
     """Whether the optimum has derivatives."""
+
+
+class Observed(NamedTuple):
+    """An objective, and the y that its statistics came from."""
+
+    objective: Objective
+    y: Array
+
+
+def _log_prob(row: tuple[Response, Array, Array], point: Array, layout: Layout) -> Array:
+    """Return log p(y) at a point that holds η, the hyperparameters and any factor of the dispersion."""
+    response, y, spread = row
+    eta, hyper, factor = xp.split(point, [response.size, response.size + layout.size])
+    response = response.with_hyper(**layout.unravel(hyper))
+    return response.log_prob(response.through_link(eta, response.statistic(y)), y, spread * xp.prod(factor))
+
+
+def _log_likelihood(rows: Observed, point: Array, hyper: dict, values: Array, given: Array) -> Derivatives:
+    """Differentiate the log-likelihood. `values` holds `hyper`, then any factor of the `given` dispersion."""
+    design, layout = rows.objective.design, Layout.of(hyper)
+
+    def expand(response: Response, eta: Array, _: Array, y: Array, spread: Array) -> tuple[Array, ...]:
+        return derivatives(_log_prob, (response, y, spread), xp.concatenate([eta, values]), 2, layout=layout)
+
+    value, first, second = goodness.weighted_terms(
+        expand, rows.objective.likelihood, design.matvec(point), rows.y, given
+    )
+    own, others = slice(design.width), slice(design.width, None)
+    return Derivatives(
+        sum_rows(value),
+        design.rmatvec(first[:, own]),
+        xp.sum(first[:, others], axis=0),
+        xp.sum(second[:, others, others], axis=0),
+        xp.vmap(design.rmatvec, 2, 1)(second[:, own, others]),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +89,8 @@ class JointLoss:
     @property
     def count(self) -> Array:
         likelihood = self.objective.likelihood
-        total = jnp.sum(likelihood.copies() if likelihood.response.dispersed else likelihood.weights())
-        return lax.stop_gradient(jnp.where(total > 0, total, 1))
+        total = xp.sum(likelihood.copies() if likelihood.response.dispersed else likelihood.weights())
+        return xp.stop_gradient(xp.where(total > 0, total, 1))
 
     def spread(self, values: Array) -> Array | float:
         if not self.objective.likelihood.response.dispersed:
@@ -69,39 +107,64 @@ class JointLoss:
         eta = objective.design.matvec(point)
         return goodness.Fitted(objective.likelihood, eta, eta, self.y)
 
+    def across(self, function: Callable[..., Any], objective: Any, *args: Any) -> Any:
+        """Return `function(rows, *args)`, which is a sum over the `Observed` rows."""
+        return function(Observed(objective, self.y), *args)
+
     def at(self, values: Array) -> Objective:
         likelihood, response = self.objective.likelihood, self.response_at(values)
 
         def statistic(y: Array, trials: Array | None, live: Array | None) -> Array:
-            return where_possible(
-                jnp.array(True) if live is None else live, Response.statistic, response.with_trials(trials), y
-            )
+            keep = xp.array(True) if live is None else live
+            return where_possible(keep, Response.statistic, response.with_trials(trials), y)
 
         rows = likelihood.rows
-        rows = rows._replace(statistic=jax.vmap(statistic)(self.y, rows.trials, rows.live))
+        if any(accepts(response.form.definition.T, name) for name in self.model.estimate):
+            rows = rows._replace(statistic=xp.vmap(statistic)(self.y, rows.trials, rows.live))
         return self.objective.with_likelihood(dataclasses.replace(likelihood, response=response, rows=rows))
 
     def loss(self, point: Array, values: Array) -> Array:
         objective, spread = self.at(values), self.spread(values)
-        penalty = objective.penalty.value(point) + (objective.jeffreys(point) if objective.firth else 0)
+        penalty = objective.penalty.value(point) + (
+            jeffreys(objective, point, 0)[0] if objective.firth else 0
+        )
         loglik = self.fitted(objective, point).across(goodness.total_log_prob, spread)
         return (penalty / spread - loglik) / self.count
 
-    def slope(self, point: Array, values: Array) -> Array:
-        objective = self.at(values)
-        slope = subgradient(point, objective.slopes(point)[1], objective.penalty.l1)
-        return slope / (self.count * self.spread(values))
+    def derivatives(self, point: Array, values: Array) -> Derivatives:
+        """Differentiate `loss`. The rows of coefficients that an l1 penalty holds at 0 have no meaning."""
+        penalty, spread = self.objective.penalty, self.spread(values)
+        is_spread = (np.arange(len(values)) >= self.layout.size).astype(values.dtype)
+        given = xp.ones_like(self.dispersion) if is_spread.any() else self.dispersion
+        loglik = self.across(_log_likelihood, self.at(values), point, self.named(values), values, given)
+        value = penalty.value(point) / spread
+        pull = (penalty.times(point) + (0 if penalty.l1 is None else penalty.l1 * xp.sign(point))) / spread
+        slope = -is_spread / spread
+        terms = [
+            Derivatives(value, pull, value * slope, 2 * value * xp.outer(slope, slope), xp.outer(pull, slope))
+        ]
+        terms = terms + ([self._firth(point, values)] if self.objective.firth else [])
+        return jax.tree.map(lambda gain, *costs: (sum(costs) - gain) / self.count, loglik, *terms)
+
+    def _firth(self, point: Array, values: Array) -> Derivatives:
+        """Differentiate Jeffreys's penalty, which is no sum over rows, and so needs the traced backend."""
+
+        def penalty(values: Array) -> tuple[Array, ...]:
+            return tuple(part / self.spread(values) for part in jeffreys(self.at(values), point, 1))
+
+        ((value, pull), (slope, cross)), (_, (curvature, _)) = with_jacobian(with_jacobian(penalty))(values)
+        return Derivatives(value, pull, slope, curvature, cross)
 
     def divide(self, point: Array, values: Array, columns: Array) -> Array:
         solver = self.at(values).curvature(point).solver(self.objective.penalty.free(point))
-        return jax.vmap(solver, 1, 1)(columns) * self.count * self.spread(values)
+        return xp.vmap(solver, 1, 1)(columns) * self.count * self.spread(values)
 
 
 def _standard_errors(model: Model, parts: tuple, known: Array) -> Array:
     """Return those of the nuisance parameters, from the curvature of their profile."""
-    own, (point, values) = JointLoss(model, *parts[:3]), jnp.split(parts[3], [len(parts[3]) - len(known)])
-    hessian = eliminate(Joint(own.loss, None, own.slope, own.divide), point, values)[3]  # type: ignore[arg-type]
-    return jnp.sqrt(jnp.diag(inverse_and_logdet(identity_outside(known, hessian))[0]) / own.count)
+    own, (point, values) = JointLoss(model, *parts[:3]), xp.split(parts[3], [len(parts[3]) - len(known)])
+    hessian = eliminate(Joint(own.loss, None, own.derivatives, own.divide), point, values)[1]  # type: ignore[arg-type]
+    return xp.sqrt(xp.diag(inverse_and_logdet(identity_outside(known, hessian))[0]) / own.count)
 
 
 def search_jointly(
@@ -111,7 +174,7 @@ def search_jointly(
     ready, model, response = is_converged(first.status), loss.model, loss.objective.likelihood.response
     values = loss.layout.ravel([response.form.hyper[name] for name in model.estimate])
     if response.dispersed and model.dispersion != "fixed":
-        values = jnp.append(
+        values = xp.append(
             values, loss.fitted(loss.objective, first.point).across(goodness.pearson) / loss.count
         )
 
@@ -119,13 +182,13 @@ def search_jointly(
         found = search(
             loss.at(values), nearby, Limits(tol=limits.tol, valid=ready, tick=limits.tick, refit=True)
         )
-        return jnp.where(is_converged(found.status), found.point, jnp.nan)
+        return xp.where(is_converged(found.status), found.point, xp.nan)
 
-    joint = Joint(loss.loss, solve, loss.slope, loss.divide)
+    joint = Joint(loss.loss, solve, loss.derivatives, loss.divide)
     found = nuisance.search(joint, first.point, values, ready)
-    lost = ~jnp.all(jnp.isfinite(found.point))
+    lost = ~xp.all(xp.isfinite(found.point))
     point, values = choose(lost | ~ready, (first.point, values), (found.point, found.nuisance))
-    found = found._replace(point=point, nuisance=values, status=jnp.where(ready, found.status, first.status))
+    found = found._replace(point=point, nuisance=values, status=xp.where(ready, found.status, first.status))
     return first._replace(point=point, status=found.status, steps=first.steps + found.steps), found, joint
 
 
@@ -133,7 +196,7 @@ def estimate_jointly(
     model: Model, objective: Objective, y: Array, dispersion: Array, start: Array, limits: Limits
 ) -> Estimates:
     """Maximise over the coefficients and the hyperparameters that the model names, differentiably."""
-    fixed = JointLoss(model, *lax.stop_gradient((objective.for_search(), y, dispersion)))
+    fixed = JointLoss(model, *xp.stop_gradient((objective.for_search(), y, dispersion)))
     solution, found, joint = search_jointly(fixed, search(objective, start, limits), limits)
     point = solution.point
 
@@ -142,9 +205,9 @@ def estimate_jointly(
     both = nuisance.differentiable_by_blocks(safe.loss, joint, found, objective.penalty.free(point))
     known, parts = converged & ~found.held, (safe.objective, safe.y, safe.dispersion, both)
     se = on_demand(
-        functools.partial(_standard_errors, model), parts, known, found.spread / jnp.sqrt(fixed.count)
+        functools.partial(_standard_errors, model), parts, known, found.spread / xp.sqrt(fixed.count)
     )
-    se = jnp.where(known, se, jnp.nan)
+    se = xp.where(known, se, xp.nan)
     final = JointLoss(model, objective, shield(converged, y), dispersion).at(both[len(point) :])
     se = fixed.named(se)
     return Estimates(solution._replace(point=both[: len(point)]), final, se, found.smooth | ~converged)

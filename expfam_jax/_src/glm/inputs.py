@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order
 from expfam_jax._src.base.hardware import on_device
 from expfam_jax._src.base.lookup import namespace
 from expfam_jax._src.base.origins import origin_of
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.hyperparameters import read_names

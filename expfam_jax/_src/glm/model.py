@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from expfam_jax._src.core.definition import Definition, studied
+from expfam_jax._src.core.definition import Definition, per_definition
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.regression.links import Link
@@ -50,7 +50,7 @@ class Model:
         return tuple(given) if self.natural else (given,)
 
 
-@studied
+@per_definition
 def _undispersed(definition: Definition) -> Definition:
     return dataclasses.replace(definition, hooks=dataclasses.replace(definition.hooks, dispersed=None))
 
@@ -85,6 +85,8 @@ class Data(NamedTuple):
 
 
 ROW_ARGUMENTS = ("weights", "freq_weights", "offset", "trials")
+ARRAYS = ("X", "y", "weights", "freq_weights", "offset")
+"""The arguments whose precision decides that of the results."""
 
 
 class Settings(NamedTuple):

@@ -1,15 +1,14 @@
 """One update of a GLM from a stream: the least-mean-squares rule, for any family."""
 
-import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, full_precision
-from expfam_jax._src.base.meshes import on_any_mesh
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, full_precision
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.compiling import program
+from expfam_jax._src.base.precision import eager, float_type
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
@@ -22,7 +21,7 @@ from expfam_jax._src.regression.links import Link, read_link
 _MOST_HALVINGS = 60
 
 
-@on_any_mesh
+@eager("coef", "x", "y")
 def step(
     family: Family,
     coef: Any,
@@ -61,7 +60,7 @@ def step(
         offset = (
             None
             if offset is None
-            else jnp.broadcast_to(as_numbers(offset, "offset"), response.coef_shape)[None]
+            else xp.broadcast_to(as_numbers(offset, "offset"), response.coef_shape)[None]
         )
     rows, X = len(read_observations(form, y, "y")), X.reshape(-1, 1) if X.ndim < 2 else X
     allowed = [(X.shape[-1] + extra, *response.coef_shape) for extra in (0, 1)]
@@ -85,23 +84,23 @@ def step(
     return updated
 
 
-@functools.partial(jax.jit, static_argnames="model")
+@program("model")
 @full_precision
 def _step(model: Model, family: Family, coef: Array, data: Data, rate: Array) -> tuple[Array, Array]:
     response, (X,) = model.response(family), data.X
-    usable = jnp.all(jnp.isfinite(X), axis=1)
-    X = jnp.pad(jnp.where(usable[:, None], X, 0), ((0, 0), (len(coef) - X.shape[1], 0)), constant_values=1)
+    usable = xp.all(xp.isfinite(X), axis=1)
+    X = xp.pad(xp.where(usable[:, None], X, 0), ((0, 0), (len(coef) - X.shape[1], 0)), constant_values=1)
     likelihood, valid = screen(response, data, usable, quasi=False)
     likelihood, design = likelihood.without_idle_rows(), Dense(X, response.width)
     losses, slopes, _ = likelihood.expand(design.matvec(coef.ravel()), observed=False)
     move = -rate * design.rmatvec(slopes).reshape(coef.shape)
 
-    fixed, fixed_design, start, way = lax.stop_gradient((likelihood, design, coef, move))
+    fixed, fixed_design, start, way = xp.stop_gradient((likelihood, design, coef, move))
 
     def leaves_domain(fraction: Array) -> Array:
         losses = fixed.expand(fixed_design.matvec((start + fraction * way).ravel()), observed=False).value
-        return jnp.any(jnp.isnan(losses)) & (fraction > 0.5**_MOST_HALVINGS)
+        return xp.any(xp.isnan(losses)) & (fraction > 0.5**_MOST_HALVINGS)
 
-    fraction = lax.while_loop(leaves_domain, lambda fraction: fraction / 2, jnp.ones((), coef.dtype))
-    valid |= data.weights is not None and jnp.all(data.weights == 0)
-    return jnp.where(valid & ~jnp.any(jnp.isnan(losses)), coef + fraction * move, jnp.nan), valid
+    fraction = xp.while_loop(leaves_domain, lambda fraction: fraction / 2, xp.ones((), coef.dtype))
+    valid = valid | (data.weights is not None and xp.all(data.weights == 0))
+    return xp.where(valid & ~xp.any(xp.isnan(losses)), coef + fraction * move, xp.nan), valid

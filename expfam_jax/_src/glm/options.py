@@ -43,6 +43,16 @@ def read_dispersion(response: Response, dispersion: Any) -> str:
     return dispersion
 
 
+def needs_jax(options: dict[str, Any]) -> bool:
+    """Return whether a fit with these options must be traced, as Optax's steps and random batches are."""
+    solver = options.get("solver", "auto")
+    return (
+        not isinstance(solver, str)
+        or solver == "sgd"
+        or (options.get("firth") is True and bool(options.get("estimate")))
+    )
+
+
 def check_solver(solver: Any, size: int, firth: bool) -> None:
     """Raise unless `solver` is one, and can fit this many coefficients."""
     named = isinstance(solver, str)
@@ -64,7 +74,7 @@ def choose_plan(solver: Any, X: Any, size: int, lasso: bool, firth: bool, progre
     """Choose by the shape of the first design and the number of coefficients."""
     formed, sparse = solver == "irls" or firth, isinstance(X, SparseMatrix)
     small = size <= (_MOST_FACTORISED_L1 if lasso else _MOST_FACTORISED)
-    costly = sparse and X.values.size * X.longest > _MOST_SPARSE_PAIRS
+    costly = sparse and X.entries * X.longest > _MOST_SPARSE_PAIRS
     matrix_free = not formed and (solver == "newton-cg" or not small or costly)
     covariance = formed or small or (solver == "auto" and not (sparse or lasso) and size <= MOST_FORMED)
     orthonormal = covariance and not (sparse or lasso) and (formed or small or X.shape[-2] > size)

@@ -4,20 +4,21 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.display import Parts, Shown, Table
-from expfam_jax._src.base.meshes import on_any_mesh
+from expfam_jax._src.base.precision import eager
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.glm.diagnosis import report_path
 from expfam_jax._src.glm.inputs import read, read_labels
-from expfam_jax._src.glm.model import Data
+from expfam_jax._src.glm.model import ARRAYS, Data
+from expfam_jax._src.glm.options import needs_jax
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.walk import Schedule, walk
 
@@ -39,15 +40,16 @@ class Path(Shown):
     def coef(self) -> Array:
         return self.fits.coef
 
+    @eager("self")
     def index(self, one_se: bool = False) -> Array:
         """Return where `cv_loss` is least or, with `one_se`, first within a standard error of that."""
         if self.cv_loss is None or self.cv_se is None:
             raise ValueError("The path was not cross-validated. Pass folds=5, or choose by path.fits.bic.")
-        loss = jnp.where(jnp.isnan(self.cv_loss) | ~self.fits.converged, jnp.inf, self.cv_loss)
+        loss = xp.where(xp.isnan(self.cv_loss) | ~self.fits.converged, xp.inf, self.cv_loss)
         if (known := concrete(loss)) is not None and np.isinf(known).all():
             raise ValueError("At no penalty did every fold give a finite loss. Use fewer folds, or add data.")
-        least = jnp.argmin(loss)
-        return jnp.argmax(loss <= loss[least] + self.cv_se[least]) if one_se else least
+        least = xp.argmin(loss)
+        return xp.argmax(loss <= loss[least] + self.cv_se[least]) if one_se else least
 
     @property
     def best(self) -> GLMFit:
@@ -74,12 +76,12 @@ class Path(Shown):
             "Deviance": self.fits.deviance,
         }
         if self.cv_loss is not None:
-            columns |= {"CV loss": self.cv_loss, "Std. Error": self.cv_se}
+            columns = columns | {"CV loss": self.cv_loss, "Std. Error": self.cv_se}
         rows = zip(*map(np.asarray, columns.values()), strict=True)
         return [Table(list(columns), [[number(v, 5) for v in row] for row in rows])]
 
 
-@on_any_mesh
+@eager(*ARRAYS, needs_jax=needs_jax)
 def fit_path(
     family: Family,
     X: Any,
@@ -148,7 +150,7 @@ def fit_path(
         raise ValueError("penalties must be their number, or a list of finite numbers from 0.")
 
     codes, count = _read_folds(folds, rows, key)
-    numbers = penalties, min_ratio, as_numbers(l1_ratio, "l1_ratio"), jnp.broadcast_to(factors, columns)
+    numbers = penalties, min_ratio, as_numbers(l1_ratio, "l1_ratio"), xp.broadcast_to(factors, columns)
     schedule = Schedule(*cast(numbers, dtype), codes)
     fields, status = walk(*inputs[:3], inputs.shared, inputs.settings, schedule, count)
     path = Path(fields[0], dataclasses.replace(fields[1], _names=inputs.names), *fields[2:])
@@ -167,7 +169,8 @@ def _read_folds(folds: Any, rows: int, key: Array | None) -> tuple[Any, int]:
     if np.ndim(folds) == 0:
         if check_size("folds", folds, 2) > rows:
             raise ValueError(f"folds is {folds}, but there are only {rows} rows.")
-        return jax.random.permutation(jax.random.key(0) if key is None else key, rows) % folds, int(folds)
+        order = jax.random.permutation(jax.random.key(0) if key is None else key, rows)
+        return xp.asarray(order) % folds, int(folds)
     if isinstance(folds, jax.core.Tracer) or len(folds) != rows:
         raise ValueError(
             f"folds must be their number, or a label for each of the {rows} rows that is not traced."

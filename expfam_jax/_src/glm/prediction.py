@@ -4,13 +4,15 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.derivatives import derivatives
 from expfam_jax._src.base.lookup import first_true
 from expfam_jax._src.base.meshes import on_any_mesh
+from expfam_jax._src.base.precision import keeps_float64
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.core import distribution
 from expfam_jax._src.glm.model import Data
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
     from expfam_jax._src.glm.result import GLMFit
 
 
-@on_any_mesh
 def predict(fit: "GLMFit", given: Data, kind: str) -> Any:
     check_choice("kind", kind, ("mean", "link", "natural"))
     dispersed = fit._model.response(fit.family).dispersed
@@ -32,13 +33,13 @@ def predict(fit: "GLMFit", given: Data, kind: str) -> Any:
     return _with_warning(fit, *over_rows(_predict, fit, given, needs, kind=kind))
 
 
-@on_any_mesh
 def interval(fit: "GLMFit", given: Data, level: Any, kind: str) -> Any:
     check_choice("kind", kind, ("mean", "link"))
     needs = ["offset"] + ["trials"] * (kind == "mean")
     return _with_warning(fit, *over_rows(_interval, fit, given, needs, read_level(level), kind=kind))
 
 
+@keeps_float64
 @on_any_mesh
 def draw(fit: "GLMFit", key: Array, given: Data) -> Array:
     """Draw a y for each row. The models of a batch share the random numbers."""
@@ -58,15 +59,17 @@ def _with_warning(fit: "GLMFit", result: Any, outside: Array) -> Any:
 def _with_offset(cases: Cases) -> Array:
     eta, offset = cases.predictors(), cases.data.offset
     if isinstance(X := cases.data.X[0], SparseMatrix):
-        eta = jnp.where(X.usable[:, None], eta, jnp.nan)
-    return eta if offset is None else eta.at[:, : cases.response.width].add(offset.reshape(len(eta), -1))
+        eta = xp.where(X.usable[:, None], eta, xp.nan)
+    if offset is None:
+        return eta
+    return eta + xp.pad(offset.reshape(len(eta), -1), ((0, 0), (0, eta.shape[1] - cases.response.width)))
 
 
 def _as_coefficients(cases: Cases, eta: Array) -> Any:
     """Give one row's predictors the structure of one row of `coef`."""
     model = cases.fit._model
     shapes = model.shapes(cases.response)
-    parts = jnp.split(eta, np.cumsum([math.prod(shape) for shape in shapes]))
+    parts = xp.split(eta, np.cumsum([math.prod(shape) for shape in shapes]))
     return model.as_given([part.reshape(shape) for part, shape in zip(parts, shapes, strict=False)])
 
 
@@ -74,7 +77,7 @@ def _mean(response: Response, eta: Array) -> Array:
     z = response.through_link(eta)
     if response.link is None or response.coef_shape:
         return response.mean(z)
-    return jnp.where(jnp.isnan(response.cumulant(z)), jnp.nan, response.link_mean(eta)[0])
+    return xp.where(xp.isnan(response.cumulant(z)), xp.nan, response.link_mean(eta)[0])
 
 
 def _predict(cases: Cases, kind: str) -> tuple[Any, Array]:
@@ -82,20 +85,18 @@ def _predict(cases: Cases, kind: str) -> tuple[Any, Array]:
 
     def one_row(eta: Array, trials: Array | None, spread: Array) -> tuple[Any, Array]:
         if kind == "link":
-            return _as_coefficients(cases, eta), jnp.array(False)
+            return _as_coefficients(cases, eta), xp.array(False)
         row = response.with_trials(trials)
         z = row.through_link(eta)
-        outside = jnp.isnan(row.cumulant(z))
+        outside = xp.isnan(row.cumulant(z))
         value = _mean(row, eta) if kind == "mean" else row.form.layout.unravel(row.natural(z, spread))
-        return jax.tree.map(lambda part: jnp.where(outside, jnp.nan, part), value), outside & jnp.all(
-            jnp.isfinite(eta)
+        return jax.tree.map(lambda part: xp.where(outside, xp.nan, part), value), outside & xp.all(
+            xp.isfinite(eta)
         )
 
-    spread = jnp.broadcast_to(cases.fit.dispersion, cases.rows) / (
-        1 if data.weights is None else data.weights
-    )
+    spread = xp.broadcast_to(cases.fit.dispersion, cases.rows) / (1 if data.weights is None else data.weights)
     rows = _with_offset(cases), data.trials, spread
-    return map_blocks(lambda block: jax.vmap(one_row)(*block), rows, response.form.block or cases.rows)
+    return map_blocks(lambda block: xp.vmap(one_row)(*block), rows, response.form.block or cases.rows)
 
 
 def _draw(cases: Cases, key: Array) -> tuple[Array, Array]:
@@ -103,45 +104,43 @@ def _draw(cases: Cases, key: Array) -> tuple[Array, Array]:
         row, dispersion = cases.response.with_trials(trials), cases.fit.dispersion
         z = row.through_link(eta)
         y = distribution.sample(at_dispersion(row.form, dispersion), row.natural(z, dispersion), key)
-        outside = jnp.isnan(row.cumulant(z))
-        return jnp.where(outside, jnp.nan, y.astype(eta.dtype)), outside
+        outside = xp.isnan(row.cumulant(z))
+        return xp.where(outside, xp.nan, y.astype(eta.dtype)), outside
 
     rows = _with_offset(cases), cases.data.trials, jax.random.split(key, cases.rows)
-    return map_blocks(lambda block: jax.vmap(one_row)(*block), rows, cases.response.form.block or 2**16)
+    return map_blocks(lambda block: xp.vmap(one_row)(*block), rows, cases.response.form.block or 2**16)
 
 
 def _interval(cases: Cases, level: Array, kind: str) -> tuple[Any, Array]:
     fit, response = cases.fit, cases.response
-    reach = critical_value(fit, level) * jnp.sqrt(fit.dispersion)
-    reach = jnp.where(fit.converged & ~fit._selected, reach, jnp.nan)
+    reach = critical_value(fit, level) * xp.sqrt(fit.dispersion)
+    reach = xp.where(fit.converged & ~fit._selected, reach, xp.nan)
 
     def around(centre: Array, loadings: Array) -> Array:
-        half = reach * jnp.linalg.norm(loadings, axis=-1)
-        return jnp.stack([centre - half, centre + half], axis=-1)
+        half = reach * xp.linalg.norm(loadings, axis=-1)
+        return xp.stack([centre - half, centre + half], axis=-1)
 
     def one_row(eta: Array, trials: Array | None, loadings: Array) -> tuple[Any, Array]:
         row = response.with_trials(trials)
         if kind == "link":
-            ends = jax.vmap(lambda end: _as_coefficients(cases, end), -1, -1)(around(eta, loadings))
-            return ends, jnp.array(False)
-        mean, along = jax.linearize(lambda eta: _mean(row, eta), eta)
+            ends = xp.vmap(lambda end: _as_coefficients(cases, end), -1, -1)(around(eta, loadings))
+            return ends, xp.array(False)
+        mean, slope = derivatives(_mean, row, eta, 1, vector=True)
         if len(eta) > 1:
-            ends = around(mean, jax.vmap(along, -1, -1)(loadings))
+            ends = around(mean, slope @ loadings)
         else:
-            rising = along(jnp.ones_like(eta)).ravel()[0] >= 0
-            ends = jax.vmap(lambda end: _mean(row, end), -1, -1)(around(eta, loadings))
-            ends = jnp.where(rising, ends, ends[..., ::-1])
+            rising = slope.ravel()[0] >= 0
+            ends = xp.vmap(lambda end: _mean(row, end), -1, -1)(around(eta, loadings))
+            ends = xp.where(rising, ends, ends[..., ::-1])
             # An end beyond the link's range, or beyond a pole, sets no limit.
-            sides = jnp.array([-1, 1], ends.dtype).reshape((1,) * mean.ndim + (2,))
-            ends = jnp.where(
-                ((ends - mean[..., None]) * sides >= 0) | jnp.isnan(reach), ends, sides * jnp.inf
-            )
-        outside = jnp.any(jnp.isnan(mean))
-        return jnp.where(outside, jnp.nan, ends), outside & jnp.all(jnp.isfinite(eta))
+            sides = xp.array([-1, 1], ends.dtype).reshape((1,) * mean.ndim + (2,))
+            ends = xp.where(((ends - mean[..., None]) * sides >= 0) | xp.isnan(reach), ends, sides * xp.inf)
+        outside = xp.any(xp.isnan(mean))
+        return xp.where(outside, xp.nan, ends), outside & xp.all(xp.isfinite(eta))
 
     def block(rows: tuple[Array, Array | None, Array]) -> Any:
-        return jax.vmap(one_row)(rows[0], rows[1], cases.loadings(rows[2]))
+        return xp.vmap(one_row)(rows[0], rows[1], cases.loadings(rows[2]))
 
     return map_blocks(
-        block, (_with_offset(cases), cases.data.trials, jnp.arange(cases.rows)), cases.block_rows()
+        block, (_with_offset(cases), cases.data.trials, xp.arange(cases.rows)), cases.block_rows()
     )

@@ -1,16 +1,17 @@
 """A fitted GLM as text, or as a data frame."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import concrete
+from expfam_jax._src.base.arrays import is_traced, untracked
 from expfam_jax._src.base.display import Parts, Table
 from expfam_jax._src.base.extras import require
+from expfam_jax._src.base.precision import run_on_host
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.multiplicity import adjusted, check_adjustment
-from expfam_jax._src.glm.wald import pvalue_on_host
 from expfam_jax._src.solve.status import Status, tally
 
 if TYPE_CHECKING:
@@ -20,12 +21,13 @@ _MOST_LINES = 200
 _STARS = ((0.001, "***"), (0.01, "** "), (0.05, "*  "), (0.1, ".  "))
 
 
-def _on_host(fit: "GLMFit") -> "GLMFit":
-    if any(concrete(leaf) is None for leaf in jax.tree.leaves(fit)):
+def on_host(function: Callable[..., Any], fit: "GLMFit", *args: Any) -> Any:
+    """Return `function(fit, *args)` in float64 whatever the fit's precision, so no p-value rounds to 0."""
+    if is_traced(fit := jax.tree.map(untracked, fit)):
         raise TypeError(
             "A table needs the fit's numbers. Return the fit from jit or vmap, and call this outside."
         )
-    return jax.tree.map(concrete, fit)
+    return run_on_host(function, fit, *args)
 
 
 def _title(fit: "GLMFit") -> str:
@@ -58,10 +60,7 @@ def _flat(fit: "GLMFit", values: Any) -> np.ndarray:
 
 def _tests(fit: "GLMFit") -> dict[str, np.ndarray]:
     coef, se = _flat(fit, fit.coef), _flat(fit, fit.se)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        statistic = coef / se
-    pvalue = pvalue_on_host(fit, statistic.reshape(*fit.status.shape, -1)).reshape(coef.shape)
-    return {"coef": coef, "se": se, "statistic": statistic, "pvalue": pvalue}
+    return {"coef": coef, "se": se, "statistic": coef / se, "pvalue": _flat(fit, fit.pvalues)}
 
 
 def _coefficient_table(fit: "GLMFit") -> Parts:
@@ -93,7 +92,6 @@ def _coefficient_table(fit: "GLMFit") -> Parts:
 
 def describe(fit: "GLMFit") -> Parts:
     """Return the coefficient table of one fit, and its measures of fit."""
-    fit = _on_host(fit)
     model, status = fit._model, Status(int(fit.status))
     heading = f"GLM {_title(fit)}, on {fit.nobs:,.10g} rows: {status.name} after {fit.steps} step"
     heading += "s" * bool(fit.steps != 1)
@@ -127,7 +125,6 @@ def describe(fit: "GLMFit") -> Parts:
 
 def describe_batch(fits: "GLMFit") -> Parts:
     """Return the statuses of a batch, and the spread of each coefficient over the converged fits."""
-    fits = _on_host(fits)
     heading = f"{fits.status.size:,} GLMs {_title(fits)}: {tally(np.asarray(fits.status))}"
     if not np.any(fits.converged):
         return [heading]
@@ -140,7 +137,7 @@ def describe_batch(fits: "GLMFit") -> Parts:
 def frame(fits: "GLMFit", adjust: str | None) -> Any:
     """Return a data frame with a row for each model and coefficient."""
     check_adjustment(adjust)
-    pandas, fits = require("pandas", "formula"), _on_host(fits)
+    pandas = require("pandas", "formula")
     tests, labels = _tests(fits), terms(fits)
     if adjust is not None and fits.status.ndim:
         tests["adjusted_pvalue"] = np.apply_along_axis(adjusted, 0, tests["pvalue"], adjust)

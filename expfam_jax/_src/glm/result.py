@@ -2,20 +2,21 @@
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from expfam_jax._src.base.arrays import concrete, full_precision
+from expfam_jax._src.base.arrays import concrete, full_precision, select
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_lanes
+from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.display import Parts, Text
 from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.meshes import on_any_mesh
+from expfam_jax._src.base.precision import eager, keeps_float64
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.fit import Estimate
@@ -91,21 +92,21 @@ class GLMFit(Estimate):
         return 1.0 if self._model.response(self.family).dispersed else self.dispersion
 
     def _ravel(self, tree: Any) -> Array:
-        return jnp.concatenate(
-            [jnp.reshape(a, (*self.status.shape, -1)) for a in jax.tree.leaves(tree)], axis=-1
+        return xp.concatenate(
+            [xp.reshape(a, (*self.status.shape, -1)) for a in jax.tree.leaves(tree)], axis=-1
         )
 
     @property
     def _point(self) -> Array:
         """The coefficients, then the shared parameters."""
-        return jnp.concatenate([self._ravel(self.coef), self._shared], axis=-1)
+        return xp.concatenate([self._ravel(self.coef), self._shared], axis=-1)
 
     @property
     def _is_aliased(self) -> Array:
         """For each coefficient, whether its column is aliased."""
 
         def spread(aliased: Array, coef: Array) -> Array:
-            return jnp.broadcast_to(jnp.expand_dims(aliased, range(aliased.ndim, coef.ndim)), coef.shape)
+            return xp.broadcast_to(xp.expand_dims(aliased, range(aliased.ndim, coef.ndim)), coef.shape)
 
         return self._ravel(jax.tree.map(spread, self.aliased, self.coef))
 
@@ -113,7 +114,7 @@ class GLMFit(Estimate):
         """Cut a covariance of `_point` down to the coefficients, with NaN where it has no meaning."""
         known = ~self._is_aliased & (self.converged & ~self._selected)[..., None]
         cov = cov[..., : known.shape[-1], : known.shape[-1]]
-        return jnp.where(known[..., :, None] & known[..., None, :], cov / 2 + cov.mT / 2, jnp.nan)
+        return xp.where(known[..., :, None] & known[..., None, :], cov / 2 + cov.mT / 2, xp.nan)
 
     def _checked_root(self) -> Array:
         if self._root is None:
@@ -145,38 +146,39 @@ class GLMFit(Estimate):
             ]
         )
 
-    def _each_design(self, function: Callable[[Array, bool], Array]) -> Any:
-        return self._model.as_given(
-            list(map(function, self._model.as_parts(self.coef), self._model.intercepts))
-        )
+    def _of_columns(self, select: Callable[[int], slice]) -> list[Array]:
+        """Return some rows of each design's coefficients, given its number of intercepts."""
+        models, parts = (slice(None),) * self.status.ndim, self._model.as_parts(self.coef)
+        return [
+            coef[*models, select(int(one))] for coef, one in zip(parts, self._model.intercepts, strict=True)
+        ]
 
     @property
+    @eager("self")
     def intercept(self) -> Any:
         """The intercept, or 0 if the model has none."""
-        return self._each_design(
-            lambda coef, one: jnp.sum(
-                lax.slice_in_dim(coef, 0, int(one), axis=self.status.ndim), self.status.ndim
-            )
-        )
+        return self._model.as_given([xp.sum(own, self.status.ndim) for own in self._of_columns(slice)])
 
     @property
+    @eager("self")
     def slopes(self) -> Any:
         """The coefficients of X's columns."""
-        return self._each_design(
-            lambda coef, one: lax.slice_in_dim(coef, int(one), None, axis=self.status.ndim)
-        )
+        return self._model.as_given(self._of_columns(lambda intercepts: slice(intercepts, None)))
 
     @property
+    @eager("self")
     def cov(self) -> Array:
         """The covariance of `coef.ravel()`: dispersion × (expected information + l2)⁻¹."""
         self._checked_root()
         return _covariance(self._unnamed())
 
     @property
+    @eager("self")
     def pvalues(self) -> Any:
         """Two-sided p-values of coef / se: from Student's t if the dispersion was estimated, else normal."""
         return jax.tree.map(functools.partial(wald.pvalue, self), self.coef, self.se)
 
+    @eager("self")
     def conf_int(self, level: float = 0.95) -> Any:
         """Return Wald intervals, by the same z or t as `pvalues`: `coef`'s shape, then the two ends.
 
@@ -186,26 +188,28 @@ class GLMFit(Estimate):
         reach = wald.critical_value(self, wald.read_level(level))
 
         def ends(coef: Array, se: Array) -> Array:
-            half = se * jnp.expand_dims(reach, range(reach.ndim, se.ndim))
-            return jnp.stack([coef - half, coef + half], axis=-1)
+            half = se * xp.expand_dims(reach, range(reach.ndim, se.ndim))
+            return xp.stack([coef - half, coef + half], axis=-1)
 
         return jax.tree.map(ends, self.coef, self.se)
 
+    @keeps_float64
     def sample_coef(self, key: Array, shape: int | tuple[int, ...] = ()) -> Any:
         """Draw from the normal with mean `coef` and covariance `cov`: `shape`, then the shape of `coef`."""
         key, shape = read_request(key, shape)
         root = self._checked_root()
         noise = jax.random.normal(key, (*shape, *self.status.shape, root.shape[-1]), root.dtype)
         known = self.converged & ~self._selected & (self.dispersion >= 0)
-        scale = jnp.sqrt(jnp.where(known, self.dispersion, 1))[..., None, None]
-        root = jnp.expand_dims(scale * jnp.where(known[..., None, None], root, 0), range(len(shape)))
-        moves, draws = jnp.einsum("...ij,...j->...i", root, noise, precision="highest"), []
+        scale = xp.sqrt(xp.where(known, self.dispersion, 1))[..., None, None]
+        root = xp.expand_dims(scale * xp.where(known[..., None, None], root, 0), range(len(shape)))
+        moves, draws = xp.einsum("...ij,...j->...i", root, noise, precision="highest"), []
         for coef, se in zip(self._model.as_parts(self.coef), self._model.as_parts(self.se), strict=True):
-            own, moves = jnp.split(moves, [coef.size // self.status.size], axis=-1)
-            centre = jnp.where(jnp.expand_dims(known, range(known.ndim, coef.ndim)), coef, se)
-            draws.append(own.reshape(shape + coef.shape) + jnp.expand_dims(centre, range(len(shape))))
+            own, moves = xp.split(moves, [coef.size // self.status.size], axis=-1)
+            centre = xp.where(xp.expand_dims(known, range(known.ndim, coef.ndim)), coef, se)
+            draws.append(own.reshape(shape + coef.shape) + xp.expand_dims(centre, range(len(shape))))
         return self._model.as_given(draws)
 
+    @eager("self", "X")
     def predict(
         self, X: Any, kind: str = "mean", *, offset: Any = None, trials: Any = None, weights: Any = None
     ) -> Any:
@@ -220,6 +224,7 @@ class GLMFit(Estimate):
         """
         return prediction.predict(self, Data(X, None, weights, None, offset, trials), kind)
 
+    @eager("self", "X")
     def interval(
         self,
         X: Any,
@@ -238,12 +243,14 @@ class GLMFit(Estimate):
         self._checked_root()
         return prediction.interval(self, Data(X, None, weights, None, offset, trials), level, kind)
 
+    @eager("self", "X")
     def log_prob(
         self, X: Any, y: Any, *, offset: Any = None, trials: Any = None, weights: Any = None
     ) -> Array:
         """Return log p(y) for each row. Weights only divide the `dispersion` of a dispersed family."""
         return diagnostics.log_prob(self, Data(X, y, weights, None, offset, trials))
 
+    @eager("self", "X")
     def residuals(
         self,
         X: Any,
@@ -260,6 +267,7 @@ class GLMFit(Estimate):
         """
         return diagnostics.residuals(self, Data(X, y, weights, None, offset, trials), kind)
 
+    @eager("self", "X")
     def influence(
         self,
         X: Any,
@@ -274,6 +282,7 @@ class GLMFit(Estimate):
         self._checked_root()
         return diagnostics.influence(self, Data(X, y, weights, freq_weights, offset, trials))
 
+    @eager("self", "X")
     def robust_cov(
         self,
         X: Any,
@@ -305,11 +314,13 @@ class GLMFit(Estimate):
         In a batch, `adjusted_pvalue` allows for testing a coefficient in all models that have its p-value:
         by 'bh' (Benjamini-Hochberg), 'by' (Benjamini-Yekutieli) or 'bonferroni'.
         """
-        return printing.frame(self, adjust)
+        return printing.on_host(printing.frame, self, adjust)
 
     def summary(self) -> Text:
         """Return the coefficient table and the measures of fit as text; for a batch, an overview."""
-        return Text(*(printing.describe_batch if self.status.ndim else printing.describe)(self))
+        return Text(
+            *printing.on_host(printing.describe_batch if self.status.ndim else printing.describe, self)
+        )
 
     def _view(self) -> Parts:
         return [self.summary()]
@@ -329,13 +340,13 @@ class GLMFit(Estimate):
         if not isinstance(index, slice) and (known := concrete(index)) is not None:
             # NumPy raises for an index out of range, where JAX would return the last model.
             index = np.arange(count)[known if known.size else known.astype(int)]
-        return jax.tree.map(operator.itemgetter(index), self)
+        return select(self, index)
 
     def __iter__(self) -> Iterator["GLMFit"]:
         return (self[i] for i in range(len(self)))
 
 
-@jax.jit
+@program()
 @full_precision
 def _covariance(fit: GLMFit) -> Array:
     def one(fit: GLMFit) -> Array:

@@ -14,14 +14,16 @@ from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import cast, concrete, full_precision
 from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.display import Parts, Shown, Table
+from expfam_jax._src.base.precision import eager
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.family import Family
+from expfam_jax._src.glm.assembly import still_moving
 from expfam_jax._src.glm.diagnosis import explain_invalid, report
-from expfam_jax._src.glm.estimation import Aside, estimate
+from expfam_jax._src.glm.estimation import Solved, estimate
 from expfam_jax._src.glm.held_out import has_dispersion, held_out_loss
 from expfam_jax._src.glm.inputs import Inputs, read
-from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data, Model, Plan, Settings
+from expfam_jax._src.glm.model import ARRAYS, ROW_ARGUMENTS, Data, Model, Plan, Settings
 from expfam_jax._src.glm.options import read_positive
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.screening import effective_weights, screen
@@ -79,6 +81,7 @@ class _Task(NamedTuple):
     """Each column's, which is the unit of its penalty."""
 
 
+@eager(*ARRAYS, needs_jax=lambda _: True)
 def tune_penalties(
     family: Family,
     X: Any,
@@ -187,17 +190,17 @@ def _variances(X: Any, live: Array) -> Array:
 
 def _fit(
     model: Model, plan: Plan, task: _Task, factors: Array, warm: Array | None
-) -> tuple[GLMFit, Aside, Array, Array]:
+) -> tuple[GLMFit, Solved, Array, Array]:
     """Return the fit, what it does not keep, its mean held-out loss, and how many rows that is over."""
     settings = task.settings._replace(l2=(factors * task.variances,))
-    fit, aside = estimate(model, plan, task.family, task.data, settings, warm=warm)
+    fit, solved = estimate(model, plan, task.family, task.data, settings, warm=warm)
     rows = task.data if task.validation is None else task.validation
     weights = effective_weights(rows)
     weights = jnp.ones(len(rows.y), factors.dtype) if weights is None else weights
     loss = held_out_loss(fit, rows, fitted=task.validation is None) / jnp.sum(weights)
     if has_dispersion(model, model.response(task.family)):
         weights = jnp.where(weights > 0, 1 if rows.freq_weights is None else rows.freq_weights, 0 * weights)
-    return fit, aside, jnp.where(fit.converged, loss, jnp.nan), jnp.sum(weights)
+    return fit, solved, jnp.where(fit.converged, loss, jnp.nan), jnp.sum(weights)
 
 
 def _drawn_in(searched: Array, spread: Array) -> Array:
@@ -256,9 +259,9 @@ def _tune(
     if plan.progress:
         progress.finish("fits", steps)
 
-    fit, aside, loss, _ = _fit(model, dataclasses.replace(plan, progress=False), task, factors, None)
+    fit, solved, loss, _ = _fit(model, dataclasses.replace(plan, progress=False), task, factors, None)
     status = jnp.where(fit.converged, jnp.maximum(status, fit.status), fit.status)
     status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
     numbers = jax.tree.map(lambda value: jnp.where(valid, value, jnp.nan), (factors * variances, loss))
     (l2, mean), fit = mark_failure(is_converged(status), (numbers, fit), task)
-    return TunedPenalties(l2, fit, mean, status, steps), aside.moving
+    return TunedPenalties(l2, fit, mean, status, steps), still_moving(model, solved.columns, solved.solution)

@@ -1,6 +1,5 @@
 """Apply a fit, or each fit of a batch, to rows that the user supplies. A fit stores none of its own."""
 
-import functools
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import cast, concrete, float_type, full_precision
-from expfam_jax._src.base.batching import FACTORISATION_BLOCK, broadcast_map
+from expfam_jax._src.base.arrays import cast, concrete, full_precision
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.batching import broadcast_map
+from expfam_jax._src.base.compiling import FACTORISATION_BLOCK, program
 from expfam_jax._src.base.hardware import block_size
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
 from expfam_jax._src.glm.inputs import (
@@ -60,7 +62,7 @@ class Cases(NamedTuple):
     def predictors(self) -> Array:
         """Return each row's η, without the offset. It is 0 if the fit has no coefficients."""
         point = self.fit._point
-        return self.times(jnp.where(jnp.all(jnp.isfinite(point)), point, 0)[:, None])[..., 0]
+        return self.times(xp.where(xp.all(xp.isfinite(point)), point, 0)[:, None])[..., 0]
 
     def times(self, matrix: Array, rows: Array | None = None) -> Array:
         """Return these rows' design times a matrix with a row for each parameter: (rows, k, columns)."""
@@ -73,14 +75,14 @@ class Cases(NamedTuple):
                 product = (X if rows is None else X.take(rows)).times(own[intercept:])
             else:
                 product = (X if rows is None else X[rows]) @ own[intercept:]
-            product += own[:1] if intercept else 0
+            product = product + (own[:1] if intercept else 0)
             parts.append(product.reshape(len(product), coef.size // len(coef), matrix.shape[1]))
-        return jnp.concatenate([*parts, jnp.broadcast_to(matrix, (len(parts[0]), *matrix.shape))], axis=1)
+        return xp.concatenate([*parts, xp.broadcast_to(matrix, (len(parts[0]), *matrix.shape))], axis=1)
 
     def loadings(self, rows: Array) -> Array:
         """Return L for these rows, with LLᵀ the covariance of a row's η at dispersion 1."""
         root: Any = self.fit._root
-        return self.times(jnp.where(self.fit.converged, root, 0), rows)
+        return self.times(xp.where(self.fit.converged, root, 0), rows)
 
     def block_rows(self) -> int:
         """Return for how many rows at a time to take `loadings`."""
@@ -91,11 +93,11 @@ class Cases(NamedTuple):
 
     def screened(self) -> tuple["Cases", Likelihood, Array]:
         """Return the cases with every entry of X finite, their likelihood, and whether all rows are good."""
-        X, usable = [], jnp.ones(self.rows, bool)
+        X, usable = [], xp.ones(self.rows, bool)
         for part in self.data.X:
-            good = part.usable if isinstance(part, SparseMatrix) else jnp.all(jnp.isfinite(part), axis=1)
-            X.append(part if isinstance(part, SparseMatrix) else jnp.where(good[:, None], part, 0))
-            usable &= good
+            good = part.usable if isinstance(part, SparseMatrix) else xp.all(xp.isfinite(part), axis=1)
+            X.append(part if isinstance(part, SparseMatrix) else xp.where(good[:, None], part, 0))
+            usable = usable & good
         likelihood, valid = screen(self.response, self.data, usable, self.fit._model.is_quasi(self.response))
         return Cases(self.fit, self.data._replace(X=tuple(X))), likelihood, valid
 
@@ -167,7 +169,7 @@ def _read_designs(fit: "GLMFit", given: Data) -> tuple:
     return tuple(np.zeros((*min(leading), 0), bool) if X is None else X for X in found)
 
 
-@functools.partial(jax.jit, static_argnames=("function", "options", "dtype"))
+@program("function", "options", "dtype")
 @full_precision
 def _apply(
     function: Any, options: tuple, dtype: np.dtype, fits: "GLMFit", own: Data, shared: Data, more: tuple
@@ -176,9 +178,9 @@ def _apply(
         fit = jax.tree.map(lambda a: cast(a, dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a, fit)
         data = merge(own, shared, dtype)
         result, flag = function(shield(fit.converged, Cases(fit, data)), *more, **dict(options))
-        known = jnp.all(jnp.isfinite(fit._point)) & (True if data.y is None else flag)
-        result = jax.tree.map(lambda part: jnp.where(known, part, jnp.nan), result)
+        known = xp.all(xp.isfinite(fit._point)) & (True if data.y is None else flag)
+        result = jax.tree.map(lambda part: xp.where(known, part, xp.nan), result)
         return mark_failure(fit.converged, result, (fit.coef, data)), flag & (known | (data.y is not None))
 
-    ranks = jax.tree.map(lambda leaf: jnp.ndim(leaf) - fits.status.ndim, (fits, own))
+    ranks = jax.tree.map(lambda leaf: xp.ndim(leaf) - fits.status.ndim, (fits, own))
     return broadcast_map(one_model, (fits, own), ranks, FACTORISATION_BLOCK)

@@ -4,11 +4,11 @@ import dataclasses
 from typing import NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon, full_precision
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.meshes import pieces_of
@@ -71,11 +71,11 @@ def is_tall(inputs: Inputs) -> bool:
 @full_precision
 def draw(model: Model, plan: Plan, family: Family, data: Data, settings: Settings) -> tuple[Subsample, Array]:
     """Return a sample, and whether X is finite and so far from collinear that scaling it loses no digits."""
-    response, fixed = lax.stop_gradient((model.response(family), data))
+    response, fixed = xp.stop_gradient((model.response(family), data))
     (X,), weights = fixed.X, effective_weights(fixed)
-    statistics = map_blocks(jax.vmap(response.statistic), fixed.y, block_rows(response.form))
+    statistics = map_blocks(xp.vmap(response.statistic), fixed.y, block_rows(response.form))
     spread = _oddity(X)
-    merit = 1 + spread + jnp.nan_to_num(_oddity(jnp.where(jnp.isfinite(statistics), statistics, 0)))
+    merit = 1 + spread + xp.nan_to_num(_oddity(xp.where(xp.isfinite(statistics), statistics, 0)))
     size = min(len(X), max(len(X) // _SHARE, _ROWS_EACH * (X.shape[1] + 1) * response.size))
     rows, counts = _systematic(merit, weights, size)
 
@@ -83,7 +83,7 @@ def draw(model: Model, plan: Plan, family: Family, data: Data, settings: Setting
     scaled = dataclasses.replace(plan, orthonormal=False, covariance=False)
     drawn = X[rows]
     columns = _with_rows(prepare(model, scaled, response, (drawn,), weights, settings), drawn)
-    return Subsample(rows, counts, columns), jnp.all(jnp.isfinite(spread)) & _is_clear(columns, weights)
+    return Subsample(rows, counts, columns), xp.all(xp.isfinite(spread)) & _is_clear(columns, weights)
 
 
 def _with_rows(columns: Columns, X: Array) -> Columns:
@@ -97,9 +97,9 @@ def _oddity(values: Array) -> Array:
     """Return each row's mean squared distance from the columns' means, in their standard deviations."""
     golden = np.arange(_PILOT) * (5**0.5 - 1) / 2 % 1
     pilot = values[np.sort(golden * len(values)).astype(np.int32)]
-    centre, tiny = jnp.mean(pilot, axis=0, keepdims=True), jnp.finfo(values.dtype).tiny
-    variance = jnp.mean((pilot - centre) ** 2, axis=0, keepdims=True)
-    precision = 1 / jnp.where(variance > tiny, variance, epsilon(values) * jnp.maximum(centre**2, 1))
+    centre, tiny = xp.mean(pilot, axis=0, keepdims=True), xp.finfo(values.dtype).tiny
+    variance = xp.mean((pilot - centre) ** 2, axis=0, keepdims=True)
+    precision = 1 / xp.where(variance > tiny, variance, epsilon(values) * xp.maximum(centre**2, 1))
     precision = precision[0] / values.shape[1]
     return map_blocks(lambda rows: (rows - centre) ** 2 @ precision, values, tall.block_rows(values))
 
@@ -108,29 +108,29 @@ def _systematic(merit: Array, weights: Array | None, size: int) -> tuple[Array, 
     """Return rows drawn in proportion to merit × weight, and 1 over each one's chance; a repeat has 0."""
     count = len(merit)
     if weights is not None:
-        merit *= weights / jnp.mean(weights)
+        merit = merit * (weights / xp.mean(weights))
     # An ordinary row's merit is about 3. One that is sure to be drawn needs no more.
-    merit = jnp.minimum(merit, 6 * count / size)
+    merit = xp.minimum(merit, 6 * count / size)
     # Rounding at random keeps a design that repeats itself from falling in step with the draws.
-    jitter = jnp.arange(count, dtype=jnp.uint32) * np.uint32(2654435761)
+    jitter = xp.arange(count, dtype=xp.uint32) * np.uint32(2654435761)
     jitter = ((jitter ^ (jitter >> 15)) * np.uint32(2246822519) >> 16).astype(merit.dtype) / 2**16
-    tickets = jnp.where(merit > 0, 1 + (4 * merit / jnp.mean(merit) + jitter).astype(jnp.int32), 0)
+    tickets = xp.where(merit > 0, 1 + (4 * merit / xp.mean(merit) + jitter).astype(xp.int32), 0)
 
-    ends = jnp.cumsum(tickets, dtype=jnp.int32)
+    ends = xp.cumsum(tickets, dtype=xp.int32)
     stride = ends[-1] // size + 1
-    drawn = jnp.arange(size, dtype=jnp.int32) * stride
-    rows = jnp.minimum(jnp.searchsorted(ends, drawn, side="right"), count - 1)
-    fresh = (drawn < ends[-1]) & (rows != jnp.pad(rows[:-1], (1, 0), constant_values=-1))
-    return rows, jnp.where(fresh, jnp.maximum(stride.astype(merit.dtype) / tickets[rows], 1), 0)
+    drawn = xp.arange(size, dtype=xp.int32) * stride
+    rows = xp.minimum(xp.searchsorted(ends, drawn, side="right"), count - 1)
+    fresh = (drawn < ends[-1]) & (rows != xp.pad(rows[:-1], (1, 0), constant_values=-1))
+    return rows, xp.where(fresh, xp.maximum(stride.astype(merit.dtype) / tickets[rows], 1), 0)
 
 
 def _is_clear(columns: Columns, weights: Array) -> Array:
-    basis = lax.stop_gradient(columns.blocks[0].basis)
+    basis = xp.stop_gradient(columns.blocks[0].basis)
     scaling, eps = cast(Scaling, basis.transform), epsilon(weights)
     scale, centre = scaling.scale, scaling.centre
     gram = dataclasses.replace(cast(Tall, basis.design), width=1).gram(weights[:, None, None])
-    gram += basis.l2 if basis.l2.ndim == 2 else jnp.diag(basis.l2)
-    mix = jnp.abs(whitener(gram / jnp.sum(weights)))
+    gram = gram + (basis.l2 if basis.l2.ndim == 2 else xp.diag(basis.l2))
+    mix = xp.abs(whitener(gram / xp.sum(weights)))
     # The first test bounds the condition number, and the second what centring has left of a column.
-    clear = (jnp.sum(mix, axis=0) ** 2 <= eps ** (-1 / 3)) & (1e3 * eps * (1 + jnp.abs(centre)) @ mix <= 1)
-    return jnp.all(clear & (scale > 0) & (scale < jnp.finfo(scale.dtype).max ** 0.25))
+    clear = (xp.sum(mix, axis=0) ** 2 <= eps ** (-1 / 3)) & (1e3 * eps * (1 + xp.abs(centre)) @ mix <= 1)
+    return xp.all(clear & (scale > 0) & (scale < xp.finfo(scale.dtype).max ** 0.25))

@@ -6,12 +6,12 @@ All sums are taken in the coordinates of the fit's covariance root, in which the
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.arrays import concrete, epsilon
-from expfam_jax._src.base.batching import FACTORISATION_BLOCK, map_blocks, reduce_blocks
-from expfam_jax._src.base.meshes import on_any_mesh
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.batching import map_blocks, reduce_blocks
+from expfam_jax._src.base.compiling import FACTORISATION_BLOCK
 from expfam_jax._src.base.text import check_choice, number
 from expfam_jax._src.glm.inputs import read_labels
 from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data
@@ -28,7 +28,6 @@ _MOST_ENTRIES = 2**28
 _SLACK = 1e-5
 
 
-@on_any_mesh
 def robust_cov(fit: "GLMFit", given: Data, kind: str, cluster: Any, bread: str) -> Array:
     check_choice("kind", kind, (*_POWERS, "observed"))
     check_choice("bread", bread, ("expected", "observed"))
@@ -45,7 +44,7 @@ def robust_cov(fit: "GLMFit", given: Data, kind: str, cluster: Any, bread: str) 
             )
     options = {"kind": kind, "groups": groups, "bread": bread}
     (cov, count), _ = over_rows(_covariance, fit, given, ROW_ARGUMENTS, codes, **options)
-    if (differs := concrete(jnp.abs(count - fit.nobs) > _SLACK * fit.nobs)) is not None and differs.any():
+    if (differs := concrete(xp.abs(count - fit.nobs) > _SLACK * fit.nobs)) is not None and differs.any():
         raise ValueError(
             f"These rows hold {number(concrete(count), 10)} observations, but the fit had "
             f"{number(concrete(fit.nobs), 10)}. Pass the rows and weights that were fitted."
@@ -61,10 +60,10 @@ def _covariance(cases: Cases, codes: Array | None, kind: str, groups: int, bread
     _, slopes, expected = likelihood.expand(eta, observed=False)
 
     root: Any = fit._root
-    outer, count = root, jnp.sum(likelihood.copies())
+    outer, count = root, xp.sum(likelihood.copies())
     if "observed" in (kind, bread):
         excess = _total(cases, _quadratic, likelihood.expand(eta).hessian - expected)
-        outer = root @ inverse_and_logdet(jnp.eye(len(excess), dtype=eta.dtype) + excess)[0]
+        outer = root @ inverse_and_logdet(xp.eye(len(excess), dtype=eta.dtype) + excess)[0]
     if kind == "observed":
         cov = fit.dispersion * outer @ root.T
     elif codes is None:
@@ -72,11 +71,12 @@ def _covariance(cases: Cases, codes: Array | None, kind: str, groups: int, bread
     else:
         cov = outer @ _by_cluster(cases, likelihood, slopes, expected, codes, groups, _POWERS[kind]) @ outer.T
     if kind == "HC1":
-        cov *= (count * cases.response.width - (codes is not None)) / jnp.where(
-            fit._spare > 0, fit._spare, jnp.nan
+        cov = cov * (
+            (count * cases.response.width - (codes is not None))
+            / xp.where(fit._spare > 0, fit._spare, xp.nan)
         )
-    whole = jnp.abs(count - fit.nobs) <= _SLACK * count
-    return (jnp.where(whole, fit._over_coefficients(cov), jnp.nan), count), valid
+    whole = xp.abs(count - fit.nobs) <= _SLACK * count
+    return (xp.where(whole, fit._over_coefficients(cov), xp.nan), count), valid
 
 
 def _total(cases: Cases, function: Any, *values: Array) -> Any:
@@ -85,41 +85,41 @@ def _total(cases: Cases, function: Any, *values: Array) -> Any:
     def part(block: tuple[Array, ...], fresh: Array | None) -> Any:
         loadings = cases.loadings(block[0])
         return function(
-            loadings if fresh is None else jnp.where(fresh[:, None, None], loadings, 0), *block[1:]
+            loadings if fresh is None else xp.where(fresh[:, None, None], loadings, 0), *block[1:]
         )
 
     limit = cases.block_rows() if cases.response.size == 1 else min(cases.block_rows(), FACTORISATION_BLOCK)
-    return reduce_blocks(part, (jnp.arange(cases.rows), *values), limit)
+    return reduce_blocks(part, (xp.arange(cases.rows), *values), limit)
 
 
 def _quadratic(loadings: Array, curvatures: Array) -> Array:
-    return jnp.einsum("nai,nab,nbj->ij", loadings, curvatures, loadings)
+    return xp.einsum("nai,nab,nbj->ij", loadings, curvatures, loadings)
 
 
 def _inflate(hat: Array, score: Array, power: float) -> Array:
     """Return (I − hat)^−power · score for a symmetric `hat`; NaN where a leverage is 1."""
-    values, vectors = (hat[0], jnp.ones_like(hat)) if len(hat) == 1 else jnp.linalg.eigh(hat)
-    rest = jnp.where(1 - values > epsilon(hat) ** 0.7, 1 - values, jnp.nan)
+    values, vectors = (hat[0], xp.ones_like(hat)) if len(hat) == 1 else xp.linalg.eigh(hat)
+    rest = xp.where(1 - values > epsilon(hat) ** 0.7, 1 - values, xp.nan)
     return vectors @ (rest**-power * (score @ vectors))
 
 
 def _by_row(cases: Cases, likelihood: Likelihood, slopes: Array, informations: Array, power: float) -> Array:
     def score(loadings: Array, slope: Array, information: Array, copies: Array) -> Array:
         if power and len(slope) == 1:
-            slope = _inflate(information * jnp.sum(loadings**2) / copies, slope, power)
+            slope = _inflate(information * xp.sum(loadings**2) / copies, slope, power)
         elif power:
             # The leverage has rank k, so it is enough to work within the span of the loadings.
-            span, triangle = jnp.linalg.qr(loadings.T)
+            span, triangle = xp.linalg.qr(loadings.T)
             hat = triangle @ information @ triangle.T / copies
-            return span @ _inflate(hat, triangle @ slope, power) / jnp.sqrt(copies)
-        return slope @ loadings / jnp.sqrt(copies)
+            return span @ _inflate(hat, triangle @ slope, power) / xp.sqrt(copies)
+        return slope @ loadings / xp.sqrt(copies)
 
     def add(*block: Array) -> Array:
-        scores = jax.vmap(score)(*block)
+        scores = xp.vmap(score)(*block)
         return scores.T @ scores
 
     copies = likelihood.copies()
-    return _total(cases, add, slopes, informations, jnp.where(copies > 0, copies, 1))
+    return _total(cases, add, slopes, informations, xp.where(copies > 0, copies, 1))
 
 
 def _by_cluster(
@@ -132,15 +132,15 @@ def _by_cluster(
     power: float,
 ) -> Array:
     def add(loadings: Array, slopes: Array, informations: Array, codes: Array) -> Any:
-        hats = jnp.einsum("nai,nab,nbj->nij", loadings, informations, loadings) if power else None
-        terms = jnp.einsum("na,nai->ni", slopes, loadings), hats
-        return jax.tree.map(lambda term: jax.ops.segment_sum(term, codes, groups), terms)
+        hats = xp.einsum("nai,nab,nbj->nij", loadings, informations, loadings) if power else None
+        terms = xp.einsum("na,nai->ni", slopes, loadings), hats
+        return jax.tree.map(lambda term: xp.segment_sum(term, codes, groups), terms)
 
     scores, hats = _total(cases, add, slopes, informations, codes)
     if power:
         scores = map_blocks(
-            lambda block: jax.vmap(_inflate, (0, 0, None))(*block, power), (hats, scores), FACTORISATION_BLOCK
+            lambda block: xp.vmap(_inflate, (0, 0, None))(*block, power), (hats, scores), FACTORISATION_BLOCK
         )
         return scores.T @ scores
-    count = jnp.sum(jax.ops.segment_sum(likelihood.weights(), codes, groups) > 0).astype(scores.dtype)
-    return scores.T @ scores * count / jnp.where(count > 1, count - 1, jnp.nan)
+    count = xp.sum(xp.segment_sum(likelihood.weights(), codes, groups) > 0).astype(scores.dtype)
+    return scores.T @ scores * count / xp.where(count > 1, count - 1, xp.nan)

@@ -1,18 +1,17 @@
 """The saturated model, from A alone: for one row, the predictor whose mean is that row's own statistic."""
 
 import math
-from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import only_if
+from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.regression.likelihood import expand_loss
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.implicit import implicit, shield
-from expfam_jax._src.solve.newton import Expansion, newton
+from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Fence, Problem
 
@@ -28,50 +27,46 @@ def saturate(response: Response, eta: Array, statistic: Array, anchor: Array) ->
     distance = 8 - math.log(eps := epsilon(eta))
     if (exact := response.exact_match(statistic, response.shortfall(statistic), distance)) is not None:
         return exact[0]
-    fixed, start, target, anchor = lax.stop_gradient((response, eta, statistic, anchor))
-    mean, folded = jax.grad(fixed.cumulant), fixed.geometry.folded
+    fixed, start, target, anchor = xp.stop_gradient((response, eta, statistic, anchor))
+    folded = fixed.geometry.folded
 
     def matches(point: Array, tolerance: Array | float) -> Array:
-        value, found = jax.value_and_grad(fixed.cumulant)(point)
-        return jnp.isfinite(value) & jnp.all(jnp.isfinite(point) & (jnp.abs(found - target) <= tolerance))
+        value, found = fixed.derivatives(point, 1)
+        return xp.isfinite(value) & xp.all(xp.isfinite(point) & (xp.abs(found - target) <= tolerance))
 
-    far = distance * jnp.sign(target - mean(anchor))
-    on_edge = matches(far, 4 * eps * jnp.maximum(1, jnp.abs(target))) & (not folded)
+    far = distance * xp.sign(target - fixed.derivatives(anchor, 1)[1])
+    on_edge = matches(far, 4 * eps * xp.maximum(1, xp.abs(target))) & (not folded)
     guess = fixed.closed_form(target)
     if guess is None:
-        guess = _power_law_guess(mean, start, target) if len(eta) == 1 and not folded else start
-    needed = ~(on_edge | matches(guess, 64 * eps * jnp.abs(target)))
+        guess = _power_law_guess(fixed, start, target) if len(eta) == 1 and not folded else start
+    needed = ~(on_edge | matches(guess, 64 * eps * xp.abs(target)))
     # XLA may round two copies of one test differently, so this choice has room to spare.
-    guessed = matches(guess, eps**0.5 * jnp.abs(target))
+    guessed = matches(guess, eps**0.5 * xp.abs(target))
 
     def loss(point: Array) -> Expansion:
         return expand_loss(fixed, point, target)
 
     def search() -> tuple[Array, Array]:
         fence = Fence(lambda point: loss(point).hessian[None], lambda step: step[None]) if folded else None
-        problem = Problem(loss, eps * jnp.abs(target), fence=fence)
+        problem = Problem(loss, eps * xp.abs(target), fence=fence)
         # Far out in a tail there is no curvature to lead the way back.
         _, slope, curvature = loss(start)
-        guided = jnp.all(jnp.abs(slope) <= 1e3 * jnp.diag(curvature) * jnp.maximum(1, jnp.abs(start)))
-        origin = jnp.where(guided | folded, start, anchor)
-        found = newton(problem, jnp.where(guessed, guess, origin), max_steps=_MAX_STEPS, valid=needed)
+        guided = xp.all(xp.abs(slope) <= 1e3 * xp.diag(curvature) * xp.maximum(1, xp.abs(start)))
+        origin = xp.where(guided | folded, start, anchor)
+        found = newton(problem, xp.where(guessed, guess, origin), max_steps=_MAX_STEPS, valid=needed)
         # The search may end at infinity, where the loss either has a limit or falls without end.
         at_limit = (found.steps > 0) & (found.decrement <= eps**0.25)
         converged = is_converged(found.status)
-        return jnp.where(converged | at_limit | guessed, found.point, jnp.nan), converged
+        return xp.where(converged | at_limit | guessed, found.point, xp.nan), converged
 
-    point, converged = only_if(needed, search, (jnp.where(guessed, guess, far), guessed & ~on_edge))
+    point, converged = only_if(needed, search, (xp.where(guessed, guess, far), guessed & ~on_edge))
     response, statistic = shield(converged, (response, statistic))
     return implicit(lambda point: expand_loss(response, point, statistic), point, converged)
 
 
-def _power_law_guess(mean: Callable[[Array], Array], start: Array, target: Array) -> Array:
+def _power_law_guess(response: Response, start: Array, target: Array) -> Array:
     """Solve as if the variance were a power of the mean, which is exact for the commonest families."""
-
-    def with_variance(point: Array) -> tuple[Array, Array]:
-        return jax.jvp(mean, (point,), (jnp.ones_like(point),))
-
-    (level, variance), (_, skew) = jax.jvp(with_variance, (start,), (jnp.ones_like(start),))
-    rise, bend = jnp.log(target / level), 1 - skew / variance * level / variance
-    straight = jnp.abs(bend) < 16 * epsilon(start)
-    return start + level / variance * jnp.where(straight, rise, jnp.expm1(bend * rise) / bend)
+    level, variance, skew = map(xp.ravel, response.derivatives(start, 3)[1:])
+    rise, bend = xp.log(target / level), 1 - skew / variance * level / variance
+    straight = xp.abs(bend) < 16 * epsilon(start)
+    return start + level / variance * xp.where(straight, rise, xp.expm1(bend * rise) / bend)

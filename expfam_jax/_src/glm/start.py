@@ -6,12 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.core.form import expand
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.glm.columns import Columns
 from expfam_jax._src.glm.model import Model
 from expfam_jax._src.regression.design import Dense
@@ -29,24 +27,22 @@ _MOST_ROUNDS = 60
 
 
 def without_columns(likelihood: Likelihood) -> Objective:
-    ones = jnp.ones((len(likelihood.rows.statistic), 1), likelihood.anchor.dtype)
+    ones = xp.ones((len(likelihood.rows.statistic), 1), likelihood.anchor.dtype)
     return Objective(Dense(ones, likelihood.response.size), likelihood, Penalty())
 
 
 def pooled_fit(likelihood: Likelihood, valid: Array) -> Solution:
     """Fit one z to all rows, ignoring the offset and the link. The mean row is sufficient for that."""
     weights, rows = likelihood.weights(), likelihood.rows
-    total = jnp.where(valid, jnp.sum(weights), 1)
-    trials = None if rows.trials is None else jnp.sum(weights * rows.trials)[None] / total
-    one = Rows(jnp.sum(weights[:, None] * rows.statistic, axis=0)[None] / total, trials=trials)
+    total = xp.where(valid, xp.sum(weights), 1)
+    trials = None if rows.trials is None else xp.sum(weights * rows.trials)[None] / total
+    one = Rows(xp.sum(weights[:, None] * rows.statistic, axis=0)[None] / total, trials=trials)
     pooled = dataclasses.replace(likelihood.without_link(), rows=one)
     response = pooled.response.with_trials(None if trials is None else trials[0])
     if (exact := _exactly_pooled(likelihood, response, one.statistic[0], total, valid)) is not None:
         return exact
     closed = response.closed_form(one.statistic[0])
-    start = (
-        likelihood.origin if closed is None else jnp.where(jnp.isfinite(closed), closed, likelihood.origin)
-    )
+    start = likelihood.origin if closed is None else xp.where(xp.isfinite(closed), closed, likelihood.origin)
     return minimize(without_columns(pooled), start, Limits(POOLED_STEPS, valid=valid))[0]
 
 
@@ -57,30 +53,29 @@ def _exactly_pooled(
     rows, zero = likelihood.rows, 0 * likelihood.origin
     # The mean of the rows' shortfalls is exactly 0 if they all are, as the mean's shortfall need not be.
     each = likelihood.response.with_trials(None if rows.trials is None else rows.trials[:, None])
-    shortfall = jnp.sum(likelihood.weights()[:, None] * each.shortfall(rows.statistic), axis=0) / total
+    shortfall = xp.sum(likelihood.weights()[:, None] * each.shortfall(rows.statistic), axis=0) / total
     # Newton's method would give up about here, where a mean on the edge has not yet rounded to it.
     far = -0.75 * math.log(epsilon(total))
     if (exact := response.exact_match(mean, shortfall, far)) is None:
         return None
     point, inside = exact
-    status = jnp.where(inside, as_status(Status.CONVERGED), as_status(Status.NO_MLE))
-    status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
-    point = jnp.where(valid & jnp.isfinite(point[0]), point, likelihood.origin)
-    return Solution(point, status, jnp.int32(0), zero, zero[0])
+    status = xp.where(inside, as_status(Status.CONVERGED), as_status(Status.NO_MLE))
+    status = xp.where(valid, status, as_status(Status.INVALID_DATA))
+    point = xp.where(valid & xp.isfinite(point[0]), point, likelihood.origin)
+    return Solution(point, status, xp.int32(0), zero, zero[0])
 
 
-@functools.partial(jax.jit, inline=True)  # A stream calls it eagerly, and would compile its loops each time.
 def pooled_predictor(likelihood: Likelihood, pooled: Solution) -> Array:
     """Return the η of the pooled fit."""
-    response, z = lax.stop_gradient((likelihood.response, pooled.point[: likelihood.response.size]))
+    response, z = xp.stop_gradient((likelihood.response, pooled.point[: likelihood.response.size]))
     if response.geometry.bounded and response.size > 1:
         # A pooled fit can end on an edge of the domain that this model's is far from. No step leaves one.
-        z = jnp.where(pooled.status >= Status.MAX_STEPS.value, z + (likelihood.origin - z) / 2, z)
+        z = xp.where(pooled.status >= Status.MAX_STEPS.value, z + (likelihood.origin - z) / 2, z)
     if response.link is None:
         return z
-    one = response.with_trials(None if likelihood.rows.trials is None else jnp.ones((), z.dtype))
+    one = response.with_trials(None if likelihood.rows.trials is None else xp.ones((), z.dtype))
     return one.predictor_near(
-        jnp.where(pooled.status == Status.NO_MLE.value, likelihood.origin, z), likelihood.anchor
+        xp.where(pooled.status == Status.NO_MLE.value, likelihood.origin, z), likelihood.anchor
     )
 
 
@@ -101,26 +96,26 @@ def choose_start(
     centre = pooled_predictor(likelihood, pooled)
     if not all(model.intercepts) or model.firth:
         # The pooled fit may be at infinity when this model's is not.
-        centre = jnp.where(pooled.status == Status.NO_MLE.value, likelihood.anchor, centre)
+        centre = xp.where(pooled.status == Status.NO_MLE.value, likelihood.anchor, centre)
 
     if init is None and likelihood.rows.offset is not None and all(model.intercepts) and not formed:
         centre = nearest_coefficients(without_columns(likelihood), centre)
     elif init is None and not (likelihood.rows.offset is None and all(model.intercepts)):
         if is_valid_anywhere(likelihood.response) and not formed:
-            return jnp.zeros(objective.design.size, centre.dtype)
+            return xp.zeros(objective.design.size, centre.dtype)
         return (nearest or nearest_coefficients)(objective, centre)
 
     pieces = []
     for k, block in enumerate(blocks):
         own, centre = centre[: block.predictors], centre[block.predictors :]
         if init is not None and k < len(init):
-            pieces.append(block.from_user(jnp.where(jnp.isfinite(init[k]), init[k], 0)))
+            pieces.append(block.from_user(xp.where(xp.isfinite(init[k]), init[k], 0)))
         else:
             first = block.basis.transform.diagonal()[0]
             pieces.append(
-                jnp.pad(own / jnp.where(first == 0, 1, first), (0, block.place.stop - block.start - len(own)))
+                xp.pad(own / xp.where(first == 0, 1, first), (0, block.place.stop - block.start - len(own)))
             )
-    return jnp.concatenate(pieces)
+    return xp.concatenate(pieces)
 
 
 def for_null(model: Model, held: Likelihood) -> Likelihood:
@@ -138,13 +133,13 @@ def null_fit(model: Model, held: Likelihood, pooled: Solution, valid: Array) -> 
     rows, width = held.rows, held.response.width
     if model.intercepts[0] and is_null_pooled(held):
         return pooled.point
-    point, held = jnp.zeros(width, rows.statistic.dtype), for_null(model, held)
+    point, held = xp.zeros(width, rows.statistic.dtype), for_null(model, held)
     if model.intercepts[0]:
         objective = without_columns(held)
         start = nearest_coefficients(objective, pooled_predictor(held, pooled))
         null, _ = minimize(objective, start, Limits(POOLED_STEPS, valid=valid))
-        point = jnp.where(null.status <= Status.NO_MLE.value, null.point, jnp.nan)
-    return held.through_link(jnp.broadcast_to(point, (len(rows.statistic), width)))
+        point = xp.where(null.status <= Status.NO_MLE.value, null.point, xp.nan)
+    return held.through_link(xp.broadcast_to(point, (len(rows.statistic), width)))
 
 
 def is_valid_anywhere(response: Response) -> bool:
@@ -154,19 +149,19 @@ def is_valid_anywhere(response: Response) -> bool:
 def is_outside(target: Array, response: Response, eta: Array, statistic: Array) -> Array:
     """Return whether one row cannot start at `eta`. `target` is a valid predictor."""
     value, _, curvature = expand_loss(response, eta, statistic, observed=False)
-    inside = jnp.isfinite(value) & jnp.all(jnp.diag(curvature) >= 0)
+    inside = xp.isfinite(value) & xp.all(xp.diag(curvature) >= 0)
     if response.geometry.folded and response.link is None:
         # No value shows a fold, so stay within the distance that cannot reach one.
         gap = eta - target
-        inside &= gap @ expand(response.cumulant, target).hessian @ gap <= 0.8
+        inside = inside & (gap @ response.derivatives(target, 2)[2] @ gap <= 0.8)
     return ~inside
 
 
 def normal_equations(objective: Objective, target: Array, weights: Array) -> tuple[Any, Array]:
     """Return the matrix without l2, or if that is not formed its operator with l2, and the right side."""
     design, offset = objective.design, objective.likelihood.rows.offset
-    wanted = jnp.broadcast_to(target, (len(weights), len(target))) - (0 if offset is None else offset)
-    curvatures = weights[:, None, None] * jnp.eye(len(target), dtype=target.dtype)[None]
+    wanted = xp.broadcast_to(target, (len(weights), len(target))) - (0 if offset is None else offset)
+    curvatures = weights[:, None, None] * xp.eye(len(target), dtype=target.dtype)[None]
     matrix = design.gram(curvatures) if objective.factorised else objective.operator(curvatures)
     return matrix, design.rmatvec(weights[:, None] * wanted)
 
@@ -176,7 +171,7 @@ def nearest_coefficients(objective: Objective, target: Array) -> Array:
 
     This is least squares. While some rows fall outside the domain, their weights are raised.
     """
-    objective, target = lax.stop_gradient((objective, target))
+    objective, target = xp.stop_gradient((objective, target))
     design, likelihood = objective.design, objective.likelihood
 
     def solve(weights: Array) -> Array:
@@ -189,11 +184,11 @@ def nearest_coefficients(objective: Objective, target: Array) -> Array:
         rounds, weights, _, _ = state
         coef = solve(weights)
         bad = likelihood.each(functools.partial(is_outside, target), design.matvec(coef)) & (weights > 0)
-        return rounds + 1, jnp.where(bad, 2 * weights, weights), coef, jnp.any(bad)
+        return rounds + 1, xp.where(bad, 2 * weights, weights), coef, xp.any(bad)
 
     if is_valid_anywhere(likelihood.response):
         coef = solve(likelihood.weights())
     else:
-        first = jnp.int32(0), likelihood.weights(), jnp.zeros(design.size, target.dtype), jnp.array(True)
-        coef = lax.while_loop(lambda state: state[3] & (state[0] < _MOST_ROUNDS), reweigh, first)[2]
-    return jnp.where(jnp.isfinite(coef), coef, 0)
+        first = xp.int32(0), likelihood.weights(), xp.zeros(design.size, target.dtype), xp.array(True)
+        coef = xp.while_loop(lambda state: state[3] & (state[0] < _MOST_ROUNDS), reweigh, first)[2]
+    return xp.where(xp.isfinite(coef), coef, 0)

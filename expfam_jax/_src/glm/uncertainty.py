@@ -3,12 +3,11 @@
 import math
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.glm.columns import Columns
 from expfam_jax._src.glm.goodness import Goodness
 from expfam_jax._src.glm.model import Model
@@ -37,26 +36,26 @@ def measure_information(
     free = objective.penalty.free(point) & ~columns.aliased & converged
     information = identity_outside(free, objective.information(point))
     if columns.blocks[0].mix is not None:
-        information += epsilon(point) ** 0.75 * jnp.diag(jnp.diag(information))
+        information = information + epsilon(point) ** 0.75 * xp.diag(xp.diag(information))
     root = whitener(information)
-    logdet = -2 * jnp.sum(jnp.log(jnp.diag(root)))
+    logdet = -2 * xp.sum(xp.log(xp.diag(root)))
     if not objective.convex and not objective.firth:
         logdet = inverse_and_logdet(identity_outside(free, objective.expand(point).hessian))[1]
-    root = jnp.where(free[None, :], root, 0)
-    shrinkage = jnp.sum(root * jax.vmap(objective.penalty.times, 1, 1)(root))
-    root = jnp.vstack([block.to_user(root).reshape(-1, len(point)) for block in columns.blocks])
-    return Information(root, logdet, jnp.sum(free).astype(point.dtype) - shrinkage)
+    root = xp.where(free[None, :], root, 0)
+    shrinkage = xp.sum(root * xp.vmap(objective.penalty.times, 1, 1)(root))
+    root = xp.vstack([block.to_user(root).reshape(-1, len(point)) for block in columns.blocks])
+    return Information(root, logdet, xp.sum(free).astype(point.dtype) - shrinkage)
 
 
 def standard_errors(root: Array, dispersion: Array, known: Array) -> Array:
     """Return the lengths of the rows of `root` × √dispersion, or NaN unless `known`."""
     # Rows of unit size keep a standard error finite where its square would overflow.
-    size = jnp.max(jnp.abs(root), axis=1)
+    size = xp.max(xp.abs(root), axis=1)
     positive = known & (size > 0) & (dispersion > 0)
-    size = jnp.where(positive, size, 1)
-    square = jnp.sum(jnp.where(positive[:, None], root / size[:, None], 1) ** 2, axis=1)
-    se = size * jnp.sqrt(square * jnp.where(dispersion > 0, dispersion, 1))
-    return jnp.where(positive, se, jnp.where(known & (dispersion == 0), 0, jnp.nan))
+    size = xp.where(positive, size, 1)
+    square = xp.sum(xp.where(positive[:, None], root / size[:, None], 1) ** 2, axis=1)
+    se = size * xp.sqrt(square * xp.where(dispersion > 0, dispersion, 1))
+    return xp.where(positive, se, xp.where(known & (dispersion == 0), 0, xp.nan))
 
 
 def log_evidence(
@@ -69,21 +68,21 @@ def log_evidence(
     goodness: Goodness,
 ) -> Array:
     """Integrate likelihood × prior. The prior has precision l2 / dispersion, or density 1 where that is 0."""
-    spread = jnp.where(goodness.loglik_dispersion > 0, goodness.loglik_dispersion, 1)
-    flat = jnp.sum(~columns.aliased)
+    spread = xp.where(goodness.loglik_dispersion > 0, goodness.loglik_dispersion, 1)
+    flat = xp.sum(~columns.aliased)
     for block in columns.blocks:
-        sizes = jnp.where(block.basis.aliased, 1, jnp.abs(block.basis.transform.diagonal()))
-        logdet -= 2 * block.width * jnp.sum(jnp.log(sizes))
+        sizes = xp.where(block.basis.aliased, 1, xp.abs(block.basis.transform.diagonal()))
+        logdet = logdet - 2 * block.width * xp.sum(xp.log(sizes))
     for k, (block, ridge) in enumerate(zip(columns.blocks, l2, strict=False)):
         count = len(block.basis.aliased) - model.intercepts[k]
         values = screen_penalty(ridge, count)[0]
         proper = values > 0
         if values.ndim == 2:
-            values = jnp.linalg.eigvalsh(values)
-            proper = values > count * epsilon(values) * jnp.max(values, initial=0)
-        own = block.width * jnp.log(jnp.where(proper, values, 1)) + float(
+            values = xp.linalg.eigvalsh(values)
+            proper = values > count * epsilon(values) * xp.max(values, initial=0)
+        own = block.width * xp.log(xp.where(proper, values, 1)) + float(
             np.linalg.slogdet(response.penalty_metric(k))[1]
         )
-        logdet, flat = logdet - jnp.sum(jnp.where(proper, own, 0)), flat - block.width * jnp.sum(proper)
-    volume = flat.astype(point.dtype) * jnp.log(2 * math.pi * spread) - logdet
+        logdet, flat = logdet - xp.sum(xp.where(proper, own, 0)), flat - block.width * xp.sum(proper)
+    volume = flat.astype(point.dtype) * xp.log(2 * math.pi * spread) - logdet
     return goodness.loglik - columns.penalty.value(point) / spread + volume / 2

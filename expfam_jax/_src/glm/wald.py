@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtr, ndtri
 from scipy.special import stdtr, stdtrit
 
 from expfam_jax._src.base.arrays import as_numbers, concrete
+from expfam_jax._src.base.backend import xp
 
 if TYPE_CHECKING:
     from expfam_jax._src.glm.result import GLMFit
@@ -27,37 +26,30 @@ def read_level(level: Any) -> Any:
 def pvalue(fit: "GLMFit", coef: Array, se: Array) -> Array:
     """Return the chance of an estimate as far from 0."""
     # Where the standard error is NaN, no NaN may enter the arithmetic that a masked gradient passes through.
-    known = ~jnp.isnan(se)
-    lower = -jnp.abs(jnp.where(known, coef, 1) / jnp.where(known, se, 1))
-    tail = ndtr(lower) if (df := degrees_of_freedom(fit)) is None else _student(stdtr, df, lower)
-    return jnp.where(known, 2 * tail, se)
-
-
-def pvalue_on_host(fit: "GLMFit", statistic: np.ndarray) -> np.ndarray:
-    """Return `pvalue` in float64 whatever the fit's precision, in which the best would all round to 0."""
-    lower, df = -np.abs(np.asarray(statistic, float)), np.asarray(fit._spare, float)
-    df = np.expand_dims(df, tuple(range(df.ndim, lower.ndim)))
-    return 2 * stdtr(np.inf if fit._model.dispersion == "fixed" else df, lower)
+    known = ~xp.isnan(se)
+    lower = -xp.abs(xp.where(known, coef, 1) / xp.where(known, se, 1))
+    tail = xp.ndtr(lower) if (df := degrees_of_freedom(fit)) is None else _student(stdtr, df, lower)
+    return xp.where(known, 2 * tail, se)
 
 
 def critical_value(fit: "GLMFit", level: Any) -> Array:
     """Return, for each model, how many standard errors an interval extends to each side."""
-    tail = jnp.full(fit.status.shape, (1 - level) / 2, fit.dispersion.dtype)
+    tail = xp.full(fit.status.shape, (1 - level) / 2, fit.dispersion.dtype)
     return -quantile(degrees_of_freedom(fit), tail)
 
 
 def degrees_of_freedom(fit: "GLMFit") -> Array | None:
     """Return those of Student's t, or None for the normal."""
-    return None if fit._model.dispersion == "fixed" else jnp.where(fit._spare > 0, fit._spare, 1)
+    return None if fit._model.dispersion == "fixed" else xp.where(fit._spare > 0, fit._spare, 1)
 
 
 def quantile(df: Array | None, tail: Array) -> Array:
-    return ndtri(tail) if df is None else _student(stdtrit, df, tail)
+    return xp.ndtri(tail) if df is None else _student(stdtrit, df, tail)
 
 
 def _student(function: Callable[..., Any], df: Array, values: Array) -> Array:
-    df = jnp.broadcast_to(jnp.expand_dims(df.astype(values.dtype), range(df.ndim, values.ndim)), values.shape)
-    return _from_scipy(function, df, values)
+    df = xp.broadcast_to(xp.expand_dims(df.astype(values.dtype), range(df.ndim, values.ndim)), values.shape)
+    return function(df, values) if xp.on_host else _from_scipy(function, df, values)
 
 
 # JAX's incomplete beta function loses its digits at the degrees of freedom of a large data set.

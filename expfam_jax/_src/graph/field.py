@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import float_type
-from expfam_jax._src.base.batching import FACTORISATION_BLOCK, map_blocks
+from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.compiling import FACTORISATION_BLOCK
 from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.definition import Function, Natural
 from expfam_jax._src.core.family import Family

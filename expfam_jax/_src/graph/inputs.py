@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, is_traced
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, is_traced
 from expfam_jax._src.base.lookup import fetch, first_true, namespace
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.graph.structure import Graph
 from expfam_jax._src.solve.status import warn

@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base import progress
-from expfam_jax._src.base.arrays import cast, check_row_order, concrete, epsilon, float_type, full_precision
+from expfam_jax._src.base.arrays import cast, check_row_order, concrete, epsilon, full_precision
 from expfam_jax._src.base.batching import choose
 from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.memory import check_memory
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import number, read_flag
 from expfam_jax._src.core.observations import explain_weight, is_weight

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, concrete, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, concrete
 from expfam_jax._src.base.keys import read_request
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.text import check_choice, number, read_flag
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.hyperparameters import read_names

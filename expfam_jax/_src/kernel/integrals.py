@@ -11,11 +11,12 @@ from jax import Array, lax
 from jax.scipy.special import logsumexp, ndtr, ndtri
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.core import distribution
 from expfam_jax._src.kernel.model import has_labels
 from expfam_jax._src.regression.likelihood import expand_loss
 from expfam_jax._src.regression.response import Response, at_dispersion
-from expfam_jax._src.solve.newton import Expansion, newton
+from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.steps import Problem
 from expfam_jax._src.special.matrices import factorise, roots
 

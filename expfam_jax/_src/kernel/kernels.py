@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, full_precision
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, full_precision
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.support import check_size
 from expfam_jax._src.kernel.distances import read_points, sum_over_columns

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._src.base.derivatives import Expansion, expand
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.core.form import expand
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.regression.likelihood import Likelihood
 from expfam_jax._src.regression.response import Response
-from expfam_jax._src.solve.newton import Expansion
 from expfam_jax._src.special.logspace import logsumexp
 
 
@@ -50,11 +49,11 @@ class Clamped(Likelihood):
         rows = likelihood.rows._replace(statistic=(shares / jnp.sum(shares, axis=1, keepdims=True))[:, 1:])
         return cls(likelihood.response, rows, likelihood.anchor, likelihood.origin)
 
-    def expand(self, eta: Array, observed: bool = True) -> Expansion:
+    def expand(self, eta: Array, observed: bool | None = True) -> Expansion:
         return self.each(functools.partial(_expand_clamped, observed=observed), eta, weighted=True)
 
 
-def _expand_clamped(response: Response, eta: Array, statistic: Array, observed: bool) -> Expansion:
+def _expand_clamped(response: Response, eta: Array, statistic: Array, observed: bool | None) -> Expansion:
     allowed = jnp.append(1 - jnp.sum(statistic), statistic) > 0.5 / (len(eta) + 1)
     whole = expand(lambda eta: logsumexp(jnp.pad(eta, (1, 0))), eta)
     seen = expand(lambda eta: logsumexp(jnp.where(allowed, jnp.pad(eta, (1, 0)), -jnp.inf)), eta)

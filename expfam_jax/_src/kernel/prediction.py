@@ -9,18 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import (
-    as_numbers,
-    cast,
-    check_row_order,
-    concrete,
-    float_type,
-    full_precision,
-)
+from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order, concrete, full_precision
 from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.lookup import first_true
 from expfam_jax._src.base.memory import check_memory
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
 from expfam_jax._src.glm.inputs import check_column_names, read_row_arguments

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete
 from expfam_jax._src.base.batching import map_blocks
 from expfam_jax._src.base.lookup import fetch, filled, first_true, in_place, namespace, row_at
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.chain.inputs import Labels, read_lengths
 from expfam_jax._src.core.form import Form

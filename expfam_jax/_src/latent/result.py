@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import as_numbers, cast, float_type
+from expfam_jax._src.base.arrays import as_numbers, cast
 from expfam_jax._src.base.display import Parts, Table
 from expfam_jax._src.base.lookup import first_true
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core.definition import Natural, check_trailing_shape

@@ -1,12 +1,13 @@
 """Designs: linear maps from one flat vector of coefficients to a predictor for each row."""
 
+import functools
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.regression.sparse import Sparse
 
@@ -61,18 +62,23 @@ class Dense:
     def gram(self, curvature: Array) -> Array:
         if self.width == 1:
             return (self.matrix * curvature[:, 0]).T @ self.matrix
-        if self.matrix.size * self.width**2 <= _MOST_TERMS:
-            blocks = jnp.einsum("ni,nab,nj->iajb", self.matrix, curvature, self.matrix)
+        if self.matrix.size * self.width**2 <= _MOST_TERMS and not xp.on_host:
+            blocks = xp.einsum("ni,nab,nj->iajb", self.matrix, curvature, self.matrix)
         else:
             upper, place = _triangle(self.width)
-            one = jax.checkpoint(lambda own: Dense(self.matrix, 1).gram(own[:, None, None]))
-            blocks = lax.map(one, curvature[:, *upper].T)[place].transpose(2, 0, 3, 1)
+
+            def one(pair: Array) -> Array:
+                return Dense(self.matrix, 1).gram(pair[:, None, None])
+
+            blocks = xp.map(one if xp.on_host else jax.checkpoint(one), curvature[:, *upper].T)
+            blocks = blocks[place].transpose(2, 0, 3, 1)
         return blocks.reshape(self.size, self.size)
 
     def diagonal(self, curvature: Array) -> Array:
-        return ((self.matrix**2).T @ jnp.diagonal(curvature, axis1=1, axis2=2)).ravel()
+        return ((self.matrix**2).T @ xp.diagonal(curvature, axis1=1, axis2=2)).ravel()
 
 
+@functools.cache
 def _triangle(size: int) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     """Return the indices of a symmetric matrix's upper triangle, and each entry's place among them."""
     upper, place = np.triu_indices(size), np.zeros((size, size), np.int32)
@@ -96,7 +102,7 @@ class Shared(Dense):
         _, place = _triangle(self.matrix.shape[1])
         if self.width == 1:
             return (curvature[:, 0, 0] @ self.pairs)[place]
-        blocks = jnp.einsum("nab,nm->mab", curvature, self.pairs)[place]
+        blocks = xp.einsum("nab,nm->mab", curvature, self.pairs)[place]
         return blocks.transpose(0, 2, 1, 3).reshape(self.size, self.size)
 
 
@@ -118,7 +124,7 @@ class Mixed:
 
     def _spread(self, curvature: Array) -> Array:
         mix = np.array(self.mix, curvature.dtype)
-        return jnp.einsum("ia,nab,jb->nij", mix, curvature, mix)
+        return xp.einsum("ia,nab,jb->nij", mix, curvature, mix)
 
     def matvec(self, coef: Array) -> Array:
         return self.inner.matvec(coef) @ np.array(self.mix, coef.dtype)
@@ -150,25 +156,23 @@ class Joined:
 
     def matvec(self, coef: Array) -> Array:
         split = self.first.size
-        return jnp.hstack([self.first.matvec(coef[:split]), self.second.matvec(coef[split:])])
+        return xp.hstack([self.first.matvec(coef[:split]), self.second.matvec(coef[split:])])
 
     def rmatvec(self, values: Array) -> Array:
         split = self.first.width
-        return jnp.concatenate(
-            [self.first.rmatvec(values[:, :split]), self.second.rmatvec(values[:, split:])]
-        )
+        return xp.concatenate([self.first.rmatvec(values[:, :split]), self.second.rmatvec(values[:, split:])])
 
     def gram(self, curvature: Array) -> Array:
         own, other = slice(self.first.width), slice(self.first.width, None)
         pulls = curvature[:, own, None, other] * self.second.matrix[:, None, :, None]
-        cross = jax.vmap(self.first.rmatvec, 2, 1)(pulls.reshape(len(pulls), self.first.width, -1))
+        cross = xp.vmap(self.first.rmatvec, 2, 1)(pulls.reshape(len(pulls), self.first.width, -1))
         corners = self.first.gram(curvature[:, own, own]), self.second.gram(curvature[:, other, other])
-        return jnp.block([[corners[0], cross], [cross.T, corners[1]]])
+        return xp.block([[corners[0], cross], [cross.T, corners[1]]])
 
     def diagonal(self, curvature: Array) -> Array:
         own, other = slice(self.first.width), slice(self.first.width, None)
         parts = self.first.diagonal(curvature[:, own, own]), self.second.diagonal(curvature[:, other, other])
-        return jnp.concatenate(parts)
+        return xp.concatenate(parts)
 
 
 def _is_sparse(node: Any) -> bool:
@@ -183,7 +187,7 @@ def is_dense(design: Design) -> bool:
 def take_rows(tree: Any, rows: Array) -> Any:
     """Return these rows of any designs and arrays."""
     return jax.tree.map(
-        lambda node: node.take(rows) if _is_sparse(node) else jnp.asarray(node)[rows],
+        lambda node: node.take(rows) if _is_sparse(node) else xp.take(node, rows),
         tree,
         is_leaf=_is_sparse,
     )

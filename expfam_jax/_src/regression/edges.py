@@ -9,10 +9,10 @@ edge, where θ is infinite.
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import choose
 from expfam_jax._src.solve.detours import BLOCKED, unsolved
 from expfam_jax._src.solve.newton import Solution
@@ -23,31 +23,29 @@ if TYPE_CHECKING:
     from expfam_jax._src.regression.objective import Objective
 
 # The powers of eps that give the barrier's strength in each leg; the ends have none.
-_BARRIERS = (jnp.inf, 1 / 8, 1 / 4, 3 / 8, 1 / 2, jnp.inf)
+_BARRIERS = (xp.inf, 1 / 8, 1 / 4, 3 / 8, 1 / 2, xp.inf)
 
 
 def round_the_edge(
     objective: "Objective", problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]
 ) -> Solution:
     """Return `run(problem, start)`, by way of the barriers if that is blocked."""
-    inward, last = objective.inward(start), len(_BARRIERS) - 1
-    strengths = epsilon(start) ** jnp.array(_BARRIERS, start.dtype)
+    last = len(_BARRIERS) - 1
+    strengths = epsilon(start) ** xp.array(_BARRIERS, start.dtype)
 
     def leg(state: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
         count, point, best = state
-        moved, direct = inward(strengths[count]), (count == 0) | (count == last)
+        moved, direct = objective.inward(start, xp.take(strengths, count)), (count == 0) | (count == last)
         own = problem._replace(
             expand=lambda coef: moved.local_model(coef, problem.unit),
-            patience=jnp.where(direct, BLOCKED, problem.patience),
+            patience=xp.where(direct, BLOCKED, problem.patience),
         )
         found = run(own, point)
         blocked = found.status == Status.STALLED.value
-        on_edge = found._replace(
-            point=point, status=as_status(Status.NO_MLE), direction=jnp.zeros_like(point)
-        )
+        on_edge = found._replace(point=point, status=as_status(Status.NO_MLE), direction=xp.zeros_like(point))
         found = choose((count == last) & blocked & (not objective.firth), on_edge, found)
-        onward = jnp.where(direct, blocked & (count == 0), is_converged(found.status))
+        onward = xp.where(direct, blocked & (count == 0), is_converged(found.status))
         found = found._replace(steps=best.steps + found.steps)
-        return jnp.where(onward, count + 1, -1), jnp.where(count == 0, start, found.point), found
+        return xp.where(onward, count + 1, -1), xp.where(count == 0, start, found.point), found
 
-    return lax.while_loop(lambda state: state[0] >= 0, leg, (jnp.int32(0), start, unsolved(start)))[2]
+    return xp.while_loop(lambda state: state[0] >= 0, leg, (xp.int32(0), start, unsolved(start)))[2]

@@ -9,13 +9,15 @@ import numpy as np
 from jax import Array, lax
 from scipy.special import softmax
 
-from expfam_jax._src.base.arrays import epsilon, float_type
-from expfam_jax._src.core.definition import Definition, compile_on_host, studied
-from expfam_jax._src.core.form import Form, expand
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import host, xp
+from expfam_jax._src.base.derivatives import Expansion, derivatives, expand
+from expfam_jax._src.core.definition import Definition, per_definition
+from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
-from expfam_jax._src.regression.links import Link
+from expfam_jax._src.regression.links import FORWARD, Link
 from expfam_jax._src.solve.implicit import implicit, shield
-from expfam_jax._src.solve.newton import Expansion, newton
+from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Fence, Problem
 
@@ -47,12 +49,12 @@ CANONICAL = {
         lambda mean, _: mean,
         np.sinh(_EXPONENTS),
     ),
-    "log": Canonical(np.exp, 1.0, Link._log_mean, lambda mean, _: jnp.log(mean), _EXPONENTS),
+    "log": Canonical(np.exp, 1.0, Link._log_mean, lambda mean, _: xp.log(mean), _EXPONENTS),
     "logit": Canonical(
         lambda eta: softmax(np.pad(eta, (1, 0)))[1:],
         1.0,
         Link._logit,
-        lambda mean, rest: jnp.log(mean / rest),
+        lambda mean, rest: xp.log(mean / rest),
         _EXPONENTS,
     ),
     "inverse": Canonical(
@@ -72,30 +74,24 @@ CANONICAL = {
 }
 
 
-@studied
-def _means(definition: Definition) -> Callable[[np.ndarray], np.ndarray]:
-    """Return z → ∇A per trial, at two settings of the hyperparameters."""
-    shape = geometry(definition)
-
-    def means(z: Array, hyper: dict[str, Array]) -> Array:
-        def at(factor: float, trials: int) -> Array:
-            moved = {
-                name: jnp.full_like(v, trials) if name == "trials" else factor * v + factor - 1
-                for name, v in hyper.items()
-            }
-            return jax.grad(shape.cumulant(Form(moved, definition)))(z) / moved.get("trials", 1)
-
-        return jnp.stack([at(1.0, 1), at(1.5, 2)] if hyper else [at(1.0, 1)])
-
-    return compile_on_host(definition, means, (shape.rank,))
-
-
+@host()
 def _agrees(definition: Definition, known: Canonical, etas: np.ndarray, tolerance: float) -> bool:
-    mean = _means(definition)
-    return all(np.allclose(mean(known.scale * eta), known.mean(eta), rtol=tolerance, atol=0) for eta in etas)
+    """Return whether ∇A per trial is a known mean function, at two settings of the hyperparameters."""
+    shape, hyper = geometry(definition), definition.example_hyper
+    expected = np.array([known.mean(eta) for eta in etas])
+
+    def at(factor: float, trials: float) -> bool:
+        moved = {
+            name: np.full(np.shape(v), trials) if name == "trials" else factor * v + factor - 1
+            for name, v in hyper.items()
+        }
+        means = xp.vmap(lambda eta: shape.derivatives(Form(moved, definition), known.scale * eta, 1)[1])(etas)
+        return np.allclose(means / moved.get("trials", 1), expected, rtol=tolerance, atol=0)
+
+    return at(1.0, 1.0) and at(1.5, 2.0)
 
 
-@studied
+@per_definition
 def canonical_link(definition: Definition) -> str | None:
     """Return the link whose mean per trial is ∇A, whatever the other hyperparameters."""
     shape = geometry(definition)
@@ -105,7 +101,7 @@ def canonical_link(definition: Definition) -> str | None:
     return next((name for name, known in CANONICAL.items() if _agrees(definition, known, etas, 1e-4)), None)
 
 
-@studied
+@per_definition
 def exact_inverse(definition: Definition) -> Canonical | None:
     """Return the mean function that a scalar A has to rounding, in its far tails too, if there is one.
 
@@ -117,8 +113,12 @@ def exact_inverse(definition: Definition) -> Canonical | None:
     if (name := canonical_link(definition)) is None:
         return None
     known = CANONICAL[name]
-    exact = _agrees(definition, known, known.probes[:, None], 200 * np.finfo(float_type()).eps)
+    exact = _agrees(definition, known, known.probes[:, None], 200 * np.finfo(float).eps)
     return known if exact else None
+
+
+def is_logistic(definition: Definition) -> bool:
+    return exact_inverse(definition) is CANONICAL["logit"]
 
 
 def natural_parameter(form: Form, link: Link, eta: Array, shared: Array) -> Array:
@@ -131,17 +131,22 @@ def natural_parameter(form: Form, link: Link, eta: Array, shared: Array) -> Arra
     own = eta if form.layout.shapes[0] else eta[0]
     if name is not None and (len(eta) == 1 or name != "logit"):
         return jnp.reshape(CANONICAL[name].theta(link, own), -1).astype(eta.dtype)
-    mean = mean_of(form, link, eta)
+    mean = _mean_of(form.hyper.get("trials"), eta, link, not form.layout.shapes[0])
     if hook is not None and form.layout.is_scalar:
-        return form.layout.ravel(form.call(hook, form.layout.unravel(mean))).astype(eta.dtype)
+        return form.natural(mean)
     ties = np.bincount(shape.index[shape.index >= 0])[: len(eta)]
     return _match_mean(form, mean * ties.astype(eta.dtype), shared)
 
 
-def mean_of(form: Form, link: Link, eta: Array) -> Array:
-    """Return the mean that `link` gives the regressed statistics, over all of a row's trials."""
-    mean = jnp.reshape(link.inverse(eta if form.layout.shapes[0] else eta[0]), eta.shape).astype(eta.dtype)
-    return mean * form.hyper["trials"] if "trials" in form.hyper else mean
+def mean_of(form: Form, link: Link, eta: Array, order: int) -> tuple[Array, ...]:
+    """Return the mean that `link` gives the regressed statistics over a row's trials, and its derivatives."""
+    trials, scalar = form.hyper.get("trials"), not form.layout.shapes[0]
+    return derivatives(_mean_of, trials, eta, order, vector=True, link=link, scalar=scalar)
+
+
+def _mean_of(trials: Array | None, eta: Array, link: Link, scalar: bool) -> Array:
+    mean = jnp.reshape(link.inverse(eta[0] if scalar else eta), eta.shape).astype(eta.dtype)
+    return mean if trials is None else mean * trials
 
 
 @jax.jit
@@ -162,21 +167,24 @@ def _match_mean(form: Form, mean: Array, shared: Array) -> Array:
 
 
 def predictor_near(form: Form, link: Link, mean: Array) -> Array:
-    """Return roughly the predictor that has this mean, by bisection; NaN in entries where none has."""
-    form, mean = lax.stop_gradient((form, mean))
-    grid = jnp.asarray(_GRID, mean.dtype)
-    gaps = jax.vmap(lambda eta: mean_of(form, link, jnp.full_like(mean, eta)) - mean)(grid)
+    """Return roughly the predictor that has this mean; NaN in entries where none has."""
+    form, mean = xp.stop_gradient((form, mean))
+    if link in FORWARD:
+        eta = FORWARD[link](mean / form.hyper.get("trials", 1))
+        return xp.where(xp.isfinite(eta), eta, xp.nan)
+    grid = xp.asarray(_GRID, mean.dtype)
+    gaps = xp.vmap(lambda eta: mean_of(form, link, eta * xp.ones_like(mean), 0)[0] - mean)(grid)
     # At a pole the gap changes sign too, but by more.
-    crosses = (jnp.sign(gaps[:-1]) * jnp.sign(gaps[1:]) <= 0) & (gaps[:-1] != gaps[1:])
-    jumps = jnp.minimum(jnp.abs(gaps[:-1] - gaps[1:]), jnp.finfo(mean.dtype).max)
+    crosses = (xp.sign(gaps[:-1]) * xp.sign(gaps[1:]) <= 0) & (gaps[:-1] != gaps[1:])
+    jumps = xp.minimum(xp.abs(gaps[:-1] - gaps[1:]), xp.finfo(mean.dtype).max)
     # A link such as η² has two answers, of which users mean the positive one.
-    first = len(jumps) - 1 - jnp.argmin(jnp.where(crosses, jumps, jnp.inf)[::-1], axis=0)
-    rising = jnp.take_along_axis(gaps[:-1] < gaps[1:], first[None], axis=0)[0]
+    first = len(jumps) - 1 - xp.argmin(xp.where(crosses, jumps, xp.inf)[::-1], axis=0)
+    rising = xp.vmap(xp.take, (1, 0))(gaps[:-1] < gaps[1:], first)
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2
-        beyond = (mean_of(form, link, middle) > mean) == rising
-        return jnp.where(beyond, ends[0], middle), jnp.where(beyond, middle, ends[1])
+        beyond = (mean_of(form, link, middle, 0)[0] > mean) == rising
+        return xp.where(beyond, ends[0], middle), xp.where(beyond, middle, ends[1])
 
-    low, high = lax.fori_loop(0, _HALVINGS, halve, (grid[first], grid[first + 1]))
-    return jnp.where(jnp.any(crosses, axis=0), (low + high) / 2, jnp.nan)
+    low, high = xp.fori_loop(0, _HALVINGS, halve, (xp.take(grid, first), xp.take(grid, first + 1)))
+    return xp.where(xp.any(crosses, axis=0), (low + high) / 2, xp.nan)

@@ -6,16 +6,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_blocks, reduce_blocks
-from expfam_jax._src.base.derivatives import with_jacobian
+from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.core.form import expand
 from expfam_jax._src.regression.response import Response
-from expfam_jax._src.solve.newton import Expansion
 from expfam_jax._src.special.matrices import add_up, sum_rows
 
 _BLOCK_ENTRIES = 2**17
@@ -52,10 +51,10 @@ class Likelihood:
 
     def keeping(self, rows: Array | None) -> "Likelihood":
         """Return the likelihood with only these of its rows counting."""
-        if rows is None:
+        if rows is None or (xp.on_host and rows is np.True_):
             return self
         live = rows if self.rows.live is None else self.rows.live & rows
-        live = jnp.broadcast_to(live, len(self.rows.statistic))
+        live = xp.broadcast_to(live, len(self.rows.statistic))
         return dataclasses.replace(self, rows=self.rows._replace(live=live))
 
     def without_idle_rows(self) -> "Likelihood":
@@ -64,11 +63,11 @@ class Likelihood:
 
     def without_overflow(self, eta: Array) -> "Likelihood":
         """Drop the rows of weight 0 whose loss overflows. Others stay, so their weights have gradients."""
-        if self.rows.weights is None:
-            return self
+        if self.rows.weights is None or xp.on_host:
+            return self.without_idle_rows()
         expected = functools.partial(expand_loss, observed=False)
-        loss, _, curvature = jax.lax.stop_gradient(self).each(expected, eta)
-        tame = jnp.abs(loss) + jnp.sum(jnp.abs(curvature), axis=(1, 2)) < jnp.finfo(eta.dtype).max ** 0.5
+        loss, _, curvature = xp.stop_gradient(self).each(expected, eta)
+        tame = xp.abs(loss) + xp.sum(xp.abs(curvature), axis=(1, 2)) < xp.finfo(eta.dtype).max ** 0.5
         return self.keeping((self.rows.weights > 0) | tame)
 
     def holding(self, shared: Array) -> "Likelihood":
@@ -97,13 +96,13 @@ class Likelihood:
     def weights(self) -> Array:
         """Return each row's weight, 0 if it does not count."""
         statistic, weights, live = self.rows.statistic, self.rows.weights, self.rows.live
-        weights = jnp.ones(len(statistic), statistic.dtype) if weights is None else weights
-        return weights if live is None else jnp.where(live, weights, 0)
+        weights = xp.ones(len(statistic), statistic.dtype) if weights is None else weights
+        return weights if live is None else xp.where(live, weights, 0)
 
     def copies(self) -> Array:
         """Return how many observations each row stands for, 0 if it does not count."""
         weights = self.weights()
-        return jnp.where(weights > 0, 1 if self.rows.copies is None else self.rows.copies, 0 * weights)
+        return xp.where(weights > 0, 1 if self.rows.copies is None else self.rows.copies, 0 * weights)
 
     def each(self, function: Callable[..., Any], eta: Array, *more: Any, weighted: bool = False) -> Any:
         """Map `function(response, η + offset, statistic, *more)` over rows; any that do not count give 0."""
@@ -112,19 +111,19 @@ class Likelihood:
             eta = eta if row.offset is None else eta + row.offset
             weight = row.weights if weighted else None
             if row.live is not None:
-                eta = jnp.where(row.live, eta, self.anchor)
-                weight = None if weight is None else jnp.where(row.live, weight, 0)
+                eta = xp.where(row.live, eta, self.anchor)
+                weight = None if weight is None else xp.where(row.live, weight, 0)
 
             def finish(value: Array) -> Array:
                 value = value if weight is None else weight * value
-                return value if row.live is None else jnp.where(row.live, value, jnp.zeros_like(value))
+                return value if row.live is None else xp.where(row.live, value, xp.zeros_like(value))
 
             return jax.tree.map(
                 finish, function(self.response.with_trials(row.trials), eta, row.statistic, *more)
             )
 
         items: tuple[Any, ...] = (self.rows, eta, *more)
-        return map_blocks(lambda block: jax.vmap(one)(*block), items, self.block_rows())
+        return map_blocks(lambda block: xp.vmap(one)(*block), items, self.block_rows())
 
     def total(self, function: Callable[..., Any], eta: Array, *more: Any) -> Any:
         """Return the weighted sum over rows of what `each` gives."""
@@ -135,21 +134,21 @@ class Likelihood:
 
         return reduce_blocks(part, (self.rows, eta, *more), self.block_rows())
 
-    def expand(self, eta: Array, observed: bool = True) -> Expansion:
-        """Return each row's weighted loss, gradient and curvature, which is `observed` or else expected."""
+    def expand(self, eta: Array, observed: bool | None = True) -> Expansion:
+        """Return each row's weighted loss, gradient and curvature. `observed` is as in `expand_loss`."""
         return self.each(functools.partial(expand_loss, observed=observed), eta, weighted=True)
 
 
-def expand_loss(response: Response, eta: Array, statistic: Array, observed: bool = True) -> Expansion:
-    """Expand one row's loss."""
-    if response.link is None:
-        value, mean, curvature = expand(response.cumulant, eta)
-        return Expansion(value - add_up(eta * statistic), mean - statistic, curvature)
-
-    link = with_jacobian(lambda eta: response.through_link(eta, statistic))
-    (z, slope), (_, bend) = with_jacobian(link)(eta) if observed else (link(eta), (None, None))
-    value, residual, variance = expand_loss(response.without_link(), z, statistic)
-    curvature = add_up(slope[:, :, None] * add_up(variance[:, :, None] * slope[:, None, :])[:, None, :])
-    if bend is not None:
-        curvature += add_up(residual[:, None, None] * bend)
+def expand_loss(response: Response, eta: Array, statistic: Array, observed: bool | None = True) -> Expansion:
+    """Expand one row's loss. The curvature is the `observed` one, or else the expected, or None for None."""
+    z, slope, second = eta, None, None
+    if response.link is not None:
+        z, slope, second, *_ = *response.link_derivatives(eta, statistic, 2 if observed else 1), None
+    value, mean, variance, *_ = *response.derivatives(z, 1 if observed is None else 2), None
+    value, residual = value - add_up(z * statistic), mean - statistic
+    if slope is None:
+        return Expansion(value, residual, variance)
+    if variance is not None:
+        variance = add_up(slope[:, :, None] * add_up(variance[:, :, None] * slope[:, None, :])[:, None, :])
+    curvature = variance if second is None else variance + add_up(residual[:, None, None] * second)
     return Expansion(value, add_up(residual[:, None] * slope), curvature)

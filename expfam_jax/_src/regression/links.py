@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy import special
 
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.snapshot import snapshot
 from expfam_jax._src.special.exponentials import log_exprel
 from expfam_jax._src.special.logspace import log1mexp, sigmoid, softplus
 
@@ -39,6 +41,8 @@ class Link:
     def __post_init__(self) -> None:
         if not callable(self.inverse):
             raise TypeError(f"inverse is {self.inverse!r}, but must be a function from predictor to mean.")
+        for name in ("inverse", "log_mean", "log_complement"):
+            vars(self)[name] = snapshot(getattr(self, name), 0.0)
 
     def __repr__(self) -> str:
         return f"Link({self.name!r})"
@@ -94,6 +98,22 @@ LINKS = {
         Link(lambda eta: _positive(eta) ** 2, "sqrt"),
         Link(softplus, "softplus", _log_softplus),
     )
+}
+
+
+# From the mean to η. Only a start needs these, and a user's link is inverted by bisection.
+FORWARD: dict[Link, _Map] = {
+    LINKS["identity"]: lambda mean: mean,
+    LINKS["log"]: lambda mean: xp.log(mean),
+    LINKS["logit"]: lambda mean: xp.log(mean) - xp.log1p(-mean),
+    LINKS["probit"]: lambda mean: xp.ndtri(mean),
+    LINKS["cloglog"]: lambda mean: xp.log(-xp.log1p(-mean)),
+    LINKS["loglog"]: lambda mean: -xp.log(-xp.log(mean)),
+    LINKS["cauchit"]: lambda mean: xp.where((mean > 0) & (mean < 1), -1 / xp.tan(math.pi * mean), xp.nan),
+    LINKS["inverse"]: lambda mean: 1 / mean,
+    LINKS["inverse_squared"]: lambda mean: xp.where(mean > 0, 1 / mean**2, xp.nan),
+    LINKS["sqrt"]: lambda mean: xp.where(mean > 0, xp.sqrt(mean), xp.nan),
+    LINKS["softplus"]: lambda mean: mean + xp.log(-xp.expm1(-mean)),
 }
 
 

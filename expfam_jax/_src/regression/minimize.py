@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.solve.curvature import Curvature
@@ -74,18 +74,20 @@ def minimize(objective: _Criterion, start: Array, limits: Limits) -> tuple[Solut
     """
     solution = search(objective, start, limits)
     objective, point, converged = objective.settle(solution), solution.point, is_converged(solution.status)
+    if xp.on_host:
+        return solution, objective
     l1, free = objective.penalty.l1, objective.penalty.free(point) & converged
 
     def gradient(coef: Array) -> Array:
-        return objective.slopes(coef)[1] + (0 if l1 is None else l1 * jnp.sign(point))
+        return objective.slopes(coef)[1] + (0 if l1 is None else l1 * xp.sign(point))
 
-    divide = lax.stop_gradient(objective).curvature(point).solver(free)
+    divide = xp.stop_gradient(objective).curvature(point).solver(free)
     return solution._replace(point=implicit_root(gradient, divide, point, free)), objective
 
 
 def search(objective: Criterion, start: Array, limits: Limits) -> Solution:
     """Find the minimiser, with no derivatives."""
-    objective, start, tol = lax.stop_gradient((objective, start, limits.tol))
+    objective, start, tol = xp.stop_gradient((objective, start, limits.tol))
     objective = objective.for_search()
     problem = objective.problem(start)._replace(tick=limits.tick)
 
@@ -103,13 +105,13 @@ def search(objective: Criterion, start: Array, limits: Limits) -> Solution:
         slopes,
         limits.first,
         start,
-        max_steps=jnp.asarray(limits.max_steps),
-        goal=goal(problem, tol) + jnp.sum((4 * problem.noise) ** 2 / slopes.diagonal),
-        valid=limits.valid & ~jnp.asarray(limits.skip_first),
+        max_steps=xp.asarray(limits.max_steps),
+        goal=goal(problem, tol) + xp.sum((4 * problem.noise) ** 2 / slopes.diagonal),
+        valid=limits.valid & ~xp.asarray(limits.skip_first),
         tick=limits.tick,
     )
     if limits.bounded:
-        return Solution(point, status, steps, jnp.zeros_like(point), jnp.full((), jnp.nan, point.dtype))
-    left = jnp.where(status == Status.MAX_STEPS.value, 0, NEWTON_STEPS)
-    end = finish(point, jnp.where(limits.skip_first, jnp.minimum(left, limits.max_steps), left))
+        return Solution(point, status, steps, xp.zeros_like(point), xp.full((), xp.nan, point.dtype))
+    left = xp.where(status == Status.MAX_STEPS.value, 0, NEWTON_STEPS)
+    end = finish(point, xp.where(limits.skip_first, xp.minimum(left, limits.max_steps), left))
     return end._replace(steps=end.steps + steps)

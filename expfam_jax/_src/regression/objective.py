@@ -6,15 +6,17 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import only_if, reduce_blocks
+from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.regression import rays, shared, tall
 from expfam_jax._src.regression.design import Dense, Design, is_dense, take_rows
 from expfam_jax._src.regression.edges import round_the_edge
+from expfam_jax._src.regression.firth import jeffreys
 from expfam_jax._src.regression.likelihood import Likelihood, Rows, expand_loss
 from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.regression.response import Response
@@ -22,18 +24,15 @@ from expfam_jax._src.solve.curvature import Curvature
 from expfam_jax._src.solve.descent import Slopes
 from expfam_jax._src.solve.detours import with_one_detour
 from expfam_jax._src.solve.implicit import shield
-from expfam_jax._src.solve.newton import Expansion, Solution
+from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.proximal import subgradient
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Fence, Problem
 from expfam_jax._src.special.matrices import (
     identity_outside,
-    inverse_and_logdet,
     smallest_relative_pivot,
     sum_rows,
 )
-
-_FIRTH_COLUMNS = 16
 
 
 @pytree
@@ -71,7 +70,7 @@ class Objective:
         """
         return function(self, *args)
 
-    def _sum(self, function: Callable[[Design, Expansion], Any], coef: Array, observed: bool) -> Any:
+    def _sum(self, function: Callable[[Design, Expansion], Any], coef: Array, observed: bool | None) -> Any:
         """Add up `function(design, the rows' expansions)` over blocks of rows."""
 
         def part(block: tuple[Any, Rows], fresh: Array | None) -> Any:
@@ -87,25 +86,21 @@ class Objective:
 
     def _with_ridge(self, coef: Array, value: Array, gradient: Array) -> tuple[Array, Array]:
         pull = self.penalty.times(coef)
-        return value + jnp.sum(pull * coef) / 2, gradient + pull
+        return value + xp.sum(pull * coef) / 2, gradient + pull
 
     def information(self, coef: Array) -> Array:
         """Return the expected Hessian of the loss and the ridge."""
         return self.across(_information, coef) + self.penalty.matrix(len(coef))
 
-    def jeffreys(self, coef: Array) -> Array:
-        assert self.firth_weight is not None
-        return -self.firth_weight * inverse_and_logdet(self.information(coef))[1] / 2
-
     def slopes(self, coef: Array) -> tuple[Array, Array]:
         """Return the value and the gradient."""
         sums = self._with_ridge(coef, *self.across(_slopes, coef))
-        return jax.tree.map(jnp.add, sums, jax.value_and_grad(self.jeffreys)(coef)) if self.firth else sums
+        return jax.tree.map(xp.add, sums, jeffreys(self, coef, 1)) if self.firth else sums
 
     def sample_gradient(self, coef: Array, rows: Array) -> Array:
         """Return an unbiased estimate of the gradient from these rows, without Firth's part."""
         design, few = take_rows((self.design, self.likelihood.rows), rows)
-        residuals = dataclasses.replace(self.likelihood, rows=few).expand(design.matvec(coef), False).gradient
+        residuals = dataclasses.replace(self.likelihood, rows=few).expand(design.matvec(coef), None).gradient
         return design.rmatvec(residuals) * (
             len(self.likelihood.rows.statistic) / len(rows)
         ) + self.penalty.times(coef)
@@ -114,13 +109,7 @@ class Objective:
         """Return the value, the gradient and the observed Hessian."""
         value, gradient, hessian = self.across(expansion, coef)
         found = Expansion(*self._with_ridge(coef, value, gradient), hessian + self.penalty.matrix(len(coef)))
-        if not self.firth:
-            return found
-        (value, gradient), along = jax.linearize(jax.value_and_grad(self.jeffreys), coef)
-        hessian = lax.map(
-            lambda move: along(move)[1], jnp.eye(len(coef), dtype=coef.dtype), batch_size=_FIRTH_COLUMNS
-        )
-        return jax.tree.map(jnp.add, found, Expansion(value, gradient, hessian))
+        return jax.tree.map(xp.add, found, jeffreys(self, coef, 2)) if self.firth else found
 
     def operator(self, curvatures: Array) -> Curvature:
         """Return the Hessian for these curvatures of the rows. Each product reads the design twice."""
@@ -130,7 +119,7 @@ class Objective:
             pulls = (
                 curvatures[:, 0] * moves
                 if moves.shape[1] == 1
-                else jnp.einsum("nab,nb->na", curvatures, moves)
+                else xp.einsum("nab,nb->na", curvatures, moves)
             )
             return self.design.rmatvec(pulls) + self.penalty.times(move)
 
@@ -151,27 +140,27 @@ class Objective:
             moving = subgradient(coef, gradient, self.penalty.l1) != 0
             free = self.penalty.free(coef) | moving
             own = identity_outside(free, hessian)
-            unsafe = jnp.isfinite(value) & (smallest_relative_pivot(own) <= epsilon(coef) ** 0.75)
+            unsafe = xp.isfinite(value) & (smallest_relative_pivot(own) <= epsilon(coef) ** 0.75)
             hessian = only_if(unsafe, lambda: self.information(coef), hessian)
         return value, gradient, hessian if self.factorised else Curvature.of(hessian)
 
     def _matrix_free_model(self, coef: Array, unit: Array | float) -> tuple[Array, Array, Curvature]:
         eta = self.design.matvec(coef)
         losses, residuals, curvatures = self.likelihood.expand(eta, False)
-        value, gradient = self._with_ridge(coef, jnp.sum(losses), self.design.rmatvec(residuals))
+        value, gradient = self._with_ridge(coef, xp.sum(losses), self.design.rmatvec(residuals))
         expected = self.operator(curvatures)
         if self.convex:
             return value, gradient, expected
         # With no factorisation to test it, the observed Hessian is trusted only near the optimum.
-        near = jnp.sum(subgradient(coef, gradient, self.penalty.l1) ** 2 / expected.scale) <= 0.01 * unit
-        times = self.operator(jnp.where(near, self.likelihood.expand(eta).hessian, curvatures)).times
+        near = xp.sum(subgradient(coef, gradient, self.penalty.l1) ** 2 / expected.scale) <= 0.01 * unit
+        times = self.operator(only_if(near, lambda: self.likelihood.expand(eta).hessian, curvatures)).times
         return value, gradient, expected._replace(times=times)
 
     def for_search(self) -> Self:
         return self.with_likelihood(self.likelihood.without_idle_rows())
 
     def problem(self, start: Array) -> Problem:
-        return shared.shortened(self, _problem(self, start))
+        return shared.shortened(self, problem_of(self, *self.across(_sizes, start)))
 
     def fence(self) -> Fence:
         expected = functools.partial(expand_loss, observed=False)
@@ -179,20 +168,18 @@ class Objective:
             lambda coef: self.likelihood.each(expected, self.design.matvec(coef)).hessian, self.design.matvec
         )
 
-    def inward(self, start: Array) -> Callable[[Array], "Objective"]:
-        """Return share → the objective with each statistic moved that far towards its mean at `start`."""
+    def inward(self, start: Array, share: Array) -> "Objective":
+        """Return the objective with each statistic moved this share of the way to its mean at `start`."""
+        if xp.on_host and not xp.in_any_lane(share > 0):
+            return self
 
         def shortfall(response: Response, eta: Array, statistic: Array) -> Array:
             return response.link_mean(eta) - statistic[: response.width]
 
         rows, way = self.likelihood.rows, self.likelihood.each(shortfall, self.design.matvec(start))
-        way = jnp.pad(way, ((0, 0), (0, self.design.width - way.shape[1])))
-
-        def moved(share: Array) -> Objective:
-            own = rows._replace(statistic=rows.statistic + share * way)
-            return self.with_likelihood(dataclasses.replace(self.likelihood, rows=own))
-
-        return moved
+        way = xp.pad(way, ((0, 0), (0, self.design.width - way.shape[1])))
+        rows = rows._replace(statistic=rows.statistic + share * way)
+        return self.with_likelihood(dataclasses.replace(self.likelihood, rows=rows))
 
     def first_order(self, start: Array) -> Slopes:
         diagonal = self.operator(self.likelihood.expand(self.design.matvec(start), False).hessian).scale
@@ -209,7 +196,9 @@ class Objective:
 
     def settle(self, solution: Solution) -> Self:
         """Return the objective without the rows, or after a failure the family, that spoil a derivative."""
-        converged, eta = is_converged(solution.status), lax.stop_gradient(self.design.matvec(solution.point))
+        if xp.on_host:
+            return self.for_search()
+        converged, eta = is_converged(solution.status), xp.stop_gradient(self.design.matvec(solution.point))
         likelihood = self.likelihood.without_overflow(eta).keeping(converged)
         settled = self.with_likelihood(
             dataclasses.replace(likelihood, response=shield(converged, likelihood.response))
@@ -228,7 +217,7 @@ def expansion(objective: Objective, coef: Array) -> Expansion:
 
 def _slopes(objective: Objective, coef: Array) -> tuple[Array, Array]:
     return objective._sum(
-        lambda design, rows: (jnp.sum(rows.value), design.rmatvec(rows.gradient)), coef, False
+        lambda design, rows: (xp.sum(rows.value), design.rmatvec(rows.gradient)), coef, None
     )
 
 
@@ -237,35 +226,40 @@ def _information(objective: Objective, coef: Array) -> Array:
 
 
 def _sizes(objective: Objective, start: Array) -> tuple[Array, Array, Array]:
-    """Return the size of the terms in the gradient, the total weight, and how many rows have any."""
+    """Return the rounding error in the gradient, and the `total_weight`."""
     design, likelihood = objective.design, objective.likelihood
     weights = likelihood.weights()
 
     def magnitude(response: Response, eta: Array, statistic: Array) -> Array:
-        slope = jax.jacfwd(response.through_link)(eta, statistic)
-        return jnp.abs(statistic) @ jnp.abs(slope)
+        slope = response.link_derivatives(eta, statistic, 1)[1]
+        return xp.abs(statistic) @ xp.abs(slope)
 
     if likelihood.response.link is None:
-        sizes = weights[:, None] * jnp.abs(likelihood.rows.statistic)
+        sizes = weights[:, None] * xp.abs(likelihood.rows.statistic)
     else:
         sizes = likelihood.each(magnitude, design.matvec(start), weighted=True)
     if objective.factorised and isinstance(design, tall.Tall):
         noise = design.magnitudes(sizes)
     elif objective.factorised and isinstance(design, Dense):
-        noise = jax.tree.map(jnp.abs, design).rmatvec(sizes)
+        noise = jax.tree.map(xp.abs, design).rmatvec(sizes)
     else:
         # Errors of either sign add up as a random walk does.
-        largest = jnp.max(sizes) + jnp.finfo(sizes.dtype).tiny
-        noise = 4 * largest * jnp.sqrt(design.diagonal(jax.vmap(jnp.diag)(sizes / largest) ** 2))
-    return noise, jnp.sum(weights), jnp.sum(weights > 0).astype(weights.dtype)
+        largest = xp.max(sizes) + xp.finfo(sizes.dtype).tiny
+        noise = 4 * largest * xp.sqrt(design.diagonal(xp.vmap(xp.diag)(sizes / largest) ** 2))
+    return epsilon(start) * noise, *total_weight(objective)
 
 
-def _problem(objective: Objective, start: Array) -> Problem:
-    noise, total, count = objective.across(_sizes, start)
-    unit, rows = total / jnp.maximum(count, 1), len(objective.likelihood.rows.statistic)
+def total_weight(objective: Objective) -> tuple[Array, Array]:
+    """Return the sum of the weights, and how many rows have any."""
+    weights = objective.likelihood.weights()
+    return xp.sum(weights), xp.sum(weights > 0).astype(weights.dtype)
+
+
+def problem_of(objective: Objective, noise: Array, total: Array, count: Array) -> Problem:
+    unit, rows = total / xp.maximum(count, 1), len(objective.likelihood.rows.statistic)
     return Problem(
         lambda coef: objective.local_model(coef, unit),
-        epsilon(start) * noise,
+        noise,
         functools.partial(rays.resistance, objective),
         unit,
         objective.fence() if objective.likelihood.response.geometry.folded else None,

@@ -1,9 +1,9 @@
 """The penalty on a flat vector of coefficients. It is never stored as a matrix over all of them."""
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.pytree import pytree, static
 
 
@@ -24,15 +24,15 @@ class Ridge:
         own = coef[before : len(coef) - after].reshape(len(self.columns), -1)
         own = own * self.metric if len(self.metric) == 1 else own @ self.metric
         pull = self.columns[:, None] * own if self.columns.ndim == 1 else self.columns @ own
-        return jnp.pad(pull.ravel(), (before, after))
+        return xp.pad(pull.ravel(), (before, after))
 
     def matrix(self, size: int) -> Array:
-        columns = jnp.diag(self.columns) if self.columns.ndim == 1 else self.columns
-        return jnp.pad(jnp.kron(columns, self.metric), self._padding(size))
+        columns = xp.diag(self.columns) if self.columns.ndim == 1 else self.columns
+        return xp.pad(xp.kron(columns, self.metric), self._padding(size))
 
     def diagonal(self, size: int) -> Array:
-        columns = self.columns if self.columns.ndim == 1 else jnp.diag(self.columns)
-        return jnp.pad(jnp.outer(columns, jnp.diag(self.metric)).ravel(), self._padding(size))
+        columns = self.columns if self.columns.ndim == 1 else xp.diag(self.columns)
+        return xp.pad(xp.outer(columns, xp.diag(self.metric)).ravel(), self._padding(size))
 
 
 @pytree
@@ -43,7 +43,7 @@ class Penalty:
     l1: Array | None = None
 
     def times(self, coef: Array) -> Array:
-        return sum((ridge.times(coef) for ridge in self.ridges), jnp.zeros_like(coef))
+        return sum((ridge.times(coef) for ridge in self.ridges), xp.zeros_like(coef))
 
     def matrix(self, size: int) -> Array | int:
         return sum(ridge.matrix(size) for ridge in self.ridges)
@@ -52,16 +52,16 @@ class Penalty:
         return sum(ridge.diagonal(size) for ridge in self.ridges)
 
     def value(self, coef: Array) -> Array:
-        return jnp.sum(self.times(coef) * coef) / 2 + (0 if self.l1 is None else self.l1 @ jnp.abs(coef))
+        return xp.sum(self.times(coef) * coef) / 2 + (0 if self.l1 is None else self.l1 @ xp.abs(coef))
 
     def free(self, coef: Array) -> Array:
         """Return which coefficients the l1 penalty does not hold at 0."""
-        return jnp.ones(len(coef), bool) if self.l1 is None else (coef != 0) | (self.l1 == 0)
+        return xp.ones(len(coef), bool) if self.l1 is None else (coef != 0) | (self.l1 == 0)
 
     def resistance(self, step: Array) -> Array:
         """Return how much of `step` is penalised, from 0 to 1."""
-        strength = jax.tree.map(jnp.abs, self).times(jnp.ones_like(step))
-        pull = jnp.abs(self.times(step)) / jnp.where(strength > 0, strength, 1)
+        strength = jax.tree.map(xp.abs, self).times(xp.ones_like(step))
+        pull = xp.abs(self.times(step)) / xp.where(strength > 0, strength, 1)
         if self.l1 is not None:
-            pull = jnp.where(self.l1 > 0, jnp.abs(step), pull)
-        return jnp.max(pull) / jnp.max(jnp.abs(step))
+            pull = xp.where(self.l1 > 0, xp.abs(step), pull)
+        return xp.max(pull) / xp.max(xp.abs(step))

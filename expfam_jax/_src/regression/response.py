@@ -5,15 +5,19 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.compiling import row_function
+from expfam_jax._src.base.derivatives import derivatives
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.core.definition import Definition, Hooks, studied
+from expfam_jax._src.core.definition import Definition, Hooks, per_definition
+from expfam_jax._src.core.divergence import divergence
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import Geometry, geometry
+from expfam_jax._src.core.observations import observe, statistic_of
 from expfam_jax._src.regression import inversion
 from expfam_jax._src.regression.links import LINKS, Link
 from expfam_jax._src.solve.implicit import shield
@@ -58,6 +62,8 @@ class Response:
     @property
     def base(self) -> Form:
         """The family at dispersion 1."""
+        if not self.dispersed:
+            return self.form
         return Form(at_dispersion(self.form, 1.0).hyper, _at_unit_dispersion(self.form.definition))
 
     @property
@@ -110,8 +116,17 @@ class Response:
 
     def through_link(self, eta: Array, statistic: Array | None = None) -> Array:
         """Return z. Where the mean has rounded to a `statistic` of 0 or 1, z is finite and has no slope."""
-        if self.link is None:
-            return eta
+        return eta if self.link is None else self.link_derivatives(eta, statistic, 0)[0]
+
+    def link_derivatives(self, eta: Array, statistic: Array | None, order: int) -> tuple[Array, ...]:
+        """Return `through_link`, and its derivatives in η up to this order."""
+        if statistic is None and xp.on_host:  # NaN equals no mean, and needs no other program.
+            statistic = np.full(len(eta), np.nan)
+        return derivatives(Response._through_link, (self, statistic), eta, order, vector=True)
+
+    @staticmethod
+    def _through_link(row: tuple["Response", Array | None], eta: Array) -> Array:
+        self, statistic = row
         own, shared, eps = eta[: self.width], eta[self.width :], epsilon(eta)
 
         def natural(own: Array) -> Array:
@@ -121,27 +136,30 @@ class Response:
             )
 
         if statistic is None or self.geometry.rank > 1:
-            return jnp.concatenate([natural(own), shared])
-        mean, slope = lax.stop_gradient(jax.jvp(self.link_mean, (own,), (jnp.ones_like(own),)))
+            return xp.concatenate([natural(own), shared])
+        mean, slope = xp.stop_gradient(jax.jvp(self.link_mean, (own,), (xp.ones_like(own),)))
         trials = self._trials
-        spent = ((statistic == 0) | (statistic == trials)) & (jnp.abs(mean - statistic) <= eps**2)
-        spent &= ~(jnp.abs(slope) > 1e3 * eps * trials)
-        z = natural(jnp.where(spent, lax.stop_gradient(own), own))
-        return jnp.where(spent, lax.stop_gradient(jnp.clip(z, -1 / eps**2, -2 * math.log(eps))), z)
+        spent = ((statistic == 0) | (statistic == trials)) & (xp.abs(mean - statistic) <= eps**2)
+        spent = spent & ~(xp.abs(slope) > 1e3 * eps * trials)
+        z = natural(xp.where(spent, xp.stop_gradient(own), own))
+        return xp.where(spent, xp.stop_gradient(xp.clip(z, -1 / eps**2, -2 * math.log(eps))), z)
 
     def link_mean(self, eta: Array) -> Array:
         """Return the mean that the link gives the regressed entries of η, whether or not it is possible."""
+        return self.link_mean_derivatives(eta, 0)[0]
+
+    def link_mean_derivatives(self, eta: Array, order: int) -> tuple[Array, ...]:
         assert self.link is not None
-        return inversion.mean_of(self.base, self.link, eta[: self.width])
+        return inversion.mean_of(self.base, self.link, eta[: self.width], order)
 
     def predictor_near(self, z: Array, otherwise: Array | float) -> Array:
         """Return roughly the η for this z, or `otherwise` where the link never gives its mean."""
         if self.link is None:
             return z
-        mean = jax.grad(self.base.cumulant)(self.theta(z))[self.entries]
+        mean = self.base.derivatives(self.theta(z), 1)[1][self.entries]
         own = inversion.predictor_near(self.base, self.link, mean)
-        eta = jnp.concatenate([own, z[self.width :]])
-        return jnp.where(jnp.isnan(eta), otherwise, eta)
+        eta = xp.concatenate([own, z[self.width :]])
+        return xp.where(xp.isnan(eta), otherwise, eta)
 
     @property
     def entries(self) -> np.ndarray:
@@ -150,19 +168,40 @@ class Response:
 
     def theta(self, z: Array) -> Array:
         """Return the flat θ of `base`."""
-        whole = z if self.held is None else jnp.concatenate([z, self.held])
+        whole = z if self.held is None else xp.concatenate([z, self.held])
         return self.geometry.embed(whole if self.scale == 1 else self.scale * whole)
 
+    def derivatives(self, z: Array, order: int) -> tuple[Array, ...]:
+        """Return the cumulant, and its derivatives in z up to this order."""
+        base = self.base
+        if self.held is not None or self.scale != 1 or inversion.is_logistic(base.definition):
+            return derivatives(Response._cumulant, self.without_link(), z, order)
+        return geometry(base.definition).derivatives(base, z, order)
+
     def cumulant(self, z: Array) -> Array:
+        return self.derivatives(z, 0)[0]
+
+    def _cumulant(self, z: Array) -> Array:
         base, theta = self.base, self.theta(z)
-        if inversion.exact_inverse(base.definition) is not inversion.CANONICAL["logit"]:
+        if not inversion.is_logistic(base.definition):
             return base.cumulant(theta)
         # However a logistic A is written, this form of it is the fastest.
         rise = self._trials * softplus(theta[0])
-        return rise + (base.cumulant(jnp.zeros_like(theta)) - self._trials * math.log(2))
+        return rise + (base.cumulant(xp.zeros_like(theta)) - self._trials * math.log(2))
+
+    def divergence(self, best: Array, z: Array, statistic: Array) -> Array:
+        """Return the loss at z in excess of that at `best`, whose mean is `statistic`: half the deviance."""
+        fisher = (lambda point: self.derivatives(point, 2)[2]) if xp.on_host else None
+        return divergence(self.cumulant, best, z, statistic, fisher)
+
+    def observe(self, y: Array, judge: "Response | None" = None) -> tuple[Array, Array]:
+        """Return whether y is possible, for a `judge` of the same T if given; and its statistic, or 0."""
+        possible, statistic = observe((judge or self).form, y)
+        return possible, self.scale * self.geometry.restrict(statistic[: self.base.layout.size])
 
     def statistic(self, y: Array) -> Array:
-        return self.scale * self.geometry.restrict(self.base.statistic(y))
+        """Return the statistic of a y that is possible."""
+        return self.scale * self.geometry.restrict(statistic_of(self.form, y)[: self.base.layout.size])
 
     def start(self, dtype: np.dtype) -> Array:
         """Return a valid z."""
@@ -170,10 +209,9 @@ class Response:
 
     def closed_form(self, statistic: Array) -> Array | None:
         """Return the z whose mean is `statistic`, if the family's `natural` hook gives it."""
-        base = self.base
-        if (hook := base.definition.hooks.natural) is None or not base.layout.is_scalar:
+        if (base := self.base).definition.hooks.natural is None or not base.layout.is_scalar:
             return None
-        return jnp.asarray(base.call(hook, statistic[0] / self.scale), statistic.dtype)[None] / self.scale
+        return base.natural(statistic / self.scale) / self.scale
 
     def shortfall(self, statistic: Array) -> Array:
         """Return how far a statistic is below the number of trials: for successes, the failures."""
@@ -188,11 +226,11 @@ class Response:
             return None
         trials = self._trials
         mean, rest = statistic / self.scale / trials, shortfall / trials
-        rough = lax.stop_gradient(known.predictor(mean, rest))
-        inside = jnp.isfinite(rough) & ((mean > 0) | (known.scale > 0))
+        rough = xp.stop_gradient(known.predictor(mean, rest))
+        inside = xp.isfinite(rough) & ((mean > 0) | (known.scale > 0))
         z = known.predictor(*shield(inside[0], (mean, rest))) * (known.scale / self.scale)
-        edge = jnp.sign(rough) * far if known.scale > 0 else jnp.nan
-        return jnp.where(inside, z, edge), inside[0]
+        edge = xp.sign(rough) * far if known.scale > 0 else xp.nan
+        return xp.where(inside, z, edge), inside[0]
 
     def natural(self, z: Array, dispersion: Array | float = 1.0) -> Array:
         """Return the family's own flat θ."""
@@ -202,12 +240,25 @@ class Response:
         return _disperse(self.form, self.base.layout.unravel(theta), dispersion)
 
     def log_prob(self, z: Array, y: Array, dispersion: Array | float = 1.0) -> Array:
+        if not self.dispersed:
+            return self.form.log_density(self.theta(z), y)
+        return self.by_log_dispersion(z, y, dispersion, 0)[0]
+
+    def by_log_dispersion(self, z: Array, y: Array, dispersion: Any, order: int) -> tuple[Array, ...]:
+        """Return `log_prob`, and its derivatives in the log of the dispersion up to this order."""
+        row = self.without_link(), z, y, dispersion
+        return derivatives(Response._log_prob, row, np.zeros(1, z.dtype), order)
+
+    @staticmethod
+    def _log_prob(row: tuple["Response", Array, Array, Array], shift: Array) -> Array:
+        self, z, y, dispersion = row
+        dispersion = dispersion * xp.exp(shift[0])
         return at_dispersion(self.form, dispersion).log_density(self.natural(z, dispersion), y)
 
     def mean(self, z: Array) -> Array:
         """Return the mean of T's first statistic, or NaN where z is outside the domain."""
-        value, mean = jax.value_and_grad(self.base.cumulant)(self.theta(z))
-        return jnp.where(jnp.isnan(value), jnp.nan, jax.tree.leaves(self.base.layout.unravel(mean))[0])
+        value, mean = self.base.derivatives(self.theta(z), 1)
+        return xp.where(xp.isnan(value), xp.nan, jax.tree.leaves(self.base.layout.unravel(mean))[0])
 
     def penalty_metric(self, statistic: int = 0) -> np.ndarray:
         """Return G with ηᵀGη the squared length of the shortest equivalent θ: K classes are then alike."""
@@ -220,16 +271,17 @@ def at_dispersion(form: Form, dispersion: Array | float) -> Form:
     """Set the hyperparameter `dispersion` of a dispersed family that has one, as its h may need."""
     if form.definition.hooks.dispersed is None or "dispersion" not in form.hyper:
         return form
-    value = jnp.asarray(dispersion, jnp.result_type(form.hyper["dispersion"]))
+    value = xp.asarray(dispersion, xp.result_type(form.hyper["dispersion"]))
     return Form(form.hyper | {"dispersion": value}, form.definition)
 
 
+@row_function
 def _disperse(form: Form, eta: Array, dispersion: Array | float) -> Array:
     hook: Any = form.definition.hooks.dispersed
-    return form.layout.ravel(form.call(hook, eta, jnp.asarray(dispersion, eta.dtype))).astype(eta.dtype)
+    return form.layout.ravel(form.call(hook, eta, xp.asarray(dispersion, eta.dtype))).astype(eta.dtype)
 
 
-@studied
+@per_definition
 def _at_unit_dispersion(definition: Definition) -> Definition:
     """Return the family of T's first statistic alone that fixing the dispersion at 1 leaves."""
     if definition.hooks.dispersed is None or len(definition.layout.shapes) == 1:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.regression.basis import Basis, row_shares
 from expfam_jax._src.regression.design import Dense, Design
@@ -21,17 +21,17 @@ class Scaling:
     centre: Array
 
     def apply(self, coef: Array) -> Array:
-        return (coef * self.scale[:, None]).at[0].add(-self.centre @ coef)
+        return xp.add_at(coef * self.scale[:, None], 0, -self.centre @ coef)
 
     def undo(self, coef: Array) -> Array:
-        coef = jnp.where(self.scale[:, None] == 0, 0, coef / self.scale[:, None])
-        return coef.at[0].add(self.centre @ coef)
+        coef = xp.where(self.scale[:, None] == 0, 0, coef / self.scale[:, None])
+        return xp.add_at(coef, 0, self.centre @ coef)
 
     def diagonal(self) -> Array:
         return self.scale
 
     def reach(self) -> Array:
-        return jnp.hypot(self.scale, jnp.zeros_like(self.scale).at[0].set(jnp.linalg.norm(self.centre)))
+        return xp.hypot(self.scale, xp.set_at(xp.zeros_like(self.scale), 0, xp.linalg.norm(self.centre)))
 
 
 def standardise(
@@ -42,15 +42,15 @@ def standardise(
     An unpenalised column is aliased if it is constant or, with `compare`, if it depends on those before it.
     """
     sparse = isinstance(X, SparseMatrix)
-    usable = X.usable if sparse else jnp.all(jnp.isfinite(X), axis=1)
+    usable = X.usable if sparse else xp.all(xp.isfinite(X), axis=1)
     share, total = row_shares(usable, weights, l2.dtype)
     if sparse:
         mean, square = (X.transposed_times(share[:, None], squared)[:, 0] for squared in (False, True))
-        mean *= intercept
+        mean = mean * intercept
         variance, rounding = square - mean**2, 64 * epsilon(l2) * square
     else:
-        X = jnp.where(usable[:, None], X, 0)
-        seen = jnp.where(share[:, None] > 0, lax.stop_gradient(X), 0)
+        X = xp.where(usable[:, None], X, 0)
+        seen = xp.where(share[:, None] > 0, xp.stop_gradient(X), 0)
         mean = share @ seen * intercept
         variance = share @ (seen - mean[None]) ** 2
         variance, rounding = (
@@ -59,33 +59,33 @@ def standardise(
         )
 
     ones = (int(intercept), 0)
-    mean, l2, lasso = jnp.pad(mean, ones), jnp.pad(l2, ones), None if l1 is None else jnp.pad(l1, ones)
-    variance = jnp.pad(jnp.where(variance > rounding, variance, 0), ones, constant_values=1)
-    size = variance + lax.stop_gradient(l2 if l2.ndim == 1 else jnp.diag(l2)) / total
+    mean, l2, lasso = xp.pad(mean, ones), xp.pad(l2, ones), None if l1 is None else xp.pad(l1, ones)
+    variance = xp.pad(xp.where(variance > rounding, variance, 0), ones, constant_values=1)
+    size = variance + xp.stop_gradient(l2 if l2.ndim == 1 else xp.diag(l2)) / total
     selected = False if lasso is None else lasso > 0
 
     def columns(scale: Array, width: int) -> Design:
         if sparse:
             return Sparse(X, scale, mean * scale, width)
-        return Dense((jnp.pad(X, ((0, 0), ones), constant_values=1) - mean[None]) * scale[None], width)
+        return Dense((xp.pad(X, ((0, 0), ones), constant_values=1) - mean[None]) * scale[None], width)
 
     def scaled_l2(scale: Array) -> Array:
-        return l2 * (scale**2 if l2.ndim == 1 else jnp.outer(scale, scale))
+        return l2 * (scale**2 if l2.ndim == 1 else xp.outer(scale, scale))
 
-    scale = jnp.where(size > 0, lax.rsqrt(size), 0)
+    scale = xp.where(size > 0, xp.rsqrt(size), 0)
     if compare:
         ridge = scaled_l2(scale) / total
-        gram = columns(scale, 1).gram(share[:, None, None]) + (jnp.diag(ridge) if l2.ndim == 1 else ridge)
-        gram += jnp.diag(((scale == 0) | selected).astype(gram.dtype))
-        scale = jnp.where(_dependent(lax.stop_gradient(gram), 1 + (mean * scale) ** 2 * sparse), 0, scale)
+        gram = columns(scale, 1).gram(share[:, None, None]) + (xp.diag(ridge) if l2.ndim == 1 else ridge)
+        gram = gram + xp.diag(((scale == 0) | selected).astype(gram.dtype))
+        scale = xp.where(_dependent(xp.stop_gradient(gram), 1 + (mean * scale) ** 2 * sparse), 0, scale)
 
-    hold, held = jnp.where(scale == 0, total, 0), scale == 0
+    hold, held = xp.where(scale == 0, total, 0), scale == 0
     return Basis(
         columns(scale, width),
         Scaling(scale, mean * scale),
-        held & ~jnp.asarray(selected),
-        scaled_l2(scale) + (hold if l2.ndim == 1 else jnp.diag(hold)),
-        None if lasso is None else jnp.where(held, lasso, lasso * scale),
+        held & ~xp.asarray(selected),
+        scaled_l2(scale) + (hold if l2.ndim == 1 else xp.diag(hold)),
+        None if lasso is None else xp.where(held, lasso, lasso * scale),
         usable,
     )
 
@@ -96,10 +96,11 @@ def _dependent(gram: Array, squares: Array) -> Array:
 
     def eliminate(state: tuple[Array, Array]) -> tuple[Array, Array]:
         k, root = state
-        column = gram[k] - root @ root[k]
-        kept = (column[k] > least[k]) & (jnp.arange(len(gram)) >= k)
-        return k + 1, root.at[:, k].set(jnp.where(kept, column * lax.rsqrt(column[k]), 0))
+        column = xp.take(gram, k) - xp.take(root.T, k) @ root
+        pivot = xp.take(column, k)
+        kept = (pivot > xp.take(least, k)) & (xp.arange(len(gram)) >= k)
+        return k + 1, xp.set_at(root, k, xp.where(kept, column * xp.rsqrt(pivot), 0))
 
-    clear = jnp.all(factorise(gram)[1] > least)
-    first = jnp.where(clear, len(gram), 0), jnp.zeros_like(gram)
-    return ~clear & (jnp.diag(lax.while_loop(lambda state: state[0] < len(gram), eliminate, first)[1]) == 0)
+    clear = xp.all(factorise(gram)[1] > least)
+    first = xp.where(clear, len(gram), 0), xp.zeros_like(gram)
+    return ~clear & (xp.diag(xp.while_loop(lambda state: state[0] < len(gram), eliminate, first)[1]) == 0)

@@ -1,13 +1,10 @@
 """Cheaper expansions for a batch that shares its design, where each pass over the rows is what takes time."""
 
-import functools
 from typing import TYPE_CHECKING
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._src.core.form import expand
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.regression.design import Shared
 from expfam_jax._src.solve.steps import Problem
 
@@ -31,22 +28,23 @@ def shortened(objective: "Objective", problem: Problem) -> Problem:
         total = likelihood.total(lambda response, eta, _: response.cumulant(eta), design.matvec(coef))
         return total + coef @ (penalty.times(coef) / 2 - seen), *problem.expand(coef)[1:]
 
+    # The host computes the rows' values with their derivatives in any case.
+    problem_at_any_point = problem if xp.on_host else problem._replace(expand=at_any_point)
     if design.width > 1 or rows.offset is not None or rows.trials is not None:
-        return problem._replace(expand=at_any_point)
+        return problem_at_any_point
     sums, gram, first = design.rmatvec(weights), design.gram(weights[:, None]), design.matrix[:, 0]
 
     def at_level(coef: Array) -> tuple[Array, Array, Array]:
-        level, cumulant = coef[:1] * first[0], functools.partial(expand, likelihood.response.cumulant)
-        (value, mean, variance), (_, _, skew) = jax.jvp(cumulant, (level,), (jnp.ones_like(level),))
+        value, mean, variance, skew = likelihood.response.derivatives(coef[:1] * first[0], 3)
         pull = penalty.times(coef)
-        value = jnp.sum(weights) * value + coef @ (pull / 2 - seen)
-        value = jnp.where(jnp.all(coef[1:] == 0) & jnp.all(first == first[0]), value, jnp.nan)
+        value = xp.sum(weights) * value + coef @ (pull / 2 - seen)
+        value = xp.where(xp.all(coef[1:] == 0) & xp.all(first == first[0]), value, xp.nan)
         gradient, hessian = mean * sums - seen + pull, variance * gram + penalty.matrix(len(coef))
         if rows.weights is None:
-            gradient += _bend(design, skew, gradient, jnp.diag(hessian))
+            gradient = gradient + _bend(design, skew, gradient, xp.diag(hessian))
         return value, gradient, hessian
 
-    return problem._replace(expand=at_any_point, opening=at_level)
+    return problem_at_any_point._replace(opening=at_level)
 
 
 def _bend(design: Shared, skew: Array, gradient: Array, diagonal: Array) -> Array:
@@ -54,7 +52,7 @@ def _bend(design: Shared, skew: Array, gradient: Array, diagonal: Array) -> Arra
 
     It is left out where it is too large for the series to be trusted.
     """
-    third = jax.vmap(design.gram, 1)(design.matrix[:, :, None, None])
+    third = xp.vmap(design.gram, 1)(design.matrix[:, :, None, None])
     step = gradient / diagonal
-    bend = skew[0, 0] / 2 * (third @ step) @ step
-    return jnp.where(jnp.sum(bend**2 / diagonal) <= jnp.sum(gradient * step) / 4, bend, 0)
+    bend = skew[0, 0, 0] / 2 * (third @ step) @ step
+    return xp.where(xp.sum(bend**2 / diagonal) <= xp.sum(gradient * step) / 4, bend, 0)

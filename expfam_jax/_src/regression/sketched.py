@@ -12,16 +12,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from expfam_jax._src.base.batching import in_any_lane, only_if
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.batching import only_if
+from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.regression.minimize import Limits
-from expfam_jax._src.regression.objective import Objective
+from expfam_jax._src.regression.objective import Objective, problem_of, total_weight
 from expfam_jax._src.solve.curvature import Curvature
 from expfam_jax._src.solve.implicit import with_derivatives_of
-from expfam_jax._src.solve.newton import Expansion, newton, newton_with_memory
+from expfam_jax._src.solve.newton import newton, newton_with_memory
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Problem
 from expfam_jax._src.special.matrices import factorise, whitener
@@ -52,19 +53,19 @@ class Sketched(Objective):
 
         The sample corrects the gradient for that little, and the Hessian if `hessian`.
         """
-        self, coef = lax.stop_gradient((self, coef))
+        self, coef = xp.stop_gradient((self, coef))
         design, move, known = self.sample.design, coef - self.anchor, self.known
-        eta, moves = jax.vmap(design.matvec)(jnp.stack([self.anchor, move]))
+        eta, moves = xp.vmap(design.matvec)(xp.stack([self.anchor, move]))
         before, now = (self.sample.likelihood.expand(at) for at in (eta, eta + moves))
-        change, counts = now.hessian - before.hessian, jnp.maximum(self.counts, 1)
-        say = jnp.sum(moves[:, :, None] * before.hessian * moves[:, None], axis=(1, 2))
-        heavy = say * (1 - 1 / counts) > min(500 / len(say), 0.05) * jnp.sum(say)
-        slack = self.faithful * jnp.where(heavy, _HEAVY_DRIFT, _DRIFT * lax.rsqrt(counts))
-        largest = functools.partial(jnp.max, axis=(1, 2))
-        near = jnp.all(largest(jnp.abs(change)) <= slack * largest(jnp.abs(before.hessian)))
+        change, counts = now.hessian - before.hessian, xp.maximum(self.counts, 1)
+        say = xp.sum(moves[:, :, None] * before.hessian * moves[:, None], axis=(1, 2))
+        heavy = say * (1 - 1 / counts) > min(500 / len(say), 0.05) * xp.sum(say)
+        slack = self.faithful * xp.where(heavy, _HEAVY_DRIFT, _DRIFT * xp.rsqrt(counts))
+        largest = functools.partial(xp.max, axis=(1, 2))
+        near = xp.all(largest(xp.abs(change)) <= slack * largest(xp.abs(before.hessian)))
 
         def recalled() -> Expansion:
-            pull, bend = known.hessian @ move, design.rmatvec(jnp.sum(change * moves[:, None], axis=2) / 2)
+            pull, bend = known.hessian @ move, design.rmatvec(xp.sum(change * moves[:, None], axis=2) / 2)
             return Expansion(
                 known.value + move @ (known.gradient + pull / 2 + bend / 3),
                 known.gradient + pull + bend,
@@ -72,16 +73,18 @@ class Sketched(Objective):
             )
 
         def any_move() -> Expansion:
-            return lax.cond(in_any_lane(~near), lambda: self.expand(coef), recalled)
+            return xp.cond(xp.in_any_lane(~near), lambda: self.expand(coef), recalled)
 
-        return only_if(jnp.any(move != 0), any_move, known)
+        return only_if(xp.any(move != 0), any_move, known)
 
     def local_model(self, coef: Array, unit: Array | float) -> tuple[Array, Array, Any]:
         return self._recall(coef, False) if self.convex else Objective.local_model(self, coef, unit)
 
     def information(self, coef: Array) -> Array:
-        whole = Objective.information(self, coef)
-        return with_derivatives_of(whole, self._recall(coef, True).hessian) if self.convex else whole
+        if not self.convex:
+            return Objective.information(self, coef)
+        recalled = self._recall(coef, True).hessian
+        return recalled if xp.on_host else with_derivatives_of(Objective.information(self, coef), recalled)
 
     def curvature(self, coef: Array) -> Curvature:
         return (
@@ -89,7 +92,12 @@ class Sketched(Objective):
         )
 
     def problem(self, start: Array) -> Problem:
-        return Objective.problem(self, start)._replace(noise=self.sample.problem(start).noise)
+        return _led_by(self, self.sample.problem(start))
+
+
+def _led_by(objective: Objective, sample: Problem) -> Problem:
+    """Return the problem of all the rows, with the rounding that the sample's shows."""
+    return problem_of(objective, sample.noise, *total_weight(objective))
 
 
 def head_start(
@@ -104,7 +112,7 @@ def head_start(
 
     `start` suits the sample, and `otherwise()` all the rows. Without that, `start` is a user's, and is kept.
     """
-    fixed, sample, start = lax.stop_gradient((objective.for_search(), sample.for_search(), start))
+    fixed, sample, start = xp.stop_gradient((objective.for_search(), sample.for_search(), start))
     guide = sample.problem(start)._replace(resistance=None)
 
     def remembering(coef: Array, last: Expansion) -> tuple[Expansion, Expansion]:
@@ -119,13 +127,13 @@ def head_start(
     rough, (_, _, hessian) = newton_with_memory(
         guide._replace(expand=remembering),
         start,
-        Expansion(start[0], start + jnp.nan, jnp.eye(len(start), dtype=start.dtype)),
+        Expansion(start[0], start + xp.nan, xp.eye(len(start), dtype=start.dtype)),
         max_steps=0 if otherwise is None else _SAMPLE_STEPS,
         tol=1.0,
         valid=limits.valid,
     )
     point = rough.point
-    usable = jnp.asarray(limits.valid) if otherwise is None else is_converged(rough.status)
+    usable = xp.asarray(limits.valid) if otherwise is None else is_converged(rough.status)
 
     if not objective.likelihood.response.has_constant_information:
         # Where every point is valid and the objective convex, slopes alone show descent.
@@ -133,11 +141,10 @@ def head_start(
 
         def chord(coef: Array) -> Expansion:
             value, gradient = fixed.slopes(coef)
-            return Expansion(jnp.zeros_like(value) if plain else value, gradient, hessian)
+            return Expansion(xp.zeros_like(value) if plain else value, gradient, hessian)
 
-        problem = fixed.problem(point)._replace(
+        problem = _led_by(fixed, guide)._replace(
             expand=chord,
-            noise=guide.noise,
             resistance=None,
             convex=False,
             patience=2,
@@ -146,14 +153,14 @@ def head_start(
         # What the last decrement leaves of error falls with the rows, and a pass over few costs little.
         millions = len(objective.likelihood.rows.statistic) / 1e6
         goal = 1e-2 * millions * min(millions, 1)
-        most = jnp.minimum(limits.max_steps, _CHORD_STEPS)
+        most = xp.minimum(limits.max_steps, _CHORD_STEPS)
         point, _, steps, _, decrement = newton(problem, point, max_steps=most, tol=goal, valid=usable)
         # A point at which some row is outside the domain is never accepted, and leaves no decrement.
-        usable &= (steps > 0) | (decrement > 0)
+        usable = usable & ((steps > 0) | (decrement > 0))
     if otherwise is not None:
-        point = only_if(limits.valid & ~usable, lambda: lax.stop_gradient(otherwise()), point)
+        point = only_if(limits.valid & ~usable, lambda: xp.stop_gradient(otherwise()), point)
 
-    known = fixed.expand(point) if objective.convex else jax.tree.map(jnp.zeros_like, sample.expand(point))
+    known = fixed.expand(point) if objective.convex else jax.tree.map(xp.zeros_like, sample.expand(point))
     fields = {field.name: getattr(objective, field.name) for field in dataclasses.fields(objective)}
     faithful = (_disagreement(hessian, known.hessian) <= min(6 * (len(point) / len(counts)) ** 0.5, 0.5)) & (
         limits.tol is None
@@ -165,4 +172,4 @@ def _disagreement(estimate: Array, truth: Array) -> Array:
     """Bound a Hessian's relative error in any direction. A fair sample's is about 2√(p / rows)."""
     root = whitener(truth)
     error = root.T @ (estimate - truth) @ root
-    return jnp.linalg.norm(jnp.linalg.matrix_power(error, 8)) ** (1 / 8)
+    return xp.linalg.norm(xp.linalg.matrix_power(error, 8)) ** (1 / 8)

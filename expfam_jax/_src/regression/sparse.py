@@ -1,6 +1,7 @@
 """A sparse design. Its work and its memory follow the number of stored entries."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +10,91 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from expfam_jax._src.base import lanes
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.pytree import pytree, static
 
 _CHUNK = 2**16
 _TRUSTED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-@pytree
 class SparseMatrix:
+    """What a design needs of a sparse matrix. Each backend stores it as it multiplies fastest."""
+
+    shape: tuple[int, int]
+    usable: Array
+    """Which rows held only finite numbers. In the others, 0 stands for the rest."""
+    longest: int
+    """No row has more entries."""
+    entries: int
+    ndim = 2
+
+    @staticmethod
+    def of(matrix: Any, dtype: np.dtype) -> "SparseMatrix":
+        """Convert any of SciPy's sparse formats."""
+        matrix = matrix.tocsr()
+        if not matrix.has_canonical_format:
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        return _Compressed(matrix.astype(dtype)) if xp.on_host else _Chunked.convert(matrix, dtype)
+
+    def times(self, matrix: Array) -> Array:
+        """Return X·matrix."""
+        raise NotImplementedError
+
+    def transposed_times(self, matrix: Array, squared: bool = False) -> Array:
+        """Return Xᵀ·matrix, or the same with X's entries squared."""
+        raise NotImplementedError
+
+    def gram(self, weights: Array) -> Array:
+        """Return Xᵀ·diag(w)·X for each column w of `weights`, along the last axis."""
+        raise NotImplementedError
+
+    def take(self, chosen: Array) -> "SparseMatrix":
+        """Return the matrix of these rows."""
+        raise NotImplementedError
+
+
+def _zero_broken(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Set the entries that are not finite to 0, and return which rows had none."""
+    broken, usable = np.flatnonzero(~np.isfinite(values)), np.ones(len(starts) - 1, bool)
+    usable[np.searchsorted(starts, broken, "right") - 1], values.flat[broken] = False, 0
+    return usable
+
+
+class _Compressed(SparseMatrix):
+    """SciPy's compressed rows, for the host."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.usable: Any = _zero_broken(matrix.data, matrix.indptr)
+        self._matrix, self.shape, self.entries = matrix, matrix.shape, matrix.nnz
+        self.longest = int(np.diff(matrix.indptr).max(initial=1))
+
+    @functools.cached_property
+    def _squares(self) -> Any:
+        return self._matrix.power(2)
+
+    def times(self, matrix: Array) -> Array:
+        return lanes.over_columns(self._matrix.dot, matrix)
+
+    def transposed_times(self, matrix: Array, squared: bool = False) -> Array:
+        return lanes.over_columns((self._squares if squared else self._matrix).T.dot, matrix)
+
+    def gram(self, weights: Array) -> Array:
+        def grams(weights: np.ndarray) -> np.ndarray:
+            X = self._matrix
+            return np.stack([(X.T @ X.multiply(column[:, None])).toarray() for column in weights.T], axis=-1)
+
+        return lanes.over_columns(grams, weights)
+
+    def take(self, chosen: Array) -> SparseMatrix:
+        taken = _Compressed(self._matrix[chosen])
+        taken.usable = self.usable[chosen]
+        return taken
+
+
+@pytree
+class _Chunked(SparseMatrix):
     """A matrix's entries in row order, in chunks that stay in cache. Entries of value 0 fill the last."""
 
     rows: Array
@@ -25,20 +103,15 @@ class SparseMatrix:
     starts: Array
     """Each row's first entry, and the end of the last row."""
     usable: Array
-    """Which rows held only finite numbers. In the others, 0 stands for the rest."""
     shape: tuple[int, int] = static()
     longest: int = static()
-    """No row has more entries."""
 
-    ndim = 2
+    @property
+    def entries(self) -> int:  # type: ignore[override]
+        return self.values.size
 
     @classmethod
-    def of(cls, matrix: Any, dtype: np.dtype) -> "SparseMatrix":
-        """Convert any of SciPy's sparse formats."""
-        matrix = matrix.tocsr()
-        if not matrix.has_canonical_format:
-            matrix = matrix.copy()
-            matrix.sum_duplicates()
+    def convert(cls, matrix: Any, dtype: np.dtype) -> SparseMatrix:
         lengths, chunk = np.diff(matrix.indptr), min(_CHUNK, _power_of_two(matrix.nnz))
 
         def chunked(entries: np.ndarray, dtype: Any) -> np.ndarray:
@@ -48,10 +121,8 @@ class SparseMatrix:
             return padded
 
         # Each array goes to the device as soon as it is made, so that the host holds one at a time.
-        values, usable = chunked(matrix.data, dtype), np.ones(len(lengths), bool)
-        broken = np.flatnonzero(~np.isfinite(values))
-        usable[np.searchsorted(matrix.indptr, broken, "right") - 1], values.flat[broken] = False, 0
-        stored = _put(values)
+        values = chunked(matrix.data, dtype)
+        usable, stored = _zero_broken(values, matrix.indptr), _put(values)
         del values
         rows = _put(chunked(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths), np.int32))
         parts = rows, _put(chunked(matrix.indices, np.int32)), stored, _put(matrix.indptr.astype(np.int32))
@@ -64,7 +135,6 @@ class SparseMatrix:
         return lax.scan(lambda total, chunk: (add(total, *chunk), None), total, chunks)[0]
 
     def times(self, matrix: Array) -> Array:
-        """Return X·matrix."""
 
         def add(total: Array, rows: Array, columns: Array, values: Array) -> Array:
             return total.at[rows].add(_product(values, matrix.at[columns].get(**_TRUSTED)), **_TRUSTED)
@@ -72,7 +142,6 @@ class SparseMatrix:
         return self.fold(add, jnp.zeros((self.shape[0], matrix.shape[1]), matrix.dtype))
 
     def transposed_times(self, matrix: Array, squared: bool = False) -> Array:
-        """Return Xᵀ·matrix, or the same with X's entries squared."""
 
         def add(total: Array, rows: Array, columns: Array, values: Array) -> Array:
             terms = _product(values, matrix.at[rows].get(**_TRUSTED))
@@ -81,7 +150,7 @@ class SparseMatrix:
         return self.fold(add, jnp.zeros((self.shape[1], matrix.shape[1]), matrix.dtype))
 
     def gram(self, weights: Array) -> Array:
-        """Return Xᵀ·diag(w)·X for each column w of `weights`, from the pairs of entries within each row."""
+        """Add up the pairs of entries within each row."""
         flat = self.rows.ravel(), self.columns.ravel(), self.values.ravel()
         chunk, size = self.values.shape[1], self.shape[1]
 
@@ -99,7 +168,6 @@ class SparseMatrix:
         return upper + upper.transpose(1, 0, 2)
 
     def take(self, chosen: Array) -> "SparseMatrix":
-        """Return the matrix of these rows."""
         starts, usable = self.starts, self.usable[chosen]
         places = starts[chosen][:, None] + jnp.arange(self.longest)[None]
         present = (places < starts[chosen + 1][:, None]).reshape(1, -1)
@@ -111,7 +179,7 @@ class SparseMatrix:
             jnp.arange(places.size)[None] // self.longest,
             jnp.arange(len(chosen) + 1) * self.longest,
         )
-        return SparseMatrix(rows, columns, values, starts, usable, (len(chosen), self.shape[1]), self.longest)
+        return _Chunked(rows, columns, values, starts, usable, (len(chosen), self.shape[1]), self.longest)
 
 
 def _put(array: np.ndarray) -> Array:
@@ -149,13 +217,13 @@ class Sparse:
     def matvec(self, coef: Array) -> Array:
         coef = coef.reshape(-1, self.width)
         raw = coef * self.scale[:, None]
-        constant = jnp.sum(raw[: self._ones], axis=0) - self.centre @ coef
+        constant = xp.sum(raw[: self._ones], axis=0) - self.centre @ coef
         return self.matrix.times(raw[self._ones :]) + constant[None]
 
     def _sums(self, values: Array, squared: bool = False) -> tuple[Array, Array]:
         """Return the uncentred columns' products with `values`, and the sums of those."""
-        total = jnp.sum(values, axis=0, keepdims=True)
-        sums = jnp.vstack([total[: self._ones], self.matrix.transposed_times(values, squared)])
+        total = xp.sum(values, axis=0, keepdims=True)
+        sums = xp.vstack([total[: self._ones], self.matrix.transposed_times(values, squared)])
         return sums * self.scale[:, None] ** (1 + squared), total
 
     def rmatvec(self, values: Array) -> Array:
@@ -163,18 +231,18 @@ class Sparse:
         return (sums - self.centre[:, None] * total).ravel()
 
     def diagonal(self, curvature: Array) -> Array:
-        own, centre = jnp.diagonal(curvature, axis1=1, axis2=2), self.centre[:, None]
+        own, centre = xp.diagonal(curvature, axis1=1, axis2=2), self.centre[:, None]
         (sums, total), (squares, _) = self._sums(own), self._sums(own, squared=True)
         uncentred = squares + centre**2 * total
-        return jnp.maximum(uncentred - 2 * centre * sums, jnp.finfo(own.dtype).eps * uncentred).ravel()
+        return xp.maximum(uncentred - 2 * centre * sums, xp.finfo(own.dtype).eps * uncentred).ravel()
 
     def gram(self, curvature: Array) -> Array:
         weights, columns = curvature.reshape(len(curvature), -1), len(self.scale)
         sums, total = self._sums(weights)
-        gram = jnp.pad(self.matrix.gram(weights), ((self._ones, 0), (self._ones, 0), (0, 0)))
-        gram *= jnp.outer(self.scale, self.scale)[:, :, None]
+        gram = xp.pad(self.matrix.gram(weights), ((self._ones, 0), (self._ones, 0), (0, 0)))
+        gram = gram * xp.outer(self.scale, self.scale)[:, :, None]
         if self._ones:
-            gram = gram.at[0].set(self.scale[0] * sums).at[:, 0].set(self.scale[0] * sums)
+            gram = xp.set_at(xp.set_at(gram, 0, self.scale[0] * sums), np.s_[:, 0], self.scale[0] * sums)
         shift = self.centre[:, None, None] * (sums - self.centre[:, None] * total / 2)[None]
         blocks = (gram - shift - shift.transpose(1, 0, 2)).reshape(columns, columns, self.width, self.width)
         return blocks.transpose(0, 2, 1, 3).reshape(self.size, self.size)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from expfam_jax._src.base.batching import in_any_lane, map_blocks, reduce_blocks
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.batching import map_blocks, reduce_blocks
 from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.regression.design import Dense, Design
@@ -41,7 +41,7 @@ class Centred:
         return len(self.scale) - self.centred.shape[1]
 
     def _whole(self) -> Dense:
-        padded = jnp.pad(self.centred, ((0, 0), (self._ones, 0)), constant_values=1)
+        padded = xp.pad(self.centred, ((0, 0), (self._ones, 0)), constant_values=1)
         return Dense(padded * self.scale[None], self.width)
 
     def matvec(self, coef: Array) -> Array:
@@ -51,19 +51,19 @@ class Centred:
         return eta + coef[:1] if self._ones else eta
 
     def rmatvec(self, values: Array) -> Array:
-        sums = jnp.sum(values, axis=0, keepdims=True)[: self._ones]
-        return (jnp.vstack([sums, (values.T @ self.centred).T]) * self.scale[:, None]).ravel()
+        sums = xp.sum(values, axis=0, keepdims=True)[: self._ones]
+        return (xp.vstack([sums, (values.T @ self.centred).T]) * self.scale[:, None]).ravel()
 
     def gram(self, curvature: Array) -> Array:
         if self.width > 1:
             return self._whole().gram(curvature)
         # The CPU's kernel is fastest when it is handed the transpose.
-        inner = lax.optimization_barrier((self.centred * curvature[:, 0]).T) @ self.centred
-        inner *= jnp.outer(self.scale[self._ones :], self.scale[self._ones :])
+        inner = xp.optimization_barrier((self.centred * curvature[:, 0]).T) @ self.centred
+        inner = inner * xp.outer(self.scale[self._ones :], self.scale[self._ones :])
         if not self._ones:
             return inner
         edge = self.rmatvec(curvature[:, 0]) * self.scale[0]
-        return jnp.vstack([edge[None], jnp.hstack([edge[1:, None], inner])])
+        return xp.vstack([edge[None], xp.hstack([edge[1:, None], inner])])
 
     def diagonal(self, curvature: Array) -> Array:
         return self._whole().diagonal(curvature)
@@ -89,7 +89,7 @@ class Tall:
     def _sum(self, function: Callable[[Centred, Array], Array], values: Array) -> Array:
         def part(rows: tuple[Array, Array], fresh: Array | None) -> Array:
             X, own = rows
-            own = own if fresh is None else jnp.where(jnp.expand_dims(fresh, range(1, own.ndim)), own, 0)
+            own = own if fresh is None else xp.where(xp.expand_dims(fresh, range(1, own.ndim)), own, 0)
             return function(self.of_rows(X), own)
 
         return reduce_blocks(part, (self.matrix, values), block_rows(self.matrix))
@@ -103,8 +103,8 @@ class Tall:
             slopes = (coef.reshape(-1, self.width) * self.scale[:, None])[-len(self.centre) :]
             return raw - (self.centre @ slopes)[None]
 
-        far = jnp.any(jnp.abs(self.centre) * self.scale[-len(self.centre) :] > _NEAR_ORIGIN)
-        return lax.cond(in_any_lane(far), in_blocks, at_once)
+        far = xp.any(xp.abs(self.centre) * self.scale[-len(self.centre) :] > _NEAR_ORIGIN)
+        return xp.cond(xp.in_any_lane(far), in_blocks, at_once)
 
     def rmatvec(self, values: Array) -> Array:
         return self._sum(lambda design, own: design.rmatvec(own), values)
@@ -117,7 +117,7 @@ class Tall:
 
     def magnitudes(self, values: Array) -> Array:
         """Return |D|ᵀ·values."""
-        return self._sum(lambda design, own: jax.tree.map(jnp.abs, design).rmatvec(own), values)
+        return self._sum(lambda design, own: jax.tree.map(xp.abs, design).rmatvec(own), values)
 
 
 def _is_tall(node: Any) -> bool:

@@ -14,9 +14,9 @@ from jax.flatten_util import ravel_pytree
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose, only_if
-from expfam_jax._src.core.form import expand
+from expfam_jax._src.base.derivatives import Expansion, expand
 from expfam_jax._src.solve.implicit import implicit, on_demand, shield
-from expfam_jax._src.solve.newton import Expansion, newton_with_memory
+from expfam_jax._src.solve.newton import newton_with_memory
 from expfam_jax._src.solve.status import Status, as_status
 from expfam_jax._src.solve.steps import Problem
 from expfam_jax._src.special.matrices import factorise

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.special.matrices import factorise, factorise_fixed
 
 _MOST_PRODUCTS = 2000
@@ -23,25 +23,25 @@ class Curvature(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Array) -> "Curvature":
-        return cls(lambda vector: matrix @ vector, jnp.diag(matrix), matrix)
+        return cls(lambda vector: matrix @ vector, xp.diag(matrix), matrix)
 
     @property
     def scale(self) -> Array:
         """The diagonal, made safe to divide by."""
-        floor = epsilon(self.diagonal) ** 2 * jnp.max(self.diagonal) + jnp.finfo(self.diagonal.dtype).tiny
-        return lax.stop_gradient(jnp.maximum(self.diagonal, floor))
+        floor = epsilon(self.diagonal) ** 2 * xp.max(self.diagonal) + xp.finfo(self.diagonal.dtype).tiny
+        return xp.stop_gradient(xp.maximum(self.diagonal, floor))
 
     def divide(self, target: Array, free: Array | None, accuracy: Array | float) -> tuple[Array, Array]:
         """Return H⁻¹·target over the `free` entries, 0 in the others, and whether `accuracy` was reached."""
-        target = target if free is None else jnp.where(free, target, 0)
+        target = target if free is None else xp.where(free, target, 0)
         if self.inverse is not None:
             solution = self.inverse(target)
-            return solution, jnp.all(jnp.isfinite(solution))
+            return solution, xp.all(xp.isfinite(solution))
         if self.matrix is not None:
             both = True if free is None else free[:, None] & free[None, :]
-            inverse, pivots, _ = invert(jnp.where(both, self.matrix, jnp.diag(self.scale)))
-            return inverse @ target, jnp.all(pivots > 0)
-        times = self.times if free is None else lambda vector: jnp.where(free, self.times(vector), 0)
+            inverse, pivots, _ = invert(xp.where(both, self.matrix, xp.diag(self.scale)))
+            return inverse @ target, xp.all(pivots > 0)
+        times = self.times if free is None else lambda vector: xp.where(free, self.times(vector), 0)
         return _conjugate_gradients(times, self.scale, target, accuracy)
 
     def solver(self, free: Array | None) -> Callable[[Array], Array]:
@@ -50,29 +50,31 @@ class Curvature(NamedTuple):
 
         def divide(_: Any, target: Array) -> Array:
             solution, reached = self.divide(target, free, eps**0.7)
-            return jnp.where(reached, solution, jnp.nan)
+            return xp.where(reached, solution, xp.nan)
 
+        if xp.on_host:
+            return lambda target: divide(None, target)
         return lambda target: lax.custom_linear_solve(self.times, target, divide, symmetric=True)
 
 
 def invert(hessian: Array) -> tuple[Array, Array, Array]:
     """Return H⁻¹, its pivots and whether H is singular, adding a ridge if rounding left it indefinite."""
     if len(hessian) == 1:
-        return *factorise(hessian), jnp.array(False)
-    eps, diagonal = epsilon(hessian), jnp.diag(hessian)
-    ridges = jnp.array([0, eps**0.75, eps**0.5], hessian.dtype)
+        return *factorise(hessian), xp.array(False)
+    eps, diagonal = epsilon(hessian), xp.diag(hessian)
+    ridges = xp.array([0, eps**0.75, eps**0.5], hessian.dtype)
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        return state[0] + 1, *factorise_fixed(hessian + jnp.diag(ridges[state[0]] * diagonal))
+        return state[0] + 1, *factorise_fixed(hessian + xp.diag(xp.take(ridges, state[0]) * diagonal))
 
     def indefinite(state: tuple[Array, Array, Array]) -> Array:
         tries, _, pivots = state
         # A pivot that is all rounding would send the step anywhere, whatever its sign.
-        sound = jnp.all(pivots > 8 * eps * diagonal)
-        return (tries == 0) | ((tries < len(ridges)) & jnp.all(diagonal > 0) & ~sound)
+        sound = xp.all(pivots > 8 * eps * diagonal)
+        return (tries == 0) | ((tries < len(ridges)) & xp.all(diagonal > 0) & ~sound)
 
-    tries, inverse, pivots = lax.while_loop(indefinite, attempt, (jnp.int32(0), hessian, diagonal))
-    return inverse, pivots, (tries > 1) | jnp.any(pivots < eps**0.75 * diagonal)
+    tries, inverse, pivots = xp.while_loop(indefinite, attempt, (xp.int32(0), hessian, diagonal))
+    return inverse, pivots, (tries > 1) | xp.any(pivots < eps**0.75 * diagonal)
 
 
 class _Iterate(NamedTuple):
@@ -89,23 +91,23 @@ def _conjugate_gradients(
     """Shrink the residual by `accuracy`. In a direction with no curvature, stop with what was gained."""
     eps, limit = epsilon(target), min(20 + 10 * len(target), _MOST_PRODUCTS)
     # At unit size, squares neither overflow nor vanish.
-    size = jnp.max(jnp.abs(target) / jnp.sqrt(diagonal))
-    target = target / jnp.where(size > 0, size, 1)
+    size = xp.max(xp.abs(target) / xp.sqrt(diagonal))
+    target = target / xp.where(size > 0, size, 1)
     energy = target @ (target / diagonal)
 
     def turn(here: _Iterate) -> _Iterate:
         image = times(here.direction)
         bend, least = here.direction @ image, eps**0.75 * (here.direction**2 @ diagonal)
-        length = here.energy / jnp.maximum(jnp.abs(bend), least)
+        length = here.energy / xp.maximum(xp.abs(bend), least)
         residual = here.residual - length * image
         energy = residual @ (residual / diagonal)
         direction = residual / diagonal + energy / here.energy * here.direction
-        products = jnp.where(bend > least, here.products + 1, limit)
+        products = xp.where(bend > least, here.products + 1, limit)
         return _Iterate(here.solution + length * here.direction, residual, direction, energy, products)
 
     def unfinished(here: _Iterate) -> Array:
         return (here.energy > accuracy**2 * energy) & (here.products < limit)
 
-    first = _Iterate(jnp.zeros_like(target), target, target / diagonal, energy, jnp.int32(0))
-    end = lax.while_loop(unfinished, turn, first)
+    first = _Iterate(xp.zeros_like(target), target, target / diagonal, energy, xp.int32(0))
+    end = xp.while_loop(unfinished, turn, first)
     return size * end.solution, end.energy <= accuracy**2 * energy

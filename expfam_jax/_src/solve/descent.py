@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import choose
 from expfam_jax._src.solve.proximal import stop_at_zero, subgradient
 from expfam_jax._src.solve.status import Status, as_status
@@ -52,7 +52,7 @@ class _Method(NamedTuple):
     learn: Callable[[Any, _Place, _Place, Array], Any] | None = None
     """(memory, here, trial, whether it was accepted) → the next memory, for one too large to copy."""
     monotone: bool = True
-    recovery: float = jnp.inf
+    recovery: float = xp.inf
     """The factor by which the share grows back to 1 after an accepted step."""
 
 
@@ -83,33 +83,33 @@ def descend(
 
     def visit(point: Array) -> _Place:
         value, gradient = slopes.evaluate(point)
-        value += 0 if l1 is None else l1 @ jnp.abs(point)
+        value = value + (0 if l1 is None else l1 @ xp.abs(point))
         return _Place(point, value, gradient, subgradient(point, gradient, l1))
 
     def decrement(place: _Place) -> Array:
-        return jnp.sum(place.slope**2 / slopes.diagonal)
+        return xp.sum(place.slope**2 / slopes.diagonal)
 
     def turn(state: _State) -> _State:
         if tick is not None:
             tick()
         here, first = state.here, state.steps < 0
         point, memory = method.propose(here, state.memory, state.fraction)
-        trial = visit(point := jnp.where(first, start, point))
-        accepted = jnp.isfinite(trial.value + decrement(trial))
+        trial = visit(point := xp.where(first, start, point))
+        accepted = xp.isfinite(trial.value + decrement(trial))
         if method.monotone:
             move, rise = point - here.point, trial.value - here.value
             # Where the values are lost in rounding, the mean of the two slopes measures the fall.
-            level = (rise <= eps**0.75 * jnp.abs(here.value)) & ((here.slope + trial.slope) @ move < 0)
-            accepted &= (rise < 1e-4 * jnp.minimum(here.slope @ move, 0)) | level
+            level = (rise <= eps**0.75 * xp.abs(here.value)) & ((here.slope + trial.slope) @ move < 0)
+            accepted = accepted & ((rise < 1e-4 * xp.minimum(here.slope @ move, 0)) | level)
         if method.learn is None:
             memory = choose(accepted & ~first, memory, state.memory)
         else:
             memory = method.learn(memory, here, trial, accepted & ~first)
         here = choose(accepted := accepted | first, trial, here)
-        shrink = jnp.where(state.refusals > 3, 0.1, 0.5).astype(start.dtype)
-        fraction = jnp.minimum(1, state.fraction * jnp.where(accepted, method.recovery, shrink))
+        shrink = xp.where(state.refusals > 3, 0.1, 0.5).astype(start.dtype)
+        fraction = xp.minimum(1, state.fraction * xp.where(accepted, method.recovery, shrink))
         return _State(
-            here, memory, fraction, state.steps + accepted, jnp.where(accepted, 0, state.refusals + 1)
+            here, memory, fraction, state.steps + accepted, xp.where(accepted, 0, state.refusals + 1)
         )
 
     def unfinished(state: _State) -> Array:
@@ -119,13 +119,13 @@ def descend(
         return valid & ((state.steps < 0) | (unfinished(state) & (state.steps < max_steps)))
 
     # The first turn only visits the start, so that the objective is compiled once.
-    zero, zeros = jnp.zeros((), start.dtype), jnp.zeros_like(start)
-    before = _State(_Place(start, zero, zeros, zeros), method.memory, zero + 1, jnp.int32(-1), jnp.int32(0))
-    end = lax.while_loop(running, turn, before)
-    status = jnp.where(unfinished(end), as_status(Status.MAX_STEPS), as_status(Status.STALLED))
-    status = jnp.where(decrement(end.here) <= goal, as_status(Status.CONVERGED), status)
-    status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
-    return end.here.point, jnp.maximum(end.steps, 0), status
+    zero, zeros = xp.zeros((), start.dtype), xp.zeros_like(start)
+    before = _State(_Place(start, zero, zeros, zeros), method.memory, zero + 1, xp.int32(-1), xp.int32(0))
+    end = xp.while_loop(running, turn, before)
+    status = xp.where(unfinished(end), as_status(Status.MAX_STEPS), as_status(Status.STALLED))
+    status = xp.where(decrement(end.here) <= goal, as_status(Status.CONVERGED), status)
+    status = xp.where(valid, status, as_status(Status.INVALID_DATA))
+    return end.here.point, xp.maximum(end.steps, 0), status
 
 
 def _lbfgs(slopes: Slopes, start: Array) -> _Method:
@@ -134,46 +134,46 @@ def _lbfgs(slopes: Slopes, start: Array) -> _Method:
 
     def factors(move: Array, change: Array) -> Array:
         """Return 1 over the pair's curvature, and the factor for the diagonal's inverse that it suggests."""
-        bend, size = jnp.sum(move * change), jnp.sum(change**2 / slopes.diagonal)
-        sound = bend > eps**0.5 * jnp.sqrt(size * jnp.sum(move**2 * slopes.diagonal))
-        return jnp.stack([jnp.where(sound, 1 / bend, 0), jnp.where(sound, bend / size, 1)])
+        bend, size = xp.sum(move * change), xp.sum(change**2 / slopes.diagonal)
+        sound = bend > eps**0.5 * xp.sqrt(size * xp.sum(move**2 * slopes.diagonal))
+        return xp.stack([xp.where(sound, 1 / bend, 0), xp.where(sound, bend / size, 1)])
 
     def propose(here: _Place, pairs: _Pairs, fraction: Array) -> tuple[Array, Any]:
         def pair(row: Array) -> tuple[Array, ...]:
-            both = pairs.moves[row], pairs.changes[row]
+            both = xp.take(pairs.moves, row), xp.take(pairs.changes, row)
             free = True if l1 is None else (here.point != 0) | (here.slope != 0)
-            return tuple(jnp.where(free, vector, 0) for vector in both)
+            return tuple(xp.where(free, vector, 0) for vector in both)
 
         def back(vector: Array, row: Array) -> tuple[Array, tuple[Array, Array, Array]]:
             move, change = pair(row)
-            inverse, scale = pairs.factors[row] if l1 is None else factors(move, change)
-            share = inverse * jnp.sum(move * vector)
+            inverse, scale = xp.take(pairs.factors, row) if l1 is None else factors(move, change)
+            share = inverse * xp.sum(move * vector)
             return vector - share * change, (share, inverse, scale)
 
         def forth(vector: Array, known: tuple[Array, ...]) -> tuple[Array, None]:
             row, share, inverse = known
             move, change = pair(row)
-            return vector + (share - inverse * jnp.sum(change * vector)) * move, None
+            return vector + (share - inverse * xp.sum(change * vector)) * move, None
 
-        rows = (pairs.written + 1 + jnp.arange(_PAIRS)) % (_PAIRS + 1)
-        vector, found = lax.scan(back, -here.slope, rows, reverse=True)
+        rows = (pairs.written + 1 + xp.arange(_PAIRS)) % (_PAIRS + 1)
+        vector, found = xp.scan(back, -here.slope, rows, reverse=True)
         shares, inverses, scales = found
         scale = scales[-1]
         if slopes.least is not None:
-            most = jnp.abs(here.value - slopes.least) / jnp.sum(here.slope**2 / slopes.diagonal)
-            scale = jnp.where((pairs.written == 0) & (most > 0), jnp.fmin(most, 1), scale)
-        direction, _ = lax.scan(forth, vector * scale / slopes.diagonal, (rows, shares, inverses))
+            most = xp.abs(here.value - slopes.least) / xp.sum(here.slope**2 / slopes.diagonal)
+            scale = xp.where((pairs.written == 0) & (most > 0), xp.fmin(most, 1), scale)
+        direction, _ = xp.scan(forth, vector * scale / slopes.diagonal, (rows, shares, inverses))
         return stop_at_zero(here.point + fraction * direction, here.point, here.slope, l1), pairs
 
     def learn(pairs: _Pairs, old: _Place, new: _Place, accepted: Array) -> _Pairs:
         move, change, spare = new.point - old.point, new.gradient - old.gradient, pairs.written % (_PAIRS + 1)
         rows = zip(pairs[:3], (move, change, factors(move, change)), strict=True)
-        moves, changes, known = (kept.at[spare].set(row) for kept, row in rows)
+        moves, changes, known = (xp.set_at(kept, spare, row) for kept, row in rows)
         return _Pairs(moves, changes, known, pairs.written + accepted)
 
-    empty = jnp.zeros((_PAIRS + 1, len(start)), start.dtype)
-    unknown = jnp.tile(jnp.array([0, 1], start.dtype), (_PAIRS + 1, 1))
-    return _Method(_Pairs(empty, empty, unknown, jnp.int32(0)), propose, learn)
+    empty = xp.zeros((_PAIRS + 1, len(start)), start.dtype)
+    unknown = xp.tile(xp.array([0, 1], start.dtype), (_PAIRS + 1, 1))
+    return _Method(_Pairs(empty, empty, unknown, xp.int32(0)), propose, learn)
 
 
 def _stochastic(slopes: Slopes, _: Array) -> _Method:
@@ -188,28 +188,28 @@ def _stochastic(slopes: Slopes, _: Array) -> _Method:
 
         def update(point: Array, key: Array) -> tuple[Array, None]:
             rows = jax.random.randint(key, (size,), 0, slopes.rows)
-            now, then = jax.vmap(slopes.sample, (0, None))(jnp.stack([point, here.point]), rows)
-            point -= rate * (now - then + here.gradient)
+            now, then = xp.vmap(slopes.sample, (0, None))(xp.stack([point, here.point]), rows)
+            point = point - rate * (now - then + here.gradient)
             if slopes.l1 is not None:
-                point = jnp.sign(point) * jnp.maximum(jnp.abs(point) - rate * slopes.l1, 0)
+                point = xp.sign(point) * xp.maximum(xp.abs(point) - rate * slopes.l1, 0)
             return point, None
 
         keys = jax.random.split(jax.random.key(passes), max(slopes.rows // size, _BATCHES))
-        return lax.scan(update, here.point, keys)[0], passes + 1
+        return xp.scan(update, here.point, keys)[0], passes + 1
 
-    return _Method(jnp.int32(0), propose, recovery=1.2)
+    return _Method(xp.int32(0), propose, recovery=1.2)
 
 
 def _optax(slopes: Slopes, start: Array, optimiser: Any) -> _Method:
     """Full gradients of the mean loss, in coordinates of unit curvature, so usual rates suit any data."""
     import optax
 
-    optimiser, unit = optax.with_extra_args_support(optimiser), jnp.sqrt(slopes.rows / slopes.diagonal)
+    optimiser, unit = optax.with_extra_args_support(optimiser), xp.sqrt(slopes.rows / slopes.diagonal)
 
     def mean_loss(scaled: Array) -> Array:
         point = scaled * unit
         return (
-            slopes.evaluate(point)[0] + (0 if slopes.l1 is None else slopes.l1 @ jnp.abs(point))
+            slopes.evaluate(point)[0] + (0 if slopes.l1 is None else slopes.l1 @ xp.abs(point))
         ) / slopes.rows
 
     def propose(here: _Place, state: Any, fraction: Array) -> tuple[Array, Any]:
@@ -217,7 +217,7 @@ def _optax(slopes: Slopes, start: Array, optimiser: Any) -> _Method:
         move, new = optimiser.update(
             gradient, state, here.point / unit, value=value, grad=gradient, value_fn=mean_loss
         )
-        new = jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), new, state)
+        new = jax.tree.map(lambda a, b: xp.asarray(a, xp.result_type(b)), new, state)
         moved = here.point + fraction * unit * move.astype(start.dtype)
         return stop_at_zero(moved, here.point, here.slope, slopes.l1), new
 

@@ -8,12 +8,13 @@ meets the edge until the others are optimal, and then releasing it, goes round.
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import choose
-from expfam_jax._src.solve.newton import Expansion, Solution, newton_with_memory
+from expfam_jax._src.base.derivatives import Expansion
+from expfam_jax._src.solve.newton import Solution, newton_with_memory
 from expfam_jax._src.solve.status import Status, is_converged
 from expfam_jax._src.solve.steps import Problem
 
@@ -30,8 +31,8 @@ def holding(problem: Problem, held: Array) -> Problem:
 
     def expand(point: Array) -> Expansion:
         value, gradient, hessian = problem.expand(point)
-        coupled = (held[:, None] | held[None, :]) & ~jnp.eye(len(held), dtype=bool)
-        return Expansion(value, jnp.where(held, 0, gradient), jnp.where(coupled, 0, hessian))
+        coupled = (held[:, None] | held[None, :]) & ~xp.eye(len(held), dtype=bool)
+        return Expansion(value, xp.where(held, 0, gradient), xp.where(coupled, 0, hessian))
 
     return problem._replace(expand=expand)
 
@@ -43,25 +44,25 @@ def with_one_detour(
 
     def leg(state: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
         count, point, before = state
-        own = holding(problem, (count == 1) & (jnp.arange(len(start)) >= len(start) - last))
-        found = run(own._replace(patience=jnp.where(count == 0, BLOCKED, problem.patience)), point)
-        onward = jnp.where(count == 0, found.status == Status.STALLED.value, count == 1)
+        own = holding(problem, (count == 1) & (xp.arange(len(start)) >= len(start) - last))
+        found = run(own._replace(patience=xp.where(count == 0, BLOCKED, problem.patience)), point)
+        onward = xp.where(count == 0, found.status == Status.STALLED.value, count == 1)
         found = found._replace(steps=before.steps + found.steps)
-        return jnp.where(onward, count + 1, -1), jnp.where(count == 0, start, found.point), found
+        return xp.where(onward, count + 1, -1), xp.where(count == 0, start, found.point), found
 
-    return lax.while_loop(lambda state: state[0] >= 0, leg, (jnp.int32(0), start, unsolved(start)))[2]
+    return xp.while_loop(lambda state: state[0] >= 0, leg, (xp.int32(0), start, unsolved(start)))[2]
 
 
 def unsolved(start: Array) -> Solution:
     """Return zeros in the shape of a solution, with which a loop over legs begins."""
-    return jax.tree.map(jnp.zeros_like, Solution(start, jnp.int32(0), jnp.int32(0), start, start[0]))
+    return jax.tree.map(xp.zeros_like, Solution(start, xp.int32(0), xp.int32(0), start, start[0]))
 
 
 def newton_with_detours(
     problem: Problem, start: Array, *, max_steps: int, tol: float, valid: Array
 ) -> Solution:
     """Run `newton`. If it ends far from an optimum, start again with each coordinate held in turn."""
-    size, highest = len(start), jnp.array(jnp.inf, start.dtype)
+    size, highest = len(start), xp.array(xp.inf, start.dtype)
 
     def run(held: Array, point: Array) -> tuple[Solution, Array]:
         def expand(point: Array, _: Array) -> tuple[Expansion, Array]:
@@ -76,14 +77,14 @@ def newton_with_detours(
         # Leg 0 is the direct way. An odd leg holds a coordinate, the last first, and the next releases it.
         count, point, best, lowest = state
         odd = count % 2 == 1
-        found, value = run(odd & (jnp.arange(size) == size - 1 - count // 2), point)
+        found, value = run(odd & (xp.arange(size) == size - 1 - count // 2), point)
         better = (count == 0) | (~odd & (is_converged(found.status) | (value < lowest)))
         best = choose(better, found, best)._replace(steps=best.steps + found.steps)
-        return count + 1, jnp.where(odd, found.point, start), best, jnp.where(better, value, lowest)
+        return count + 1, xp.where(odd, found.point, start), best, xp.where(better, value, lowest)
 
     def blocked(state: _State) -> Array:
         count, _, best, _ = state
         failed = (best.status == Status.STALLED.value) | (best.status == Status.MAX_STEPS.value)
         return (count == 0) | (failed & (best.decrement > epsilon(start) ** 0.5) & (count <= 2 * size))
 
-    return lax.while_loop(blocked, leg, (jnp.int32(0), start, unsolved(start), highest))[2]
+    return xp.while_loop(blocked, leg, (xp.int32(0), start, unsolved(start), highest))[2]

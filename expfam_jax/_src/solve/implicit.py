@@ -11,8 +11,9 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.base.lookup import row_at
-from expfam_jax._src.solve.newton import Expansion
 from expfam_jax._src.special.matrices import factorise
 
 _Tree = TypeVar("_Tree")
@@ -24,6 +25,8 @@ def implicit(expand: Callable[[Array], Expansion], point: Array, converged: Arra
     They come from the optimality condition, gradient = 0, so the steps taken cost no memory.
     A point that did not converge has no derivatives here; `mark_failure` then makes them NaN.
     """
+    if xp.on_host:
+        return point
     point = lax.stop_gradient(point)
     hessian = lax.stop_gradient(expand(point).hessian)
     inverse, _ = factorise(jnp.where(converged, hessian, jnp.eye(len(point), dtype=point.dtype)))
@@ -41,6 +44,8 @@ def implicit_root(
 
     Entries that are not `free`, such as those that an l1 penalty holds at 0, have no derivatives.
     """
+    if xp.on_host:
+        return point
     point = lax.stop_gradient(point)
 
     @jax.jit  # Traced once for its three uses.
@@ -75,19 +80,25 @@ def _only_derivatives_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tupl
 
 def with_derivatives_of(moving: _Tree, values: _Tree) -> _Tree:
     """Return `values`, with the derivatives of `moving`, which is the same but for rounding."""
+    if xp.on_host:
+        return values
     return jax.tree.map(lambda a, b: b + _only_derivatives(a) if _is_float(b) else b, moving, values)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def on_demand(function: Callable[[Any, Any], _Tree], inputs: Any, fixed: Any, values: _Tree) -> _Tree:
     """Return `values`, with the derivatives in `inputs` of `function(inputs, fixed)`, which gives them too.
 
     That function is traced only if they are wanted. It must close over no array.
     """
+    return values if xp.on_host else _on_demand(function, inputs, fixed, values)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _on_demand(function: Callable[[Any, Any], _Tree], inputs: Any, fixed: Any, values: _Tree) -> _Tree:
     return values
 
 
-@on_demand.defjvp
+@_on_demand.defjvp
 @full_precision
 def _on_demand_jvp(function: Callable[[Any, Any], Any], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     fixed, values = lax.stop_gradient(primals[1:])
@@ -98,6 +109,8 @@ def _on_demand_jvp(function: Callable[[Any, Any], Any], primals: tuple, tangents
 
 def shield(keep: Array, tree: _Tree) -> _Tree:
     """Return `tree`, with no derivative unless `keep`, so that NaN arising later cannot flow back."""
+    if xp.on_host:
+        return tree
     return jax.tree.map(lambda leaf: jnp.where(keep, leaf, lax.stop_gradient(leaf)), tree)
 
 
@@ -125,6 +138,8 @@ def shield_row(keep: Array, shared: _Tree, row: Array) -> tuple[_Tree, Array]:
     Under `vmap` over rows, `shield` would give each its own copy of `shared`, and so repeat all the work
     that depends on that alone, such as A. Here a dropped row is replaced by a kept one instead.
     """
+    if xp.on_host:
+        return shared, row
     any_kept, stand_in = _lend(keep, *lax.stop_gradient((shared, row)))
     return shield(any_kept, shared), jnp.where(keep, row, stand_in)
 
@@ -148,6 +163,8 @@ def mark_failure(converged: Array, outputs: _Tree, inputs: Any) -> _Tree:
 
     A zero tangent or cotangent still gives zero, so masking a failed lane leaves a shared gradient finite.
     """
+    if xp.on_host:
+        return outputs
     alarm = jnp.where(converged, 0, _alarm(*(leaf for leaf in jax.tree.leaves(inputs) if _is_float(leaf))))
 
     def mark(leaf: Array) -> Array:

@@ -7,10 +7,10 @@ docs/numerics.md explains the tests below.
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.solve.status import Status, as_status
 from expfam_jax._src.solve.steps import Fence, Iterate, Problem, before_start, examine, stride
@@ -24,14 +24,6 @@ _FIRST_LOOK = 8
 _LONG_RUN = 5
 # A step this long in one observation's Fisher metric cannot cross a pole of log Γ or a log barrier.
 _SAFE_LENGTH = 0.5
-
-
-class Expansion(NamedTuple):
-    """An objective's value, gradient and Hessian at a point."""
-
-    value: Array
-    gradient: Array
-    hessian: Array
 
 
 class Solution(NamedTuple):
@@ -123,13 +115,13 @@ def newton_with_memory(
         if problem.tick is not None:
             problem.tick()
         trial, slope, shifts = examine(problem, here, fraction)
-        settled = ~first & (jnp.max(jnp.abs(shifts)) <= eps ** (3 / 16))
+        settled = ~first & (xp.max(xp.abs(shifts)) <= eps ** (3 / 16))
         small = trial.decrement <= tolerance + trial.floor
 
         # Near the optimum the values are lost in rounding, but the slope still shows descent.
         downhill = slope <= 0
         if problem.hills:
-            downhill &= trial.value <= here.value + eps**0.5 * (jnp.abs(here.value) + problem.unit)
+            downhill = downhill & (trial.value <= here.value + eps**0.5 * (xp.abs(here.value) + problem.unit))
         descends = (
             (trial.value < here.value - _ARMIJO * fraction * here.decrement)
             | downhill
@@ -137,37 +129,37 @@ def newton_with_memory(
         )
         smooth, next_fraction = _pace(problem.fence, here, trial, fraction)
         accepted = trial.is_finite() & (
-            first | (descends & smooth & jnp.any(trial.point != here.point)) | (small & settled)
+            first | (descends & smooth & xp.any(trial.point != here.point)) | (small & settled)
         )
 
         exact = accepted & settled & (fraction == 1)
         shrinkage = trial.decrement / here.decrement
         slow = exact & (shrinkage > 0.02) & (shrinkage < 1) & (trial.decrement > trial.floor)
-        slow &= problem.convex and problem.rows is None
+        slow = slow & (problem.convex and problem.rows is None)
         flattening = accepted & ~first & (add_up(shifts) < -0.1) & problem.convex
         outcome = _Outcome(accepted, exact & small & ~slow, flattening, accepted & (shrinkage < 0.5), slow)
 
         here, steps = choose(accepted, trial, here), state.steps + accepted
         evidence, status = _judge(problem, here, steps, max_steps, state.evidence, outcome)
-        fraction = jnp.where(accepted, next_fraction, fraction * jnp.where(evidence.refusals > 3, 0.1, 0.5))
+        fraction = xp.where(accepted, next_fraction, fraction * xp.where(evidence.refusals > 3, 0.1, 0.5))
         return _State(here, fraction.astype(start.dtype), steps, evidence, status)
 
-    zero, count = jnp.zeros((), start.dtype), jnp.zeros((), jnp.int32)
+    zero, count = xp.zeros((), start.dtype), xp.zeros((), xp.int32)
     state = _State(
         before_start(problem, start, memory),
         fraction=zero,
         steps=count - 1,
         evidence=_Evidence(count, count, count, count, zero + 1),
-        status=jnp.where(valid, _RUNNING, as_status(Status.INVALID_DATA)),
+        status=xp.where(valid, _RUNNING, as_status(Status.INVALID_DATA)),
     )
     if (opening := problem.opening) is not None and problem.fence is None:
         first, *_ = examine(problem._replace(expand=lambda at, kept: (opening(at), kept)), state.here, zero)
         known = first.is_finite() & (max_steps > 0)
         state = choose(known, state._replace(here=first, fraction=zero + 1, steps=count), state)
-    end = lax.while_loop(lambda state: state.status == _RUNNING, turn, state)
+    end = xp.while_loop(lambda state: state.status == _RUNNING, turn, state)
     # With the curvature settled, the step in hand is safe, and it squares the error.
-    point = end.here.point + jnp.where(end.status == Status.CONVERGED.value, end.here.step, 0)
-    steps = jnp.maximum(end.steps, 0)
+    point = end.here.point + xp.where(end.status == Status.CONVERGED.value, end.here.step, 0)
+    steps = xp.maximum(end.steps, 0)
     return Solution(point, end.status, steps, end.here.step, end.here.decrement), end.here.memory
 
 
@@ -181,29 +173,29 @@ def _judge(
 ) -> tuple[_Evidence, Array]:
     """Update the evidence after a trial, and return the status that it calls for."""
     eps, (accepted, arrived, flattening, gaining, slow) = epsilon(here.point), outcome
-    refusals = jnp.where(accepted, 0, before.refusals + 1)
+    refusals = xp.where(accepted, 0, before.refusals + 1)
     blind = accepted & ((here.singular & ~gaining) | (here.decrement <= here.floor))
-    blind_steps, slow_steps = before.blind_steps + blind, jnp.where(slow, before.slow_steps + 1, 0)
+    blind_steps, slow_steps = before.blind_steps + blind, xp.where(slow, before.slow_steps + 1, 0)
     stuck = (
         (steps < 0)
         | (refusals > problem.patience)
         | (blind_steps > _MOST_BLIND_STEPS)
         | (slow_steps >= _LONG_RUN)
     )
-    status = jnp.where(steps >= max_steps, as_status(Status.MAX_STEPS), _RUNNING)
-    status = jnp.where(stuck | arrived, as_status(Status.STALLED), status)
-    status = jnp.where(arrived & ~here.singular, as_status(Status.CONVERGED), status)
+    status = xp.where(steps >= max_steps, as_status(Status.MAX_STEPS), _RUNNING)
+    status = xp.where(stuck | arrived, as_status(Status.STALLED), status)
+    status = xp.where(arrived & ~here.singular, as_status(Status.CONVERGED), status)
 
     fading = flattening & (here.decrement <= eps**0.75 * problem.unit + 100 * here.floor)
-    fading_steps = jnp.where(accepted & ~fading, 0, before.fading_steps + fading)
+    fading_steps = xp.where(accepted & ~fading, 0, before.fading_steps + fading)
     resistance, endless = before.resistance, fading | (flattening & here.singular)
     if (resist := problem.resistance) is not None:
         suspect = endless | ((status > Status.CONVERGED.value) & (steps >= 0))
         # Deep in a tail the gradient rounds to 0 and the step says nothing, so ask about the way here.
         numb = arrived & here.numb
         look = suspect | numb | (flattening & (steps >= _FIRST_LOOK))
-        way = jnp.where(numb, here.point, here.step)
-        resistance = jnp.fmin(resistance, only_if(look, lambda: resist(way), resistance))
+        way = xp.where(numb, here.point, here.step)
+        resistance = xp.fmin(resistance, only_if(look, lambda: resist(way), resistance))
         endless = (
             ((suspect | numb) & (resistance <= eps**0.5))
             # Rows far into a tail can drift back while others run on, so no step is quite free.
@@ -211,7 +203,7 @@ def _judge(
             # Past a step with no resistance at all, a calm end is rounding's doing.
             | (arrived & (resistance <= 4 * eps))
         )
-    status = jnp.where(endless, as_status(Status.NO_MLE), status)
+    status = xp.where(endless, as_status(Status.NO_MLE), status)
     return _Evidence(refusals, blind_steps, slow_steps, fading_steps, resistance), status
 
 
@@ -221,12 +213,12 @@ def _pace(fence: Fence | None, here: Iterate, trial: Iterate, fraction: Array) -
     A step may outgrow the safe length only while the rows' curvature changes slowly.
     """
     if fence is None or here.fisher is None or trial.fisher is None:
-        return jnp.array(True), jnp.ones_like(fraction)
+        return xp.array(True), xp.ones_like(fraction)
     if fence.measure is None:
         length, change, onward = stride(fence.moves, here.step, here.fisher, trial.step, trial.fisher)
     else:
         length, change, onward = fence.measure(here, trial)
     taken = fraction * length
     smooth = (taken <= 1.01 * _SAFE_LENGTH) | (change <= 2)
-    radius = jnp.maximum(_SAFE_LENGTH, taken * jnp.minimum(4, 0.7 / change))
-    return smooth, jnp.fmin(1, radius / onward)
+    radius = xp.maximum(_SAFE_LENGTH, taken * xp.minimum(4, 0.7 / change))
+    return smooth, xp.fmin(1, radius / onward)

@@ -9,15 +9,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.base.batching import choose, in_any_lane
+from expfam_jax._src.base.backend import jit_if_traced, xp
+from expfam_jax._src.base.batching import choose
+from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.solve.implicit import implicit, implicit_root
-from expfam_jax._src.solve.newton import Expansion, newton_with_memory
-from expfam_jax._src.solve.profile import Joint, Profile, eliminate, profile
+from expfam_jax._src.solve.newton import newton_with_memory
+from expfam_jax._src.solve.profile import Derivatives, Joint, Profile, eliminate, profile, unit_of
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 from expfam_jax._src.solve.steps import Fence, Problem
 from expfam_jax._src.special.matrices import factorise, identity_outside
@@ -59,15 +60,26 @@ class _Chart(NamedTuple):
     signed: Array
 
     def nuisance(self, place: Array) -> Array:
-        return jnp.where(
-            self.signed, self.origin * jnp.exp(place), self.origin + self.scale * jnp.sinh(place)
-        )
+        return xp.where(self.signed, self.origin * xp.exp(place), self.origin + self.scale * xp.sinh(place))
+
+    def slope(self, place: Array) -> Array:
+        return xp.where(self.signed, self.origin * xp.exp(place), self.scale * xp.cosh(place))
 
     def pull_back(self, joint: Joint) -> Joint:
         def charted(function: Any) -> Any:
             return function and (lambda point, place, *rest: function(point, self.nuisance(place), *rest))
 
-        return Joint(*map(charted, joint))
+        def derivatives(point: Array, place: Array) -> Derivatives:
+            here, slope = joint.derivatives(point, self.nuisance(place)), self.slope(place)
+            second = xp.where(self.signed, slope, self.scale * xp.sinh(place))
+            hessian = slope[:, None] * here.nuisance_hessian * slope[None] + xp.diag(
+                here.by_nuisance * second
+            )
+            return here._replace(
+                by_nuisance=here.by_nuisance * slope, nuisance_hessian=hessian, cross=here.cross * slope[None]
+            )
+
+        return Joint(charted(joint.loss), charted(joint.solve), derivatives, charted(joint.divide))
 
 
 class _Attempt(NamedTuple):
@@ -88,15 +100,15 @@ def search(joint: Joint, point: Array, start: Array, valid: Array) -> Found:
         count, chart, _, best = state
         new = _descend(joint, chart, best.profile.point)
         no_worse = new.profile.value <= best.profile.value + epsilon(start) ** 0.25
-        better = ~jnp.isfinite(best.profile.value) | (no_worse & (new.steps > 0))
+        better = ~xp.isfinite(best.profile.value) | (no_worse & (new.steps > 0))
         best = choose(better, new, best)._replace(steps=best.steps + new.steps)
         chart, again = _next_chart(new)
         return count + 1, chart, again & better, best
 
-    chart = _Chart(start, jnp.where(start == 0, 1, jnp.abs(start)), start != 0)
-    unknown, zero = Profile.unknown(point, start), jnp.zeros((), jnp.int32)
-    none = _Attempt(chart, jnp.zeros_like(start), unknown, as_status(Status.INVALID_DATA), zero)
-    state = lax.while_loop(lambda s: s[2] & (s[0] < _MOST_ATTEMPTS), attempt, (zero, chart, valid, none))
+    chart = _Chart(start, xp.where(start == 0, 1, xp.abs(start)), start != 0)
+    unknown, zero = Profile.unknown(point, start), xp.zeros((), xp.int32)
+    none = _Attempt(chart, xp.zeros_like(start), unknown, as_status(Status.INVALID_DATA), zero)
+    state = xp.while_loop(lambda s: s[2] & (s[0] < _MOST_ATTEMPTS), attempt, (zero, chart, valid, none))
     return _conclude(joint, state[-1])
 
 
@@ -107,31 +119,31 @@ def _descend(joint: Joint, chart: _Chart, point: Array) -> _Attempt:
         here = profile(chart.pull_back(joint), last.point, place)
         return _stiffen(*_moving(here)), here
 
-    origin = jnp.zeros_like(chart.origin)
+    origin = xp.zeros_like(chart.origin)
     problem = Problem(expand, noise=origin, fence=Fence(), convex=False)
     solution, end = newton_with_memory(problem, origin, Profile.unknown(point, origin), max_steps=_MAX_STEPS)
 
     _, gradient, hessian = _moving(end)
     inverse, pivots = factorise(hessian)
-    noise = jnp.where(_is_held(end), 0, end.noise)
-    spread = jnp.abs(inverse) @ noise
-    resolved = (spread @ noise <= _RESOLUTION**2) | jnp.all(spread <= _RESOLUTION)
-    arrived = is_converged(solution.status) | jnp.all(jnp.abs(gradient) <= 4 * noise)
-    minimum = arrived & resolved & jnp.all(pivots > epsilon(origin) ** 0.75 * jnp.abs(jnp.diag(hessian)))
-    status = jnp.where(is_converged(solution.status), as_status(Status.STALLED), solution.status)
+    noise = xp.where(_is_held(end), 0, end.noise)
+    spread = xp.abs(inverse) @ noise
+    resolved = (spread @ noise <= _RESOLUTION**2) | xp.all(spread <= _RESOLUTION)
+    arrived = is_converged(solution.status) | xp.all(xp.abs(gradient) <= 4 * noise)
+    minimum = arrived & resolved & xp.all(pivots > epsilon(origin) ** 0.75 * xp.abs(xp.diag(hessian)))
+    status = xp.where(is_converged(solution.status), as_status(Status.STALLED), solution.status)
     return _Attempt(
-        chart, solution.point, end, jnp.where(minimum, as_status(Status.CONVERGED), status), solution.steps
+        chart, solution.point, end, xp.where(minimum, as_status(Status.CONVERGED), status), solution.steps
     )
 
 
 def _is_level(here: Profile) -> Array:
     """Return for which entries the loss has nothing more to give, or less than rounding would hide."""
-    eps, slope, curvature = epsilon(here.value), jnp.abs(here.gradient), jnp.diag(here.hessian)
+    eps, slope, curvature = epsilon(here.value), xp.abs(here.gradient), xp.diag(here.hessian)
     # Rare events give true slopes far below eps, so only the measured noise may excuse much more than that.
-    little = jnp.minimum(10 * here.noise + _least_slope(slope), eps**0.25)
+    little = xp.minimum(10 * here.noise + _least_slope(slope), eps**0.25)
     # A small slope that is about to grow is the foot of a long descent, not its end.
     dying = curvature >= slope / 4 - 3 * here.noise - eps
-    return (slope <= little) & (jnp.abs(curvature) <= 4 * little) & (here.noise <= little) & dying
+    return (slope <= little) & (xp.abs(curvature) <= 4 * little) & (here.noise <= little) & dying
 
 
 def _is_held(here: Profile) -> Array:
@@ -142,21 +154,21 @@ def _moving(here: Profile) -> Expansion:
     """Return the expansion in the entries that still move, with a unit bowl for the others."""
     held = _is_held(here)
     hessian = identity_outside(~held, here.hessian)
-    return Expansion(here.value, jnp.where(held, 0, here.gradient), hessian)
+    return Expansion(here.value, xp.where(held, 0, here.gradient), hessian)
 
 
 def _stiffen(value: Array, gradient: Array, hessian: Array) -> Expansion:
     """Add the least ridge that makes the Hessian definite and the step short. The last always does."""
     if len(gradient) == 1:
-        return Expansion(value, gradient, _paced(jnp.abs(gradient[0]), hessian[0, 0])[None, None])
-    diagonal = jnp.diag(jnp.sum(jnp.abs(hessian), axis=1) + jnp.abs(gradient))
+        return Expansion(value, gradient, _paced(xp.abs(gradient[0]), hessian[0, 0])[None, None])
+    diagonal = xp.diag(xp.sum(xp.abs(hessian), axis=1) + xp.abs(gradient))
 
     def serves(ridge: Array) -> Array:
         inverse, pivots = factorise(hessian + ridge * diagonal)
-        return jnp.all(pivots > 0) & (jnp.max(jnp.abs(inverse @ gradient)) <= _LONGEST_STEP)
+        return xp.all(pivots > 0) & (xp.max(xp.abs(inverse @ gradient)) <= _LONGEST_STEP)
 
-    ridges = jnp.asarray(_RIDGES, hessian.dtype)
-    return Expansion(value, gradient, hessian + ridges[jnp.argmax(lax.map(serves, ridges))] * diagonal)
+    ridges = xp.asarray(_RIDGES, hessian.dtype)
+    return Expansion(value, gradient, hessian + xp.take(ridges, xp.argmax(xp.map(serves, ridges))) * diagonal)
 
 
 def _paced(slope: Array, curvature: Array) -> Array:
@@ -166,12 +178,12 @@ def _paced(slope: Array, curvature: Array) -> Array:
     So where the slope is small, go to the minimum in u, or leap if the first term alone describes the loss.
     """
     ratio, tail = curvature / slope, (slope < _TAIL) & (slope > 0)
-    length = jnp.minimum(-jnp.log1p(-1 / (ratio - 1)), _LONGEST_STEP)
-    length = jnp.where(ratio > 2, length, _LONGEST_STEP)
+    length = xp.minimum(-xp.log1p(-1 / (ratio - 1)), _LONGEST_STEP)
+    length = xp.where(ratio > 2, length, _LONGEST_STEP)
     # A leap ends where the slope could still show a minimum that it passed.
-    leap = jnp.clip(jnp.log(slope / (_least_slope(slope) / 2)), 1, -jnp.log(epsilon(slope)) / 5)
-    length = jnp.where(jnp.abs(ratio - 1) < 0.1, leap, length)
-    return jnp.where(tail & (ratio < 100), slope / length, jnp.maximum(curvature, slope / _LONGEST_STEP))
+    leap = xp.clip(xp.log(slope / (_least_slope(slope) / 2)), 1, -xp.log(epsilon(slope)) / 5)
+    length = xp.where(xp.abs(ratio - 1) < 0.1, leap, length)
+    return xp.where(tail & (ratio < 100), slope / length, xp.maximum(curvature, slope / _LONGEST_STEP))
 
 
 def _least_slope(like: Array) -> float:
@@ -183,26 +195,26 @@ def _next_chart(last: _Attempt) -> tuple[_Chart, Array]:
     (origin, scale, signed), level = last.chart, _is_level(last.profile)
     reached = last.chart.nuisance(last.place)
     # On a log scale every loss looks level near 0, so look on the other side.
-    crosses = signed & level & ((last.place < -_TRAVELLED) | (jnp.abs(reached) <= 1))
+    crosses = signed & level & ((last.place < -_TRAVELLED) | (xp.abs(reached) <= 1))
     # A start far out, such as the result of a fit that ended at a limit, shows no slope.
-    returns = level & ~crosses & (jnp.abs(last.place) <= _TRAVELLED) & (jnp.abs(reached) > 2)
+    returns = level & ~crosses & (xp.abs(last.place) <= _TRAVELLED) & (xp.abs(reached) > 2)
     # A smaller value is tamer, where a power of the data overflows or loses its digits.
-    blind = ~is_converged(last.status) & ~(jnp.max(last.profile.noise) <= _RESOLUTION)
+    blind = ~is_converged(last.status) & ~(xp.max(last.profile.noise) <= _RESOLUTION)
 
-    scale = jnp.where(crosses | returns, 1, scale)
-    origin = jnp.where(blind, jnp.where(origin == 0, 1, origin) / 8, reached)
-    origin = jnp.where(crosses, -jnp.sign(reached) / 64, jnp.where(returns, jnp.sign(reached), origin))
-    return _Chart(origin, scale, signed & ~crosses), jnp.any(crosses | returns) | blind
+    scale = xp.where(crosses | returns, 1, scale)
+    origin = xp.where(blind, xp.where(origin == 0, 1, origin) / 8, reached)
+    origin = xp.where(crosses, -xp.sign(reached) / 64, xp.where(returns, xp.sign(reached), origin))
+    return _Chart(origin, scale, signed & ~crosses), xp.any(crosses | returns) | blind
 
 
 def _conclude(joint: Joint, best: _Attempt) -> Found:
     """Look to both sides of each level entry, to tell a limit from a level stretch between two rises."""
     charted, level = best.chart.pull_back(joint), _is_level(best.profile)
-    outward = jnp.diag(jnp.where(level, jnp.where(best.place < 0, -_LOOK_AROUND, _LOOK_AROUND), 0))
-    moves = jnp.vstack([jnp.zeros_like(best.place), outward, -outward]).astype(best.place.dtype)
+    outward = xp.diag(xp.where(level, xp.where(best.place < 0, -_LOOK_AROUND, _LOOK_AROUND), 0))
+    moves = xp.vstack([xp.zeros_like(best.place), outward, -outward]).astype(best.place.dtype)
     # Far out the loss may be mostly rounding, which a few close visits reveal.
-    shifts = epsilon(moves) ** 0.5 * jnp.arange(_VISITS, dtype=moves.dtype)
-    over = partial(_first_or_all, in_any_lane(jnp.any(level)))
+    shifts = epsilon(moves) ** 0.5 * xp.arange(_VISITS, dtype=moves.dtype)
+    over = partial(_first_or_all, xp.in_any_lane(xp.any(level)))
 
     def visit(place: Array) -> tuple[Array, Array]:
         point = charted.solve(best.profile.point, place)
@@ -210,66 +222,67 @@ def _conclude(joint: Joint, best: _Attempt) -> Found:
 
     points, values = over(visit, best.place[None] + moves, (best.profile.point, shifts))
     values = values.T
-    least, values = jnp.min(values, axis=0) - 3 * jnp.ptp(values, axis=0), values[0]
+    least, values = xp.min(values, axis=0) - 3 * xp.ptp(values, axis=0), values[0]
     rises = (least[1:] - values[0]).reshape(2, -1) > epsilon(values) ** 0.25
     between = level & rises[0] & rises[1]
     limit = level & ~between
     # Whatever never left its start, and is no worse elsewhere, is not decided by the data.
-    lost = jnp.any(limit & (jnp.abs(best.place) <= _TRAVELLED)) | ~jnp.isfinite(values[0])
-    status = jnp.where(jnp.any(limit), as_status(Status.BOUNDARY), best.status)
-    status = jnp.where(lost, as_status(Status.STALLED), status)
-    status = jnp.where(is_converged(best.status), status, best.status)
+    lost = xp.any(limit & (xp.abs(best.place) <= _TRAVELLED)) | ~xp.isfinite(values[0])
+    status = xp.where(xp.any(limit), as_status(Status.BOUNDARY), best.status)
+    status = xp.where(lost, as_status(Status.STALLED), status)
+    status = xp.where(is_converged(best.status), status, best.status)
 
     held = _is_held(best.profile)
-    spread = jnp.sqrt(jnp.diag(factorise(_moving(best.profile).hessian)[0]))
-    nuisance, spread = jax.jvp(best.chart.nuisance, (best.place,), (spread,))
-    return Found(points[0], nuisance, status, best.steps, held, ~jnp.any(held & ~limit), jnp.abs(spread))
+    spread = xp.sqrt(xp.diag(factorise(_moving(best.profile).hessian)[0]))
+    nuisance, spread = best.chart.nuisance(best.place), spread * best.chart.slope(best.place)
+    return Found(points[0], nuisance, status, best.steps, held, ~xp.any(held & ~limit), xp.abs(spread))
 
 
 def _first_or_all(every: Array, function: Callable[[Array], Any], places: Array, like: Any) -> Any:
-    """Like `lax.map`, but unless `every` holds, the results after the first are NaN and cost nothing."""
+    """Like `xp.map`, but unless `every` holds, the results after the first are NaN and cost nothing."""
 
     def fill(k: Array, found: Any) -> Any:
-        return jax.tree.map(lambda stack, own: stack.at[k].set(own), found, function(places[k]))
+        return jax.tree.map(lambda stack, own: xp.set_at(stack, k, own), found, function(places[k]))
 
-    blank = jax.tree.map(lambda own: jnp.full((len(places), *own.shape), jnp.nan, own.dtype), like)
-    return lax.fori_loop(0, jnp.where(every, len(places), 1), fill, blank)
+    blank = jax.tree.map(lambda own: xp.full((len(places), *own.shape), xp.nan, own.dtype), like)
+    return xp.fori_loop(0, xp.where(every, len(places), 1), fill, blank)
 
 
-def differentiable(loss: Callable[[Array, Array], Array], found: Found) -> tuple[Array, Array]:
+def differentiable(derivatives: Callable[[Array, Array], Derivatives], found: Found) -> tuple[Array, Array]:
     """Return the point joined to the nuisance parameters, with derivatives, and the loss's Hessian there."""
     size = len(found.point)
+    free = xp.concatenate([xp.ones(size, bool), ~found.held])
 
-    def objective(both: Array) -> Array:
-        stray = jnp.where(found.held, both[size:] - found.nuisance, 0)
-        return loss(both[:size], jnp.where(found.held, found.nuisance, both[size:])) + stray @ stray / 2
-
-    slopes = jax.jit(jax.value_and_grad(objective))
-    hessian = jax.jit(jax.jacfwd(lambda both: slopes(both)[1]))
-
+    @jit_if_traced
     def expand(both: Array) -> Expansion:
-        value, gradient = slopes(both)
-        return Expansion(value, gradient, hessian(both))
+        point, unit = both[:size], unit_of(both[:size])
+        here = derivatives(point, xp.where(found.held, found.nuisance, both[size:]))
+        gradient = xp.where(found.held, both[size:] - found.nuisance, here.by_nuisance)
+        own, cross = here.point_hessian / unit[:, None] / unit[None], here.cross / unit[:, None]
+        hessian = identity_outside(free, xp.block([[own, cross], [cross.T, here.nuisance_hessian]]))
+        return Expansion(here.value, xp.concatenate([here.by_point / unit, gradient]), hessian)
 
-    optimum = implicit(expand, jnp.concatenate([found.point, found.nuisance]), is_converged(found.status))
-    return optimum, hessian(optimum)
+    optimum = implicit(expand, xp.concatenate([found.point, found.nuisance]), is_converged(found.status))
+    return optimum, expand(optimum).hessian
 
 
 def differentiable_by_blocks(
     loss: Callable[[Array, Array], Array], joint: Joint, found: Found, free: Array
 ) -> Array:
     """Like `differentiable`, for a long point with only some entries `free`. `joint` has no derivatives."""
+    if xp.on_host:
+        return xp.concatenate([found.point, found.nuisance])
     size, moving = len(found.point), ~found.held
-    *_, hessian, follow = eliminate(joint, found.point, found.nuisance)
-    inverse = jnp.where(jnp.outer(moving, moving), factorise(identity_outside(moving, hessian))[0], 0)
-    follow = jnp.where(moving[None, :], follow, 0)
+    _, hessian, follow = eliminate(joint, found.point, found.nuisance)
+    inverse = xp.where(xp.outer(moving, moving), factorise(identity_outside(moving, hessian))[0], 0)
+    follow = xp.where(moving[None, :], follow, 0)
 
     def divide(target: Array) -> Array:
         assert joint.divide is not None
         shift = inverse @ (target[size:] + target[:size] @ follow)
         own = joint.divide(found.point, found.nuisance, target[:size, None])[:, 0]
-        return jnp.concatenate([own + follow @ shift, shift])
+        return xp.concatenate([own + follow @ shift, shift])
 
     gradient = jax.grad(lambda both: loss(both[:size], both[size:]))
-    free = jnp.concatenate([free, moving]) & is_converged(found.status)
-    return implicit_root(gradient, divide, jnp.concatenate([found.point, found.nuisance]), free)
+    free = xp.concatenate([free, moving]) & is_converged(found.status)
+    return implicit_root(gradient, divide, xp.concatenate([found.point, found.nuisance]), free)

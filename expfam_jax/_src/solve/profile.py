@@ -8,11 +8,12 @@ from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.batching import only_if
 from expfam_jax._src.base.derivatives import with_jacobian
 from expfam_jax._src.special.matrices import factorise, smallest_relative_pivot
 
@@ -22,6 +23,18 @@ _NUDGES = np.array([-61.0, -29, -13, 11, 37, 53])
 _STENCIL = np.array([[-2.0, -1, 1, 2], [1 / 12, -2 / 3, 2 / 3, -1 / 12]])
 
 
+class Derivatives(NamedTuple):
+    """A loss, and the blocks of its gradient and Hessian in a point and the nuisance parameters."""
+
+    value: Array
+    by_point: Array
+    by_nuisance: Array
+    nuisance_hessian: Array
+    cross: Array
+    """(the point's entries, the nuisance parameters)."""
+    point_hessian: Array | None = None
+
+
 class Joint(NamedTuple):
     """A loss, for one observation on average, that is convex in a point but perhaps not in the nuisance."""
 
@@ -29,13 +42,34 @@ class Joint(NamedTuple):
     """(point, nuisance) → the loss."""
     solve: Callable[[Array, Array], Array]
     """(a nearby point or NaN, nuisance) → the point of least loss, or NaN if none is found."""
-    slope: Callable[[Array, Array], Array] | None = None
-    """(point, nuisance) → the gradient in the point. It comes with `divide`."""
+    derivatives: Callable[[Array, Array], Derivatives]
+    """(point, nuisance) → the loss's derivatives; without `divide`, those of `scaled_derivatives`."""
     divide: Callable[[Array, Array, Array], Array] | None = None
     """(point, nuisance, columns) → the inverse of the Hessian in the point, times the columns.
 
     Without it that Hessian is formed, with care for a point of any size, which suits only a short one.
     """
+
+
+def unit_of(point: Array) -> Array:
+    """Return the size of each entry, or 1 where it is 0."""
+    return xp.stop_gradient(xp.where(point == 0, 1, xp.abs(point)))
+
+
+def scaled_derivatives(loss: Callable[[Array, Array], Array], point: Array, nuisance: Array) -> Derivatives:
+    """Differentiate a loss with the point measured in its `unit_of`, so that its size does not matter."""
+    unit = unit_of(point)
+
+    @jax.jit  # Traced once for both its uses.
+    def gradients(move: Array, nuisance: Array) -> tuple[Array, Array, Array]:
+        value, (by_point, by_nuisance) = jax.value_and_grad(loss, (0, 1))(point + unit * move, nuisance)
+        return value, unit * by_point, by_nuisance
+
+    # Taken apart, so that an overflow in the point's own block stays there.
+    still = xp.zeros_like(point)
+    first, (_, cross, nuisance_hessian) = with_jacobian(partial(gradients, still))(nuisance)
+    point_hessian = jax.jacfwd(lambda move: gradients(move, nuisance)[1])(still)
+    return Derivatives(*first, nuisance_hessian, cross, point_hessian)
 
 
 class Profile(NamedTuple):
@@ -53,20 +87,20 @@ class Profile(NamedTuple):
         """Return a profile that holds nothing but a start for `Joint.solve`."""
         size = len(nuisance)
         shapes = (), (size,), (size, size), (len(_NUDGES), size)
-        return cls(point, *(jnp.full(shape, jnp.nan, point.dtype) for shape in shapes))
+        return cls(point, *(xp.full(shape, xp.nan, point.dtype) for shape in shapes))
 
     @property
     def noise(self) -> Array:
         """The rounding error in the gradient. It is measured, because the loss may be a small difference."""
-        return jnp.max(jnp.abs(self.nearby - self.gradient[None]), axis=0) / 2
+        return xp.max(xp.abs(self.nearby - self.gradient[None]), axis=0) / 2
 
     @property
     def at_corner(self) -> Array:
         """Whether a lone nuisance parameter is at a kink where the slope changes sign, as at a median."""
-        below, above = jnp.split(self.nearby[:, 0], 2)
-        jump = jnp.min(above) - jnp.max(below)
+        below, above = xp.split(self.nearby[:, 0], 2)
+        jump = xp.min(above) - xp.max(below)
         slack = jump / 100
-        clean = (jnp.ptp(below) + jnp.ptp(above) < slack) & (self.hessian[0, 0] <= 2 * jump)
+        clean = (xp.ptp(below) + xp.ptp(above) < slack) & (self.hessian[0, 0] <= 2 * jump)
         return clean & (below[0] <= slack) & (above[0] >= -slack) & (len(self.gradient) == 1)
 
 
@@ -75,54 +109,51 @@ def profile(joint: Joint, nearby_point: Array, nuisance: Array) -> Profile:
     point = joint.solve(nearby_point, nuisance)
     if joint.divide is not None:
         return _with_solver(joint, point, nuisance)
-    size, eps = len(point), epsilon(point)
-    unit = jnp.where(point == 0, 1, jnp.abs(point))
+    size, eps, unit = len(point), epsilon(point), unit_of(point)
+    value, by_point, by_nuisance, nuisance_hessian, cross, own = joint.derivatives(point, nuisance)
+    assert own is not None
 
-    @jax.jit  # Traced once for its four uses.
-    def slopes(move: Array, nuisance: Array) -> tuple[Array, Array]:
-        value, (by_point, by_nuisance) = jax.value_and_grad(joint.loss, (0, 1))(point + unit * move, nuisance)
-        return value, jnp.concatenate([unit * by_point, by_nuisance])
+    def gradient_at(move: Array) -> Array:
+        moved = point + unit * move[:size]
+        there = joint.derivatives(moved, nuisance + move[size:])
+        return xp.concatenate([there.by_point * (unit / unit_of(moved)), there.by_nuisance])
 
-    # Taken apart, so that an overflow in the point's own block stays there.
-    still = jnp.zeros_like(point)
-    value, gradient = slopes(still, nuisance)
-    columns = jax.jacfwd(lambda at: slopes(still, at)[1])(nuisance)
-    own = jax.jacfwd(lambda move: slopes(move, nuisance)[1][:size])(still)
+    def gradients_at(moves: Array) -> Array:
+        return xp.scan(lambda _, move: (None, gradient_at(move)), None, moves)[1]
 
-    step, (multiples, weights) = eps**0.2 / 4, _STENCIL.astype(point.dtype)
-    stencil = jnp.kron(step * multiples[:, None], jnp.eye(size, size + len(nuisance), dtype=point.dtype))
-    reach = jnp.concatenate([jnp.ones_like(point), 1 + jnp.abs(nuisance)])
-    nudges = jnp.outer(eps * _NUDGES.astype(point.dtype), reach)
-    probed = lax.map(
-        lambda move: slopes(move[:size], nuisance + move[size:])[1], jnp.concatenate([nudges, stencil])
-    )
+    def differenced() -> Array:
+        step, (multiples, weights) = eps**0.2 / 4, _STENCIL.astype(point.dtype)
+        stencil = xp.kron(step * multiples[:, None], xp.eye(size, size + len(nuisance), dtype=point.dtype))
+        slopes = gradients_at(stencil)[:, :size]
+        return (weights @ slopes.reshape(len(weights), -1)).reshape(size, size) / step
+
     # Autodiff forms 1 / point², which leaves the range of floats long before the point does.
-    differenced = jnp.tensordot(weights, probed[len(nudges) :, :size].reshape(-1, size, size), 1) / step
-    own = jnp.where(jnp.all(jnp.isfinite(own)) & jnp.all(jnp.diag(own) > 0), own, differenced)
+    own = only_if(~(xp.all(xp.isfinite(own)) & xp.all(xp.diag(own) > 0)), differenced, own)
+    reach = xp.concatenate([xp.ones_like(point), 1 + xp.abs(nuisance)])
+    nudges = xp.outer(eps * _NUDGES.astype(point.dtype), reach)
 
     # How the point follows the nuisance. Moving along with it also cancels the error of `solve`.
-    follow = jnp.vstack([-factorise(own)[0] @ columns[:size], jnp.eye(len(nuisance), dtype=point.dtype)])
-    hessian = columns.T @ follow
-    nearby = probed[: len(nudges)] @ follow - nudges[:, size:] @ hessian
-    value = jnp.where(smallest_relative_pivot(own) > eps**0.75, value, jnp.nan)
-    return Profile(point, value, gradient @ follow, (hessian + hessian.T) / 2, nearby)
+    follow = xp.vstack([-factorise(own)[0] @ cross, xp.eye(len(nuisance), dtype=point.dtype)])
+    hessian = xp.vstack([cross, nuisance_hessian]).T @ follow
+    nearby = gradients_at(nudges) @ follow - nudges[:, size:] @ hessian
+    value = xp.where(smallest_relative_pivot(own) > eps**0.75, value, xp.nan)
+    gradient = xp.concatenate([by_point, by_nuisance]) @ follow
+    return Profile(point, value, gradient, (hessian + hessian.T) / 2, nearby)
 
 
-def eliminate(joint: Joint, point: Array, nuisance: Array) -> tuple[Array, ...]:
-    """Return the loss, its two gradients, the profile's Hessian, and how the point follows the nuisance."""
-    assert joint.slope is not None
+def eliminate(joint: Joint, point: Array, nuisance: Array) -> tuple[Derivatives, Array, Array]:
+    """Return the loss's derivatives, the profile's Hessian, and how the point follows the nuisance."""
     assert joint.divide is not None
-    (value, by_nuisance), (_, own) = with_jacobian(with_jacobian(partial(joint.loss, point)))(nuisance)
-    by_point, cross = with_jacobian(partial(joint.slope, point))(nuisance)
-    follow = -joint.divide(point, nuisance, cross)
-    hessian = own + cross.T @ follow
-    return value, by_point, by_nuisance, (hessian + hessian.T) / 2, follow
+    here = joint.derivatives(point, nuisance)
+    follow = -joint.divide(point, nuisance, here.cross)
+    hessian = here.nuisance_hessian + here.cross.T @ follow
+    return here, (hessian + hessian.T) / 2, follow
 
 
 def _with_solver(joint: Joint, point: Array, nuisance: Array) -> Profile:
     """Each slope is a pass over all the data here, so one nudge measures the noise, and finds no corner."""
-    value, by_point, by_nuisance, hessian, follow = eliminate(joint, point, nuisance)
-    nudge = epsilon(point) * float(_NUDGES[0]) * (1 + jnp.abs(nuisance))
-    jump = with_jacobian(partial(joint.loss, point))(nuisance + nudge)[1] - by_nuisance - nudge @ hessian
-    gradient = by_nuisance + by_point @ follow
-    return Profile(point, value, gradient, hessian, jnp.tile(gradient + 3 * jump, (len(_NUDGES), 1)))
+    here, hessian, follow = eliminate(joint, point, nuisance)
+    nudge = epsilon(point) * float(_NUDGES[0]) * (1 + xp.abs(nuisance))
+    jump = joint.derivatives(point, nuisance + nudge).by_nuisance - here.by_nuisance - nudge @ hessian
+    gradient = here.by_nuisance + here.by_point @ follow
+    return Profile(point, here.value, gradient, hessian, xp.tile(gradient + 3 * jump, (len(_NUDGES), 1)))

@@ -6,10 +6,10 @@ want to leave 0, and stops any that would cross at 0 exactly. Every round lowers
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import choose
 from expfam_jax._src.solve.curvature import Curvature
 
@@ -21,15 +21,15 @@ def subgradient(point: Array, gradient: Array, l1: Array | None) -> Array:
     """Return the least slope of the loss plus l1·|point|: the residual of the KKT conditions."""
     if l1 is None:
         return gradient
-    excess = jnp.sign(gradient) * jnp.maximum(jnp.abs(gradient) - l1, 0)
-    return jnp.where(point == 0, excess, gradient + l1 * jnp.sign(point))
+    excess = xp.sign(gradient) * xp.maximum(xp.abs(gradient) - l1, 0)
+    return xp.where(point == 0, excess, gradient + l1 * xp.sign(point))
 
 
 def stop_at_zero(moved: Array, point: Array, slope: Array, l1: Array | None) -> Array:
     """Return `moved`, with 0 for the penalised entries that left the orthant of descent from `point`."""
     if l1 is None:
         return moved
-    return jnp.where((l1 > 0) & (moved * jnp.sign(jnp.where(point == 0, -slope, point)) <= 0), 0, moved)
+    return xp.where((l1 > 0) & (moved * xp.sign(xp.where(point == 0, -slope, point)) <= 0), 0, moved)
 
 
 class _Round(NamedTuple):
@@ -51,58 +51,58 @@ def proximal_step(
     eps, scale, size = epsilon(point), curvature.scale, len(point)
     limit = _MOST_ITERATIVE_ROUNDS if curvature.matrix is None else 20 + 4 * size
     if curvature.matrix is not None:
-        accuracy = jnp.minimum(accuracy, eps**0.5)
+        accuracy = xp.minimum(accuracy, eps**0.5)
 
     def residual(here: _Round) -> Array:
-        return jnp.sum(subgradient(here.point, here.gradient, l1) ** 2 / scale)
+        return xp.sum(subgradient(here.point, here.gradient, l1) ** 2 / scale)
 
-    first = _Round(point, gradient, jnp.array(True), jnp.int32(0))
-    rounding = jnp.sum((8 * eps * gradient) ** 2 / scale + (8 * eps * point) ** 2 * scale)
+    first = _Round(point, gradient, xp.array(True), xp.int32(0))
+    rounding = xp.sum((8 * eps * gradient) ** 2 / scale + (8 * eps * point) ** 2 * scale)
     goal = accuracy**2 * residual(first) + rounding
 
     def turn(here: _Round) -> _Round:
         slope, held = subgradient(here.point, here.gradient, l1), (here.point == 0) & (l1 > 0)
-        urge = jnp.where(held, slope**2 / scale, 0)
-        settled = jnp.sum(jnp.where(held, 0, slope**2 / scale)) <= goal / 4
-        enters = (here.open | settled) & (urge > _least_urge(urge, jnp.sum(~held), rows))
-        direction, _ = curvature.divide(-slope, ~held | enters, jnp.maximum(accuracy, 0.01))
-        direction = jnp.where(held & (direction * slope > 0), 0, direction)
+        urge = xp.where(held, slope**2 / scale, 0)
+        settled = xp.sum(xp.where(held, 0, slope**2 / scale)) <= goal / 4
+        enters = (here.open | settled) & (urge > _least_urge(urge, xp.sum(~held), rows))
+        direction, _ = curvature.divide(-slope, ~held | enters, xp.maximum(accuracy, 0.01))
+        direction = xp.where(held & (direction * slope > 0), 0, direction)
         moved, image, full = _advance(curvature, here.point, slope, direction, l1)
-        count = jnp.where(jnp.any(moved != here.point) | ~here.open, here.number + 1, limit)
-        return _Round(moved, here.gradient + image, full | jnp.all(moved == here.point), count)
+        count = xp.where(xp.any(moved != here.point) | ~here.open, here.number + 1, limit)
+        return _Round(moved, here.gradient + image, full | xp.all(moved == here.point), count)
 
-    end = lax.while_loop(lambda here: (residual(here) > goal) & (here.number < limit), turn, first)
-    return end.point - point, residual(end) <= jnp.maximum(goal, 1e-4 * residual(first))
+    end = xp.while_loop(lambda here: (residual(here) > goal) & (here.number < limit), turn, first)
+    return end.point - point, residual(end) <= xp.maximum(goal, 1e-4 * residual(first))
 
 
 def _least_urge(urge: Array, active: Array, rows: int) -> Array | float:
     """Admit only the most urgent entries, where more would leave the Hessian over them singular."""
     if 2 * len(urge) <= rows:
         return 0.0
-    room = jnp.maximum(jnp.maximum((rows - active) // 2, active // 8), 1)
-    return jnp.where(room < len(urge), jnp.sort(urge)[-1 - jnp.minimum(room, len(urge) - 1)] * 0.999, 0)
+    room = xp.maximum(xp.maximum((rows - active) // 2, active // 8), 1)
+    return xp.where(room < len(urge), xp.take(xp.sort(urge), -1 - xp.minimum(room, len(urge) - 1)) * 0.999, 0)
 
 
 def _advance(
     curvature: Curvature, point: Array, slope: Array, direction: Array, l1: Array
 ) -> tuple[Array, Array, Array]:
     """Return a lower point along `direction`, the Hessian times the move, and whether the step was full."""
-    crossings = jnp.where((l1 > 0) & (point * direction < 0), -point / direction, jnp.inf)
-    nearest = jnp.min(crossings)
+    crossings = xp.where((l1 > 0) & (point * direction < 0), -point / direction, xp.inf)
+    nearest = xp.min(crossings)
 
     def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
         tries = state[0]
         fraction = 0.25 ** tries.astype(point.dtype)
         last = (tries == _SHORTENINGS) | (fraction <= nearest)
-        moved = jnp.where(crossings <= fraction, 0, point + fraction * direction)
-        move = jnp.where(last, direction, moved - point)
+        moved = xp.where(crossings <= fraction, 0, point + fraction * direction)
+        move = xp.where(last, direction, moved - point)
         image = curvature.times(move)
         fall, bend = -slope @ move, move @ image
         # Short of the first crossing the model is a parabola, so this length never fails.
-        length = jnp.minimum(nearest, jnp.where(bend > 0, fall / bend, 1))
-        safe = jnp.where(crossings <= length, 0, point + length * direction), length * image, length < nearest
+        length = xp.minimum(nearest, xp.where(bend > 0, fall / bend, 1))
+        safe = xp.where(crossings <= length, 0, point + length * direction), length * image, length < nearest
         found = choose(last, safe, (moved, image, tries == 0))
         return tries + 1, last | (bend < 1.8 * fall), *found
 
-    first: Any = jnp.int32(0), jnp.array(False), point, point, jnp.array(False)
-    return lax.while_loop(lambda state: ~state[1], attempt, first)[2:]
+    first: Any = xp.int32(0), xp.array(False), point, point, xp.array(False)
+    return xp.while_loop(lambda state: ~state[1], attempt, first)[2:]

@@ -1,13 +1,17 @@
 """How a fit ended, and how that is told to a user outside `jit`."""
 
+import contextlib
 import enum
 import inspect
 import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from expfam_jax._src.base.backend import xp
 
 
 class Status(enum.IntEnum):
@@ -43,7 +47,7 @@ def is_converged(status: Array | np.ndarray) -> Any:
 
 def as_status(status: Status) -> Array:
     """Return the array that stands for `status`."""
-    return jnp.asarray(status.value, jnp.int32)
+    return xp.asarray(status.value, xp.int32)
 
 
 def tally(status: np.ndarray) -> str:
@@ -62,8 +66,23 @@ def stalled_advice(dtype: np.dtype) -> str:
     )
 
 
+_REWORDINGS: ContextVar[tuple[Callable[[str], str], ...]] = ContextVar("rewordings", default=())
+
+
+@contextlib.contextmanager
+def rewording(change: Callable[[str], str]) -> Iterator[None]:
+    """Pass this thread's warnings through `change`. `warnings.catch_warnings` would affect every thread."""
+    token = _REWORDINGS.set((change, *_REWORDINGS.get()))
+    try:
+        yield
+    finally:
+        _REWORDINGS.reset(token)
+
+
 def warn(message: str, category: type[Warning] = ConvergenceWarning) -> None:
     """Warn at the line of the user's code that called the library."""
+    for change in _REWORDINGS.get():
+        message = change(message)
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(
         ("expfam_jax._src.", "contextlib")

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.solve.curvature import Curvature, invert
 from expfam_jax._src.solve.proximal import proximal_step, subgradient
@@ -18,7 +18,7 @@ class Fence(NamedTuple):
 
     fisher: Callable[[Array], Array] | None = None
     """point → each row's Fisher information, (rows, k, k). By default there is one row: the Hessian."""
-    moves: Callable[[Array], Array] = jnp.atleast_2d
+    moves: Callable[[Array], Array] = lambda step: step[None]
     """step → each row's change in θ, (rows, k)."""
     measure: Callable[["Iterate", "Iterate"], tuple[Array, Array, Array]] | None = None
     """Two iterates → their `stride`, where the rows' information cannot be kept."""
@@ -31,10 +31,10 @@ def stride(
 
     def length(step: Array, fisher: Array) -> Array:
         own = moves(step)
-        return jnp.sqrt(jnp.max(jnp.sum(own[:, :, None] * fisher * own[:, None, :], axis=(1, 2))))
+        return xp.sqrt(xp.max(xp.sum(own[:, :, None] * fisher * own[:, None, :], axis=(1, 2))))
 
-    before, after = (jnp.diagonal(f, axis1=1, axis2=2) for f in (fisher, later))
-    change = jnp.max(jnp.where((before > 0) & (after > 0), jnp.abs(jnp.log(after / before)), 0))
+    before, after = (xp.diagonal(f, axis1=1, axis2=2) for f in (fisher, later))
+    change = xp.max(xp.where((before > 0) & (after > 0), xp.abs(xp.log(after / before)), 0))
     return length(step, fisher), change, length(onward, later)
 
 
@@ -88,15 +88,15 @@ class Iterate(NamedTuple):
 
     def is_finite(self) -> Array:
         """Return whether the point is in the domain, and has a step."""
-        return jnp.isfinite(self.value + self.decrement + add_up(self.log_pivots))
+        return xp.isfinite(self.value + self.decrement + add_up(self.log_pivots))
 
 
 def before_start(problem: Problem, start: Array, memory: Any) -> Iterate:
     """Return an iterate at `start` of which nothing is known."""
-    zero, zeros, no = jnp.zeros((), start.dtype), jnp.zeros_like(start), jnp.array(False)
+    zero, zeros, no = xp.zeros((), start.dtype), xp.zeros_like(start), xp.array(False)
     fisher = _fisher(problem.fence, start, None)
     pivots = zeros if problem.rows is None else zero[None]
-    fisher = None if fisher is None else jnp.zeros_like(fisher)
+    fisher = None if fisher is None else xp.zeros_like(fisher)
     return Iterate(start, zero, zeros, zero, zero, pivots, no, no, fisher, memory)
 
 
@@ -111,22 +111,22 @@ def examine(problem: Problem, last: Iterate, fraction: Array) -> tuple[Iterate, 
     if isinstance(hessian, Curvature):
         step, decrement, reached = _iterative_step(problem, point, gradient, hessian)
         diagonal, singular = hessian.scale, ~reached
-        spread = 1 / diagonal if l1 is None else jnp.where((point == 0) & (l1 > 0), 0, 1 / diagonal)
+        spread = 1 / diagonal if l1 is None else xp.where((point == 0) & (l1 > 0), 0, 1 / diagonal)
         log_pivots = _log_bend(hessian, step)
-        shifts = jnp.where(jnp.any(last.step != 0), _log_bend(hessian, last.step) - last.log_pivots, 0)
+        shifts = xp.where(xp.any(last.step != 0), _log_bend(hessian, last.step) - last.log_pivots, 0)
     else:
         inverse, pivots, singular = invert(hessian)
-        step, diagonal, spread = -add_up(inverse * gradient[:, None]), jnp.diag(hessian), jnp.diag(inverse)
-        decrement = jnp.where(jnp.all(pivots > 0), -add_up(gradient * step), jnp.nan)
+        step, diagonal, spread = -add_up(inverse * gradient[:, None]), xp.diag(hessian), xp.diag(inverse)
+        decrement = xp.where(xp.all(pivots > 0), -add_up(gradient * step), xp.nan)
         # The pivots' product is det H, so they see a change of curvature in any direction, however flat.
-        log_pivots = jnp.log(pivots)
+        log_pivots = xp.log(pivots)
         shifts = log_pivots - last.log_pivots
     if l1 is not None:
-        value += l1 @ jnp.abs(point)
-        slope += l1 @ jnp.where(point == 0, -jnp.abs(last.step), jnp.sign(point) * last.step)
+        value = value + l1 @ xp.abs(point)
+        slope = slope + l1 @ xp.where(point == 0, -xp.abs(last.step), xp.sign(point) * last.step)
     # Rounding in the gradient, and in the point itself.
     floor = add_up((4 * problem.noise) ** 2 * spread + (4 * eps * point) ** 2 * diagonal)
-    numb = jnp.max(problem.noise * spread) > 1e-3 * (1 + jnp.max(jnp.abs(point)))
+    numb = xp.max(problem.noise * spread) > 1e-3 * (1 + xp.max(xp.abs(point)))
     fisher = _fisher(problem.fence, point, hessian)
     trial = Iterate(point, value, step, decrement, floor, log_pivots, singular, numb, fisher, memory)
     return trial, slope, shifts
@@ -136,19 +136,19 @@ def _iterative_step(
     problem: Problem, point: Array, gradient: Array, curvature: Curvature
 ) -> tuple[Array, Array, Array]:
     """Return the step, its decrement, and whether it is as accurate as its distance from the end demands."""
-    l1, rough = problem.l1, jnp.sum(subgradient(point, gradient, problem.l1) ** 2 / curvature.scale)
-    accuracy = jnp.clip(jnp.sqrt(rough / problem.unit), max(1e-5, 1e3 * epsilon(point)), 0.1)
+    l1, rough = problem.l1, xp.sum(subgradient(point, gradient, problem.l1) ** 2 / curvature.scale)
+    accuracy = xp.clip(xp.sqrt(rough / problem.unit), max(1e-5, 1e3 * epsilon(point)), 0.1)
     if l1 is None or problem.rows is None:
         step, reached = curvature.divide(-gradient, None, accuracy)
         return step, -gradient @ step, reached
     step, reached = proximal_step(curvature, gradient, point, l1, problem.rows, accuracy)
-    return step, -jnp.sum(gradient * step + l1 * (jnp.abs(point + step) - jnp.abs(point))), reached
+    return step, -xp.sum(gradient * step + l1 * (xp.abs(point + step) - xp.abs(point))), reached
 
 
 def _log_bend(curvature: Curvature, step: Array) -> Array:
-    size = jnp.max(jnp.abs(step))
-    direction = step / jnp.where(size > 0, size, 1)
-    return jnp.log(jnp.abs(direction @ curvature.times(direction)) + jnp.finfo(step.dtype).tiny)[None]
+    size = xp.max(xp.abs(step))
+    direction = step / xp.where(size > 0, size, 1)
+    return xp.log(xp.abs(direction @ curvature.times(direction)) + xp.finfo(step.dtype).tiny)[None]
 
 
 def _fisher(fence: Fence | None, point: Array, hessian: Any) -> Array | None:
@@ -156,4 +156,4 @@ def _fisher(fence: Fence | None, point: Array, hessian: Any) -> Array | None:
         return None
     if fence.fisher is not None:
         return fence.fisher(point)
-    return (jnp.diag(point) if hessian is None else hessian)[None]
+    return (xp.diag(point) if hessian is None else hessian)[None]

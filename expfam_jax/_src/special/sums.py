@@ -1,6 +1,8 @@
 """Running sums at twice the working precision."""
 
-from jax import Array, lax
+from jax import Array
+
+from expfam_jax._src.base.backend import xp
 
 
 def add_exactly(total: Array, rounding: Array, term: Array) -> tuple[Array, Array]:
@@ -12,7 +14,7 @@ def add_exactly(total: Array, rounding: Array, term: Array) -> tuple[Array, Arra
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """Return a + b as it rounds, and what that leaves out (Knuth)."""
     # Given a constant, XLA would simplify (a + b) − b to a, and so the error to 0.
-    a, b = lax.optimization_barrier((a, b))
-    total = lax.optimization_barrier(a + b)
+    a, b = xp.optimization_barrier((a, b))
+    total = xp.optimization_barrier(a + b)
     share = total - a
-    return total, lax.stop_gradient((a - (total - share)) + (b - share))
+    return total, xp.stop_gradient((a - (total - share)) + (b - share))

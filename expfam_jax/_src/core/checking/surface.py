@@ -10,10 +10,10 @@ from jax import Array
 from scipy.linalg import eigvalsh, solve_triangular
 
 from expfam_jax._src.base.arrays import full_precision
+from expfam_jax._src.base.derivatives import Expansion, expand
 from expfam_jax._src.core.checking.report import Finding, show
-from expfam_jax._src.core.form import Form, expand
+from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import Geometry
-from expfam_jax._src.solve.newton import Expansion
 
 _RAYS = 4
 _STEPS = 24

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import cast, concrete, epsilon, float_type, full_precision
+from expfam_jax._src.base.arrays import cast, concrete, epsilon, full_precision
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.combinators.parts import REMEMBERED, Part
 from expfam_jax._src.core.combinators.supports import admits, directions

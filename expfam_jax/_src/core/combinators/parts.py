@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import cast, float_type
+from expfam_jax._src.base.arrays import cast
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.core.definition import Definition, Function, Natural
 from expfam_jax._src.core.fit import params_of
 from expfam_jax._src.core.form import Form

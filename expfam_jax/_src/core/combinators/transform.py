@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import cast, float_type, run_now
+from expfam_jax._src.base.arrays import cast, run_now
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.core import distribution
 from expfam_jax._src.core.combinators.bijection import Bijection, check_on_probes, relate
 from expfam_jax._src.core.combinators.parts import REMEMBERED, Part, has_safe_natural, natural, unused_name

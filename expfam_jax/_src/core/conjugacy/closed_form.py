@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.conjugacy.belief import Belief, Totals, plain_belief
-from expfam_jax._src.core.definition import Definition, Function, call, scalar, studied
+from expfam_jax._src.core.definition import Definition, Function, call, per_definition, scalar
 from expfam_jax._src.core.form import Form
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def has_closed_form(belief: Belief) -> bool:
     return closed_form_of(belief.form) is not None and belief.log_base is None
 
 
-@studied
+@per_definition
 def parameter_shapes(definition: Definition) -> dict[str, tuple[int, ...]]:
     """Return the shape of each usual parameter."""
     form = Form(dict(definition.example_hyper), definition)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from expfam_jax._src.base.arrays import as_numbers, cast, concrete, float_type, full_precision
+from expfam_jax._src.base.arrays import as_numbers, cast, concrete, full_precision
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.conjugacy import closed_form
 from expfam_jax._src.core.conjugacy.belief import Belief, Decay, Totals, plain_belief

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from expfam_jax._src.base.batching import map_blocks
+from expfam_jax._src.base.derivatives import expand
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.conjugacy.belief import Belief
-from expfam_jax._src.core.definition import Definition, studied
+from expfam_jax._src.core.definition import Definition, per_definition
 from expfam_jax._src.core.divergence import divergence
-from expfam_jax._src.core.form import expand
 from expfam_jax._src.core.geometry import Geometry, geometry
 from expfam_jax._src.core.matching import Target, match
 from expfam_jax._src.core.summary import block_rows
@@ -84,7 +84,7 @@ def minimal(belief: Belief, theta: Array) -> Array:
     return _projection(definition).astype(theta.dtype) @ theta
 
 
-@studied
+@per_definition
 def _projection(definition: Definition) -> np.ndarray:
     shape = geometry(definition)
     embedding = shape.index[:, None] == np.arange(shape.rank)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from expfam_jax._src.base.arrays import cast, float_type
+from expfam_jax._src.base.arrays import cast
 from expfam_jax._src.base.extras import require
+from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.core.definition import Natural
 from expfam_jax._src.core.family import Family, form_of
 

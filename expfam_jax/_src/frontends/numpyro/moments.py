@@ -5,14 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.core.definition import Definition, call, studied
+from expfam_jax._src.core.definition import Definition, call, per_definition
 from expfam_jax._src.core.distribution import Expectation
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.integration.measure import is_integrable
 from expfam_jax._src.core.support import Circle
 
 
-@studied
+@per_definition
 def _entries_of_x(definition: Definition) -> slice | None:
     """Return where a flat T(x) holds x, if T passes it through untouched."""
     x = np.zeros(definition.event_shape, np.float32)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import in_float64
+from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.frontends.plot.slices import Columns, Table, entry_names
 from expfam_jax._src.glm.classes import class_count

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from expfam_jax._src.base.arrays import check_row_order, in_float64
+from expfam_jax._src.base.arrays import check_row_order
+from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.frontends.frames import WEIGHTS
 from expfam_jax._src.frontends.plot.fits import name_of, on_host

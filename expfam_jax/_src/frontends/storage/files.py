@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+
+from expfam_jax._src.base.arrays import to_numpy
 from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.frontends.storage.archive import Refusal, blaming_the_file, read_archive, write_archive
 from expfam_jax._src.frontends.storage.codec import Reader, Writer
 from expfam_jax._src.frontends.storage.handed import fill, read_handed
-from expfam_jax._src.frontends.storage.table import KINDS, RESULTS
+from expfam_jax._src.frontends.storage.table import EAGER, KINDS, RESULTS
 
 _BY_TAG = {kind.tag: kind for kind in KINDS}
 
@@ -91,13 +94,15 @@ def load(
     try:
         document, arrays = read_archive(path)
         with blaming_the_file():
-            reader = Reader(_BY_TAG, dict(enumerate(arrays)), context, formula, allow_float32)
+            in_numpy = not (allow_float32 or jax.enable_x64.value) and document["fit"]["type"] in EAGER
+            reader = Reader(_BY_TAG, dict(enumerate(arrays)), context, formula, allow_float32, host=in_numpy)
             reader.code = fill(reader.read(document["slots"]), handed, context)
             if not _is_result(fit := reader.read(document["fit"])):
                 raise ValueError(f"it holds a {type(fit).__name__}")
     except Refusal as refusal:
         raise ValueError(f"{str(path)!r} {refusal}") from refusal.__cause__
-    return fit
+    wide = in_numpy and any(isinstance(a, jax.Array) and a.dtype.itemsize == 8 for a in jax.tree.leaves(fit))
+    return to_numpy(fit) if wide else fit
 
 
 def _is_result(value: Any) -> bool:

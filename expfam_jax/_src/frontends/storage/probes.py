@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import cast, in_float64, run_now
+from expfam_jax._src.base.arrays import cast, run_now
+from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.core.combinators.supports import Region, ends_of
 from expfam_jax._src.core.definition import Definition, Function, Layout, call
 from expfam_jax._src.core.form import Form

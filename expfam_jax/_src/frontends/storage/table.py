@@ -15,7 +15,6 @@ from expfam_jax._src.core.tally import Tally
 from expfam_jax._src.crf.field_result import FieldCRFFit
 from expfam_jax._src.crf.result import CRFFit
 from expfam_jax._src.frontends.formula_fit import FormulaFit
-from expfam_jax._src.frontends.host import HostFit
 from expfam_jax._src.frontends.outcome import Outcome
 from expfam_jax._src.frontends.sample import Sample
 from expfam_jax._src.frontends.storage.codec import Kind, Reader, Writer, exactly, record
@@ -104,7 +103,7 @@ _RECORDS = [
     record("target", Target, "form mean nobs prior centre"),
     record("tally", Tally, "nobs mean log_base low high valid"),
     record("glm_model", Model, _MODEL),
-    record("formula_glm", HostFit, _GLM),
+    record("formula_glm", GLMFit, _GLM)._replace(accepts=lambda _: False),  # Only older files have one.
     record("outcome", Outcome, "encoding event_shape levels totals"),
     record("sample", Sample, "count dropped totals"),
     record("kernel_model", KernelModel, f"{_MODEL} rank tuned impute progress"),
@@ -119,3 +118,7 @@ _RECORDS = [
 ]
 
 KINDS = [*PLAIN, *PARTS, *_RECORDS, *FORMULA_PARTS, *ESTIMATOR_PARTS, *RESULTS]
+
+
+EAGER = ("fit", "summary", "glm_fit", "named_glm_fit", "glm_path", "tuned_penalties")
+"""The results whose methods keep float64 with x64 off, and which are then held in NumPy."""

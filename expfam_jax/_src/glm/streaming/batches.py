@@ -1,14 +1,13 @@
-"""Check the batches that users yield, and recut them into blocks of one size, so that one program serves."""
+"""Check the batches that users yield, and recut them into blocks that stay in cache."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from expfam_jax._src.base.arrays import check_row_order, float_type
-from expfam_jax._src.base.hardware import aligned_zeros, block_size
+from expfam_jax._src.base.arrays import check_row_order
+from expfam_jax._src.base.precision import callers_settings
 from expfam_jax._src.base.text import entry
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.observations import read_observations
@@ -20,10 +19,9 @@ _KEYS = ("X", "y", *ROW_ARGUMENTS)
 
 
 class Chunk(NamedTuple):
-    """A block of rows. It always has weights, which are 0 past the `rows` that came from batches."""
+    """A block of rows."""
 
     data: Data
-    rows: int
     origins: list[tuple[int, int, int]]
     """For each batch in it: the row of the block at which that begins, its number, and its own row there."""
 
@@ -36,58 +34,61 @@ class Chunk(NamedTuple):
 class Batches:
     """A user's source. Its first batch settles the columns, the arguments and the precision."""
 
-    def __init__(self, family: Family, source: Callable[[], Iterable], init: Any, **options: Any) -> None:
+    def __init__(self, source: Callable[[], Iterable]) -> None:
         if not callable(source):
             raise TypeError(
                 f"batches is a {type(source).__name__}, but must be a function that starts the batches anew, "
                 "since the fit reads them several times. Pass a generator function, or lambda: a_list."
             )
-        self._source, rest = source, _numbered(source())
+        self._source, rest, self.as_called = source, _numbered(source()), callers_settings()
         if (first := next(rest, None)) is None:
             raise ValueError(
                 "batches() yielded no rows. If it returns an iterator, make a new one each time."
             )
+        self.first: dict[str, Any] = first[1]
         self._begun: Iterator | None = itertools.chain([first], rest)
-        self.inputs: Inputs = read(family, Data(**first[1], init=init), solver="irls", **options)
-        self.dtype = self.inputs.settings.dispersion.dtype
-        shared = self.inputs.shared
-        self._shapes = {name: getattr(shared, name).shape[1:] for name in ("y", *self.inputs.model.used)}
-        self._shapes["X"] = shared.X[0].shape[1:]
-        self.inputs = self.inputs._replace(shared=Data(None, init=shared.init))
-        width = (self._shapes["X"][0] + 1) * self.inputs.response.size
-        self._size, self._settled = max(_FEWEST_ROWS, block_size(_BLOCK_ENTRIES) // width), False
+
+    def read_inputs(self, family: Family, init: Any, **options: Any) -> None:
+        """Check the first batch together with the options, and let go of it."""
+        inputs = read(family, Data(**vars(self).pop("first"), init=init), solver="irls", **options)
+        self._shapes = {name: getattr(inputs.shared, name).shape[1:] for name in ("y", *inputs.model.used)}
+        self._shapes["X"] = inputs.shared.X[0].shape[1:]
+        self.inputs: Inputs = inputs._replace(shared=Data(None, init=inputs.shared.init))
+        self._size = max(_FEWEST_ROWS, _BLOCK_ENTRIES // ((self._shapes["X"][0] + 1) * inputs.response.size))
+
+    def _batches(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Run the user's own code under their settings, and not those of the fit."""
+        with self.as_called():
+            batches, self._begun = self._begun or _numbered(self._source()), None
+        while True:
+            with self.as_called():
+                if (batch := next(batches, None)) is None:
+                    return
+            yield batch
 
     def chunks(self) -> Iterator[Chunk]:
         """Make one pass."""
-        batches, self._begun = self._begun or _numbered(self._source()), None
         buffers, filled, origins = self._empty(), 0, []
-        for number, batch in batches:
+        for number, batch in self._batches():
             arrays, row = self._read(number, batch), 0
             while count := min(len(arrays["y"]) - row, self._size - filled):
                 for name, array in arrays.items():
                     part = array[row : row + count]
-                    with np.errstate(over="ignore"):  # What overflows is inf, and is reported with its row.
-                        buffers[name][filled : filled + count] = part.toarray() if is_sparse(part) else part
+                    buffers[name][filled : filled + count] = part.toarray() if is_sparse(part) else part
                 origins.append((filled, number, row))
                 row, filled = row + count, filled + count
                 if filled == self._size:
                     yield self._chunk(buffers, filled, origins)
                     buffers, filled, origins = self._empty(), 0, []
-        if not self._settled:
-            self._size = min(self._size, max(_FEWEST_ROWS, 1 << (filled - 1).bit_length()))
         if filled:
             yield self._chunk(buffers, filled, origins)
 
     def _empty(self) -> dict[str, np.ndarray]:
-        shapes = self._shapes | {"weights": ()}
-        return {name: aligned_zeros((self._size, *shape), self.dtype) for name, shape in shapes.items()}
+        return {name: np.empty((self._size, *shape)) for name, shape in self._shapes.items()}
 
     def _chunk(self, buffers: dict[str, np.ndarray], count: int, origins: list) -> Chunk:
-        self._settled = True
-        if "weights" not in self._shapes:
-            buffers["weights"][:count] = 1
-        arrays = jax.device_put({name: own[: self._size] for name, own in buffers.items()}, may_alias=True)
-        return Chunk(Data(**arrays | {"X": (arrays["X"],)}), count, origins)
+        arrays = {name: buffer[:count] for name, buffer in buffers.items()}
+        return Chunk(Data(**arrays | {"X": (arrays["X"],)}), origins)
 
     def _read(self, number: int, batch: dict[str, Any]) -> dict[str, Any]:
         family, response, (names,) = self.inputs.family, self.inputs.response, self.inputs.names
@@ -102,8 +103,6 @@ class Batches:
                     f"X has the columns {column_names(batch['X']) or X.shape[1]}, but the first batch had "
                     f"{names or self._shapes['X'][0]}. Code each factor with all its levels, in one order."
                 )
-            if float_type(np.zeros(0, X.dtype), np.zeros(0, self.dtype)) != self.dtype:
-                raise ValueError(f"X has type {X.dtype}, but the first batch set {self.dtype}. Use one type.")
             rows = read_row_arguments(family, response, Data(**batch), len(y), None)
         except ValueError as error:
             raise ValueError(f"Batch {number} cannot be used. {error}") from None

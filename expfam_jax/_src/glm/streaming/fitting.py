@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import full_precision, is_traced, untracked
-from expfam_jax._src.base.compiling import is_eager, program
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.compiling import is_eager
+from expfam_jax._src.base.precision import run_on_host
 from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.hyperparameters import read_names
@@ -21,12 +21,12 @@ from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.diagnosis import report
 from expfam_jax._src.glm.faults import BAD_INIT, raise_for_penalty
 from expfam_jax._src.glm.hyperparameters import JointLoss, search_jointly
-from expfam_jax._src.glm.model import Model, Plan, Settings
+from expfam_jax._src.glm.model import ARRAYS, Model, Plan, Settings
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.start import choose_start, pooled_fit
 from expfam_jax._src.glm.streaming.batches import Batches
-from expfam_jax._src.glm.streaming.objective import FittedLens, Lens, Streamed, StreamedFit
-from expfam_jax._src.glm.streaming.passes import Passes
+from expfam_jax._src.glm.streaming.objective import FittedLens, Lens, ObservedLens, Streamed, StreamedFit
+from expfam_jax._src.glm.streaming.passes import Passes, Request
 from expfam_jax._src.glm.streaming.start import nearest_coefficients, null_point
 from expfam_jax._src.glm.streaming.survey import StandIns, survey
 from expfam_jax._src.regression.links import Link
@@ -35,6 +35,7 @@ from expfam_jax._src.regression.objective import Objective, expansion
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.curvature import Curvature
 from expfam_jax._src.solve.newton import Solution
+from expfam_jax._src.solve.profile import Derivatives
 from expfam_jax._src.solve.status import is_converged
 
 
@@ -83,12 +84,26 @@ def fit_stream(
         raise TypeError("checkpoint must be a function, such as lambda state: np.savez(path, **state).")
     family, init = _resumed(family, init, estimate)
     options = {"link": link, "intercept": intercept, "l1": l1, "l2": l2, "dispersion": dispersion}
-    source = Batches(family, batches, init, **options, estimate=estimate, tol=tol, max_steps=max_steps)
+    options |= {"estimate": estimate, "tol": tol, "max_steps": max_steps}
+    source = Batches(batches)
+    fit = functools.partial(_fit, family, source, init, options, read_flag(progress, "progress"), checkpoint)
+    return run_on_host(fit, like=[array for name, array in source.first.items() if name in ARRAYS])
+
+
+def _fit(
+    family: Family,
+    source: Batches,
+    init: Any,
+    options: dict[str, Any],
+    shown: bool,
+    checkpoint: Callable | None,
+) -> GLMFit:
+    source.read_inputs(family, init, **options)
     inputs = source.inputs
     raise_for_penalty(inputs.settings)
     if not all(np.isfinite(part).all() for part in inputs.shared.init or ()):
         raise ValueError(BAD_INIT)
-    with contextlib.closing(Passes(source, read_flag(progress, "progress"))) as passes:
+    with contextlib.closing(Passes(source, shown)) as passes:
         result, moving = _estimate(passes, checkpoint)
     result = dataclasses.replace(result, _names=inputs.names)
     report(inputs, result, moving)
@@ -107,16 +122,13 @@ def _resumed(family: Family, init: Any, estimate: Any) -> tuple[Family, Any]:
     return family._replace({name: init[name] for name in free if name in init}, family._unset), init["coef"]
 
 
-@program("model", "plan")
-@full_precision
 def _set_up(model: Model, plan: Plan, few: StandIns, settings: Settings) -> tuple[Columns, Lens, Solution]:
     response = few.likelihood.response
     columns = prepare(model, plan, response, (few.X,), few.likelihood.weights(), settings)
-    lens = Lens.of(model, response, columns, jnp.mean(few.X, axis=0))
-    return columns, lens, pooled_fit(few.likelihood, jnp.array(True))
+    lens = Lens.of(model, response, columns, xp.mean(few.X, axis=0))
+    return columns, lens, pooled_fit(few.likelihood, xp.array(True))
 
 
-@full_precision
 def _estimate(passes: Passes, checkpoint: Callable | None) -> tuple[GLMFit, Array]:
     model, plan, family, _, given, settings, _ = passes.batches.inputs
     few = survey(passes)
@@ -132,14 +144,12 @@ def _estimate(passes: Passes, checkpoint: Callable | None) -> tuple[GLMFit, Arra
     null = functools.partial(null_point, objective, pooled, lens.shared)
     with passes.carrying(null if independent else lambda: None):
         start = choose_start(model, columns, objective, pooled, given.init, nearest_coefficients)
-        with jax.disable_jit():
-            solution = search(objective, start, limits)
+        solution = search(objective, start, limits)
     if model.estimate:
         loss = _StreamedLoss(model, objective, few.nobs, settings.dispersion, keeper())
-        with jax.disable_jit():
-            solution, found, _ = search_jointly(loss, solution, limits)
+        solution, found, _ = search_jointly(loss, solution, limits)
         known = is_converged(found.status) & ~found.held
-        hyper_se = loss.named(jnp.where(known, found.spread / jnp.sqrt(loss.count), jnp.nan))
+        hyper_se = loss.named(xp.where(known, found.spread / xp.sqrt(loss.count), xp.nan))
         objective = loss.at(found.nuisance)
 
     point = solution.point
@@ -150,8 +160,7 @@ def _estimate(passes: Passes, checkpoint: Callable | None) -> tuple[GLMFit, Arra
     passes.plan(*[objective.request(expansion, point)] * (not objective.convex))
 
     def measure(df_resid: Array) -> goodness.Goodness:
-        with jax.disable_jit():
-            return goodness.measure(model, fitted, few.nobs, settings.dispersion, df_resid)
+        return goodness.measure(model, fitted, few.nobs, settings.dispersion, df_resid)
 
     numbers, counts = assembly.fields(model, plan, columns, objective, solution, settings, few.nobs, measure)
     fit = assembly.build(model, family, solution, numbers | {"hyper_se": hyper_se}, counts)
@@ -168,10 +177,9 @@ def _keeper(
 
     def keep(point: Array, value: Array, **hyper: Array) -> None:
         nonlocal least
-        point, value, hyper = state = jax.tree.map(untracked, (point, value, hyper))
-        if not is_traced(state) and value < least:
+        if value < least:
             least, coef = float(value), columns.blocks[0].to_user(point).reshape(-1, *response.coef_shape)
-            with passes.as_called():
+            with passes.batches.as_called():
                 checkpoint(jax.tree.map(np.array, hyper | {"coef": coef}))
 
     return keep
@@ -192,24 +200,19 @@ class _StreamedLoss(JointLoss):
     def at(self, values: Array) -> Streamed:
         return self.objective.with_response(self.response_at(values))
 
-    def loss(self, point: Array, values: Array) -> Array:
-        if is_traced(values):
-            self.at(untracked(values)).expect(point)  # Its derivatives are followed by `divide`.
-        value = super().loss(point, values)
+    def across(self, function: Callable[..., Any], objective: Any, *args: Any) -> Any:
+        return objective.passes.total(Request(function, ObservedLens(objective.lens), args))
+
+    def derivatives(self, point: Array, values: Array) -> Derivatives:
+        self.at(values).expect(point)  # `divide` follows.
+        found = super().derivatives(point, values)
         if self.keep is not None:
-            self.keep(point, value, **self.named(values))
-        return value
+            self.keep(point, found.value, **self.named(values))
+        return found
 
     def divide(self, point: Array, values: Array, columns: Array) -> Array:
         hessian, free = self.at(values).expand(point).hessian, self.objective.penalty.free(point)
-        with jax.disable_jit(False):
-            return _solve(hessian, free, columns) * self.count * self.spread(values)
+        return xp.vmap(Curvature.of(hessian).solver(free), 1, 1)(columns) * self.count * self.spread(values)
 
     def fitted(self, objective: Any, point: Array) -> Any:
         return StreamedFit(FittedLens(objective.lens, point), objective.passes)
-
-
-@jax.jit
-def _solve(hessian: Array, free: Array, columns: Array) -> Array:
-    """The solve of `JointLoss.divide`, compiled once. A `Curvature` holds functions, so it is made inside."""
-    return jax.vmap(Curvature.of(hessian).solver(free), 1, 1)(columns)

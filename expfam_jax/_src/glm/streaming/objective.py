@@ -1,18 +1,17 @@
-"""A GLM's objective, and its measures of fit, whose sums over rows are passes over the batches.
-
-The loops that use them are those of `ef.glm.fit`. Under `jax.disable_jit` they run as Python's own.
-"""
+"""A GLM's objective, and its measures of fit, whose sums over rows are passes over the batches."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.glm.columns import Columns
 from expfam_jax._src.glm.goodness import Fitted
+from expfam_jax._src.glm.hyperparameters import Observed
 from expfam_jax._src.glm.model import Data, Model
 from expfam_jax._src.glm.screening import screen
 from expfam_jax._src.glm.start import for_null, without_columns
@@ -22,7 +21,6 @@ from expfam_jax._src.regression.likelihood import Likelihood
 from expfam_jax._src.regression.objective import Objective, expansion
 from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.regression.response import Response
-from expfam_jax._src.solve.newton import Expansion
 from expfam_jax._src.solve.steps import Fence, Iterate, Problem, stride
 
 
@@ -43,24 +41,24 @@ class Lens:
     @classmethod
     def of(cls, model: Model, response: Response, columns: Columns, mean: Array) -> "Lens":
         basis, centre = columns.blocks[0].basis, mean * model.intercepts[0]
-        mix = basis.transform.apply(jnp.eye(len(basis.aliased), dtype=mean.dtype))
-        mix = mix.at[0].add(centre @ mix[1:]) if model.intercepts[0] else mix
+        mix = basis.transform.apply(xp.eye(len(basis.aliased), dtype=mean.dtype))
+        mix = xp.add_at(mix, 0, centre @ mix[1:]) if model.intercepts[0] else mix
         return cls(model, response, columns, centre, mix, mean[:0])
 
     def likelihood(self, data: Data) -> Likelihood:
         quasi = self.model.is_quasi(self.response)
-        return screen(self.response, data, jnp.array(True), quasi).likelihood.without_idle_rows()
+        return screen(self.response, data, xp.array(True), quasi).likelihood.without_idle_rows()
 
     def open(self, data: Data) -> Objective:
         likelihood, ones = self.likelihood(data), int(self.model.intercepts[0])
         if self.columns is None:
             objective = without_columns(for_null(self.model, likelihood.holding(self.shared)))
         else:
-            centred = jnp.where(likelihood.weights()[:, None] > 0, data.X[0] - self.centre[None], 0)
+            centred = xp.where(likelihood.weights()[:, None] > 0, data.X[0] - self.centre[None], 0)
             matrix = centred @ self.mix[ones:] + (self.mix[:1] if ones else 0)
             design = self.columns.with_rows(Dense(matrix, self.columns.blocks[0].width), len(matrix)).design
             objective = Objective(design, likelihood, Penalty())
-        return objective if self.barrier is None else objective.inward(self.barrier[0])(self.barrier[1])
+        return objective if self.barrier is None else objective.inward(*self.barrier)
 
 
 @pytree
@@ -112,11 +110,8 @@ class Streamed(Objective):
 
         return Fence(lambda point: point, measure=measure)
 
-    def inward(self, start: Array) -> Callable[[Array], Objective]:
-        def moved(strength: Array) -> Objective:
-            return self._through(barrier=(start, strength)) if strength else self
-
-        return moved
+    def inward(self, start: Array, share: Array) -> Objective:
+        return self._through(barrier=(start, share)) if share else self
 
     def with_response(self, response: Response) -> "Streamed":
         likelihood = dataclasses.replace(self.likelihood, response=response)
@@ -143,8 +138,18 @@ class FittedLens:
         block, response = self.lens.open(data), self.lens.response
         held = block.likelihood.holding(self.point[len(self.point) - response.size + response.width :])
         z = held.through_link(block.design.matvec(self.point)[:, : response.width])
-        null = z if self.null is None else jnp.broadcast_to(self.null, z.shape)
+        null = z if self.null is None else xp.broadcast_to(self.null, z.shape)
         return Fitted(held.without_link(), z, for_null(self.lens.model, held).through_link(null), data.y)
+
+
+@pytree
+class ObservedLens:
+    """Shows a block together with its y."""
+
+    lens: Lens
+
+    def open(self, data: Data) -> Observed:
+        return Observed(self.lens.open(data), data.y)
 
 
 @pytree

@@ -1,17 +1,13 @@
 """Add up functions of the rows over a pass, reading the data as few times as can be."""
 
 import contextlib
-import functools
 import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from expfam_jax._src.base.arrays import full_precision, is_traced
 from expfam_jax._src.base.extras import require
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.streaming.batches import Batches, Chunk
@@ -33,8 +29,6 @@ class Request(NamedTuple):
 
     def key(self) -> Any:
         leaves, structure = jax.tree.flatten((self.view, self.args))
-        if is_traced(leaves):
-            return None
         digest = hashlib.blake2b(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).digest()
         return self.function, structure, digest
 
@@ -55,21 +49,6 @@ class Passes:
         self._guessed: Any = None
         self._listening = False
         self._seen: tuple[int, int] | None = None
-        self._precision = jax.config.values["jax_default_matmul_precision"]
-
-    @contextlib.contextmanager
-    def as_called(self) -> Iterator[None]:
-        """Run the user's own code under their settings, and not those of the loops that ask for passes."""
-        with jax.disable_jit(False), jax.default_matmul_precision(self._precision):
-            yield
-
-    def _chunks(self) -> Iterator[Chunk]:
-        chunks = self.batches.chunks()
-        while True:
-            with self.as_called():
-                if (chunk := next(chunks, None)) is None:
-                    return
-            yield chunk
 
     def close(self) -> None:
         if self._bar is not None:
@@ -119,37 +98,30 @@ class Passes:
         return wanted
 
     def _answer(self, requests: list[Request]) -> list[Any]:
-        def start(chunk: Chunk) -> list[Any]:
-            return [_evaluate(own.function, own.view, chunk.data, own.args) for own in requests]
+        totals: list[Any] = [None] * len(requests)
+        for chunk in self.chunks():
+            opened = {id(own.view): own.view for own in requests}
+            opened = {key: view.open(chunk.data) for key, view in opened.items()}
+            for k, (function, view, args, largest) in enumerate(requests):
+                part, combine = function(opened[id(view)], *args), np.maximum if largest else np.add
+                totals[k] = part if totals[k] is None else jax.tree.map(combine, totals[k], part)
+        return totals
 
-        totals: list[Any] = []
-        for _, parts in self.over_chunks(start):
-            totals = [
-                jax.tree.map(functools.partial(_combine, request.largest), part, *totals[k : k + 1])
-                for k, (request, part) in enumerate(zip(requests, parts, strict=True))
-            ]
-        return jax.tree.map(lambda total, part: jnp.asarray(total, part.dtype), totals, parts)
-
-    def over_chunks(self, start: Callable[[Chunk], Any]) -> Iterator[tuple[Chunk, Any]]:
-        """Make a pass. Each result is yielded a block late, so the device works while the next is read."""
+    def chunks(self) -> Iterator[Chunk]:
+        """Make a pass, and check that it has the rows of the first."""
         self.count += 1
         if self._bar is not None:
             self._bar.set_description(f"pass {self.count}", refresh=False)
             self._bar.reset(total=self._seen and self._seen[0])
-        rows, digest, waiting = 0, 0, []
-        for chunk in self._chunks():
-            with jax.disable_jit(False):
-                waiting.append((chunk, start(chunk), _digest(chunk.data, np.int32(chunk.rows))))
-            rows += chunk.rows
+        rows = digest = 0
+        for chunk in self.batches.chunks():
+            rows, digest = rows + len(chunk.data.y), digest + _digest(chunk.data)
             if self._seen is not None and rows > self._seen[0]:
                 break
             if self._bar is not None:
-                self._bar.update(chunk.rows)
-            if len(waiting) > 1:
-                digest += int(waiting[0][2])
-                yield waiting.pop(0)[:2]
-        self._check(rows, (digest + sum(int(last[2]) for last in waiting)) % 2**32)
-        yield from (last[:2] for last in waiting)
+                self._bar.update(len(chunk.data.y))
+            yield chunk
+        self._check(rows, digest % 2**64)
 
     def _check(self, rows: int, digest: int) -> None:
         first, known = self._seen = self._seen or (rows, digest)
@@ -167,31 +139,16 @@ class Passes:
             )
 
 
-@functools.partial(jax.jit, static_argnums=0)
-@full_precision
-def _evaluate(function: Callable[..., Any], view: View, data: Data, args: tuple) -> Any:
-    return function(view.open(data), *args)
-
-
-def _combine(largest: bool, part: Array, total: Any = None) -> Any:
-    """Add in double precision, where a sum over a million blocks keeps a single one's digits."""
-    traced = isinstance(part, jax.core.Tracer)
-    own = part if traced else np.asarray(part, np.float64)
-    with np.errstate(all="ignore"):
-        return own if total is None else np.maximum(total, own) if largest else total + own
-
-
-@jax.jit
-def _digest(data: Data, count: Array) -> Array:
+def _digest(data: Data) -> int:
     """Return a sum of the rows' hashes, which their order does not change."""
 
-    def mix(words: Array) -> Array:
-        words = (words ^ (words >> 16)) * np.uint32(0x9E3779B1)
-        return words ^ (words >> 15)
+    def mix(words: Any) -> Any:
+        words = (words ^ (words >> 32)) * np.uint64(0x9E3779B97F4A7C15)
+        return words ^ (words >> 29)
 
-    rows: Any = 0
-    for salt, leaf in enumerate(jax.tree.leaves(data)):
-        words = lax.bitcast_convert_type(leaf, jnp.uint32).reshape(len(leaf), -1)
-        places = mix(np.arange(1, words.shape[1] + 1, dtype=np.uint32) + np.uint32(salt << 24))  # type: ignore[arg-type]
-        rows = mix(rows + jnp.sum(mix(words + places[None]), axis=1, dtype=jnp.uint32))
-    return jnp.sum(jnp.where(jnp.arange(len(rows)) < count, rows, 0), dtype=jnp.uint32)
+    rows: Any = np.uint64(0)
+    for leaf in jax.tree.leaves(data):
+        words = leaf.reshape(len(leaf), -1).view(np.uint64)
+        factors = mix(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | 1
+        rows = mix(rows + (words ^ (words >> 32)) @ factors)
+    return int(np.sum(rows))

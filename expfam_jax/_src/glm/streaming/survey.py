@@ -3,18 +3,16 @@
 The basis, the aliased columns and the start depend on the data only through those moments.
 """
 
-import functools
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from expfam_jax._src.base.arrays import epsilon, full_precision
+from expfam_jax._src.base.arrays import epsilon
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.glm.faults import NO_WEIGHT, explain
 from expfam_jax._src.glm.model import Data
-from expfam_jax._src.glm.screening import screen
+from expfam_jax._src.glm.screening import effective_weights, screen
 from expfam_jax._src.glm.streaming.passes import Passes
 from expfam_jax._src.regression.likelihood import Likelihood, Rows
 from expfam_jax._src.regression.response import Response
@@ -29,23 +27,18 @@ class StandIns(NamedTuple):
 
 
 def survey(passes: Passes) -> StandIns:
-    model, response, dtype = passes.batches.inputs.model, passes.batches.inputs.response, passes.batches.dtype
+    model, response, dtype = passes.batches.inputs.model, passes.batches.inputs.response, np.dtype(float)
     quasi, shift = model.is_quasi(response), None
-
-    def start(chunk: Any) -> Any:
-        nonlocal shift
-        shift = _typical(chunk.data) if shift is None else shift
-        return _moments(response, chunk.data, shift, quasi)
-
     # Merging in pairs, as a binary counter carries, keeps rounding from hiding an aliased column.
     roots: list[np.ndarray] = []
     sums: Any = 0
-    for number, (chunk, found) in enumerate(passes.over_chunks(start), 1):
-        valid, root, own, ends = found
+    for number, chunk in enumerate(passes.chunks(), 1):
+        shift = _typical(chunk.data) if shift is None else shift
+        valid, root, own, ends = _moments(response, chunk.data, shift, quasi)
         if not valid:
             raise ValueError(explain(model, response, Data(None), chunk.data, 0, dtype, label=chunk.name))
-        sums = sums + np.asarray(own, float)
-        roots.append(np.asarray(root, float))
+        sums = sums + own
+        roots.append(root)
         for _ in range((number & -number).bit_length() - 1):
             roots.append(_merged([roots.pop(), roots.pop()]))
     (total, nobs, trials, *statistic), root = sums, _merged(roots)
@@ -53,7 +46,7 @@ def survey(passes: Passes) -> StandIns:
         raise ValueError(NO_WEIGHT)
 
     spread = root[1:, 1:] * np.sqrt((len(root) - 1) / total)
-    mean = np.asarray(shift) + root[0, 1:] / root[0, 0]
+    mean = shift + root[0, 1:] / root[0, 0]
     points = mean + np.vstack([spread, -spread]) if len(spread) else mean[None]
     columns, count = chunk.data.X[0].shape[1], len(points)
     offset = np.pad(points[:, columns:], ((0, 0), (0, response.size - response.width)))
@@ -63,9 +56,10 @@ def survey(passes: Passes) -> StandIns:
         offset if "offset" in model.used else None,  # type: ignore[arg-type]
         np.full(count, trials / total) if "trials" in model.used else None,  # type: ignore[arg-type]
     )
-    X, rows = jax.tree.map(lambda values: jnp.asarray(values, dtype), (points[:, :columns], rows))
     whole = "freq_weights" not in model.used and nobs < 2**31
-    return StandIns(X, Likelihood(response, rows, *ends), jnp.asarray(nobs, jnp.int32 if whole else dtype))
+    return StandIns(
+        points[:, :columns], Likelihood(response, rows, *ends), xp.asarray(nobs, xp.int32 if whole else dtype)
+    )
 
 
 def _merged(roots: list[np.ndarray]) -> Any:
@@ -74,34 +68,27 @@ def _merged(roots: list[np.ndarray]) -> Any:
 
 def _columns(data: Data) -> Array:
     (X,), offset = data.X, data.offset
-    return X if offset is None else jnp.hstack([X, offset.reshape(len(X), -1)])
+    return X if offset is None else xp.hstack([X, offset.reshape(len(X), -1)])
 
 
-@jax.jit
 def _typical(data: Data) -> Array:
     """Return a point among the rows. Moments about it lose no digits to the columns' means."""
-    columns, live = _columns(data), data.weights > 0
-    live &= jnp.all(jnp.isfinite(columns), axis=1) & (data.freq_weights is None or data.freq_weights > 0)
-    return jnp.sum(jnp.where(live[:, None], columns, 0) / jnp.maximum(jnp.sum(live), 1), axis=0)
+    columns, weights = _columns(data), effective_weights(data)
+    live = xp.all(xp.isfinite(columns), axis=1) & (weights is None or weights > 0)
+    return xp.sum(columns[live] / max(live.sum(), 1), axis=0)
 
 
-@functools.partial(jax.jit, static_argnames="quasi")
-@full_precision
 def _moments(response: Response, data: Data, shift: Array, quasi: bool) -> tuple[Array, ...]:
     """Return whether a block is valid, the R of its weighted [1, X, offset], its sums, and its anchors."""
-    usable = jnp.all(jnp.isfinite(data.X[0]), axis=1)
+    usable = xp.all(xp.isfinite(data.X[0]), axis=1)
     likelihood, valid = screen(response, data, usable, quasi, may_be_empty=True)
     weights, rows = likelihood.weights()[:, None], likelihood.rows
-    centred = jnp.pad(_columns(data) - shift[None], ((0, 0), (1, 0)), constant_values=1)
-    centred = jnp.where(weights > 0, jnp.sqrt(weights) * centred, 0)
-
-    def by_reflections() -> Array:
-        return jnp.linalg.qr(jnp.pad(centred, ((0, max(len(gram) - len(centred), 0)), (0, 0))), mode="r")
-
+    centred = xp.pad(_columns(data) - shift[None], ((0, 0), (1, 0)), constant_values=1)
+    centred = xp.where(weights > 0, xp.sqrt(weights) * centred, 0)
     # Cholesky's factor is several times as quick, and as good unless columns are nearly collinear.
-    quick = jnp.linalg.cholesky(gram := centred.T @ centred).T
-    clear = jnp.all(jnp.diag(quick) ** 2 > epsilon(gram) ** 0.25 * jnp.diag(gram))
-    root = lax.cond(clear, lambda: quick, by_reflections)
+    quick = xp.cholesky(gram := centred.T @ centred).T
+    clear = xp.all(xp.diag(quick) ** 2 > epsilon(gram) ** 0.25 * xp.diag(gram))
+    root = quick if clear else _merged([centred, np.zeros_like(gram)[len(centred) :]])
     trials = 0 * weights if rows.trials is None else weights * rows.trials[:, None]
-    terms = jnp.hstack([weights, likelihood.copies()[:, None], trials, weights * rows.statistic])
-    return valid, root, jnp.sum(terms, axis=0), (likelihood.anchor, likelihood.origin)  # type: ignore[return-value]
+    terms = xp.hstack([weights, likelihood.copies()[:, None], trials, weights * rows.statistic])
+    return valid, root, xp.sum(terms, axis=0), (likelihood.anchor, likelihood.origin)  # type: ignore[return-value]

@@ -1,0 +1,120 @@
+"""Record what a user's function computes, so that compiled code is keyed by that and not by its identity.
+
+Running a cell again then compiles nothing, and a new family sees the present value of a global.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+
+from expfam_jax._src.base.backend import traced
+from expfam_jax._src.base.compiling import equations
+
+KEY = "key"
+"""Stands for a random key among the examples of a `snapshot`."""
+
+
+class Snapshot:
+    """A function as it was traced in both precisions. Arguments of other shapes go to the function itself."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._examples, self._traces = function, (args, kwargs), dict[Any, Any]()
+        leaves, structure = jax.tree.flatten(self._examples)
+
+        def flat(*leaves: Any) -> Any:
+            args, kwargs = structure.unflatten(leaves)
+            return function(*args, **kwargs)
+
+        digest = hashlib.blake2b()
+        for dtype in (np.float32, np.float64):
+            with jax.core.eval_context(), traced(), jax.enable_x64(dtype is np.float64):
+                inputs = [_abstract(leaf, dtype) for leaf in leaves]
+                jaxpr, outputs = jax.make_jaxpr(flat, return_shape=True)(*inputs)
+                # The user may refill an array that the function reads. A tracer raises here.
+                jaxpr = ClosedJaxpr(jaxpr.jaxpr, [np.array(constant) for constant in jaxpr.consts])
+                for part in (jaxpr, *(_derivative_rules(jaxpr, inputs) if dtype is np.float64 else ())):
+                    digest.update(b"".join(_contents(part)))
+            self._traces[_types(structure, inputs)] = jaxpr, jax.tree.structure(outputs)
+        self.result = outputs
+        self._key = digest.digest(), structure, jax.tree.structure(outputs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        arrays = all(isinstance(leaf, jax.Array) for leaf in leaves)
+        if not arrays or (trace := self._traces.get(_types(structure, leaves))) is None:
+            return self._function(*args, **kwargs)
+        return trace[1].unflatten(jaxpr_as_fun(trace[0])(*leaves))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Snapshot) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot, (self._function, *self._examples)
+
+    def __repr__(self) -> str:
+        return repr(self._function)
+
+
+def is_users(function: Any) -> bool:
+    """Return whether this is a function that neither we nor JAX wrote."""
+    module = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return callable(function) and not module.startswith(("expfam_jax._src.", "jax."))
+
+
+def snapshot(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Return a `Snapshot` for floating arguments with the shapes of these examples.
+
+    Only a user's function needs one. One that closes over a tracer, or cannot be traced, is returned as it
+    is. Its error is then raised where it is used, with the context that explains it.
+    """
+    if isinstance(function, Snapshot) or not is_users(function):
+        return function
+    try:
+        return Snapshot(function, args, kwargs)
+    except Exception:
+        return function
+
+
+def _abstract(example: Any, dtype: Any) -> jax.ShapeDtypeStruct:
+    if isinstance(example, str):
+        return jax.eval_shape(jax.random.key, 0)
+    return jax.ShapeDtypeStruct(np.shape(example), dtype)
+
+
+def _types(structure: Any, leaves: list[Any]) -> tuple:
+    return structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+def _contents(closed: ClosedJaxpr) -> Iterator[bytes]:
+    """Yield a program's text, and the numbers that this abbreviates or leaves out."""
+    steps = list(equations(closed.jaxpr))
+    inner = [part for step in steps for part in jax.tree.leaves(list(step.params.values()))]
+    constants = [a for part in (closed, *inner) if isinstance(part, ClosedJaxpr) for a in part.consts]
+    literals = [var.val for step in steps for var in step.invars if isinstance(var, Literal)]
+    yield str(closed.jaxpr).encode()
+    yield from (np.asarray(value).tobytes() for value in (*constants, *literals))
+
+
+def _derivative_rules(closed: ClosedJaxpr, inputs: list[Any]) -> list[ClosedJaxpr]:
+    """Return the second derivative of a program that has custom rules, since its own text omits them."""
+    custom = any(step.primitive.name.startswith("custom_") for step in equations(closed.jaxpr))
+    if not custom or not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in inputs):
+        return []
+
+    def slope(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *point: jax.jvp(function, point, point)[1]
+
+    def total(*point: Any) -> Any:
+        return sum(jnp.sum(part).astype(float) for part in jaxpr_as_fun(closed)(*point))
+
+    return [jax.make_jaxpr(slope(jax.grad(total, tuple(range(len(inputs))))))(*inputs)]

@@ -1,0 +1,60 @@
+"""Jeffreys's penalty, −½ log det(information), which Firth (1993) uses to keep estimates finite."""
+
+from typing import TYPE_CHECKING
+
+from jax import Array
+
+from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.compiling import row_function
+from expfam_jax._src.base.derivatives import Expansion, expand, with_jacobian
+from expfam_jax._src.base.hardware import block_size
+from expfam_jax._src.regression.likelihood import expand_loss
+from expfam_jax._src.regression.response import Response
+from expfam_jax._src.special.matrices import inverse_and_logdet
+
+if TYPE_CHECKING:
+    from expfam_jax._src.regression.objective import Objective
+
+_BLOCK_ENTRIES = 2**20
+
+
+@row_function
+def _differentiate_information(
+    response: Response, eta: Array, statistic: Array, covariance: Array
+) -> tuple[Array, Array]:
+    """Return ∂W/∂η for one row's expected information W, and the Hessian of ⟨W, covariance⟩."""
+
+    def information(eta: Array) -> Array:
+        return expand_loss(response, eta, statistic, observed=False).hessian
+
+    second = expand(lambda eta: xp.sum(information(eta) * covariance), eta).hessian
+    return with_jacobian(information)(eta)[1], second
+
+
+def jeffreys(objective: "Objective", coef: Array, order: int) -> tuple[Array, ...]:
+    """Return the penalty, times the objective's `firth_weight`, and its derivatives up to this order."""
+    design, factor = objective.design, -objective.firth_weight / 2  # type: ignore[operator]
+    inverse, logdet = inverse_and_logdet(objective.information(coef))
+    if order == 0:
+        return (factor * logdet,)
+    columns = xp.vmap(design.matvec)(xp.eye(len(coef), dtype=coef.dtype))
+
+    def of_predictors(covariance: Array) -> Array:
+        """Return the covariance of each row's η, from that of the coefficients."""
+        return xp.einsum("jna,jnb->nab", xp.vmap(design.matvec)(covariance), columns)
+
+    covariances, eta = of_predictors(inverse), design.matvec(coef)
+    first, second = objective.likelihood.each(_differentiate_information, eta, covariances, weighted=True)
+
+    def pull_back(covariances: Array) -> Array:
+        return design.rmatvec(xp.einsum("nabc,nab->nc", first, covariances))
+
+    def through_inverse(column: Array) -> Array:
+        change = design.gram(xp.einsum("nabc,nc->nab", first, column))
+        return pull_back(of_predictors(inverse @ change @ inverse))
+
+    if order == 1:
+        return factor * logdet, factor * pull_back(covariances)
+    batch = max(1, block_size(_BLOCK_ENTRIES) // columns.size)
+    hessian = design.gram(second) - xp.map(through_inverse, columns, batch_size=batch)
+    return Expansion(factor * logdet, factor * pull_back(covariances), factor * hessian)
