@@ -2,8 +2,8 @@
 
 from expfam_jax._src.frontends.formula import from_formula
 from expfam_jax._src.frontends.formula_fit import FormulaFit
-from expfam_jax._src.glm.diagnostics import Influence
 from expfam_jax._src.glm.fitting import fit, fit_many, fit_natural
+from expfam_jax._src.glm.inference.diagnostics import Influence
 from expfam_jax._src.glm.online import step
 from expfam_jax._src.glm.path import Path, fit_path
 from expfam_jax._src.glm.result import GLMFit

@@ -9,7 +9,8 @@ import pytest
 from helpers import close, flat
 
 import expfam_jax as ef
-from expfam_jax._src.base import hardware
+from expfam_jax._src.base import hardware, precision
+from expfam_jax._src.base.backend import xp
 from expfam_jax._src.glm import batch
 
 F, RNG, slow = ef.families, np.random.default_rng(0), pytest.mark.slow
@@ -18,7 +19,8 @@ F, RNG, slow = ef.families, np.random.default_rng(0), pytest.mark.slow
 @pytest.fixture
 def accelerate(monkeypatch):
     def switch():
-        monkeypatch.setattr(hardware, "accelerated", lambda: True)
+        monkeypatch.setattr(hardware, "accelerated", lambda: not xp.on_host)
+        monkeypatch.setattr(precision, "_WORTH_ACCELERATING", 0)
         jax.clear_caches()
 
     yield switch
@@ -80,7 +82,9 @@ def test_a_batch_too_large_for_the_device_goes_in_parts(accelerate, monkeypatch)
     whole, sizes, estimate = fits(), [], batch.estimate_many
     accelerate()
     monkeypatch.setattr(batch, "capacity", lambda: 8 * 2 * 4 * 30 * 8)
-    monkeypatch.setattr(batch, "estimate_many", lambda *a: sizes.append(len(a[3].y)) or estimate(*a))
+    monkeypatch.setattr(
+        batch, "estimate_many", lambda *a, **k: sizes.append(len(a[1].y)) or estimate(*a, **k)
+    )
     parts = fits()
     assert sizes == [4, 4, 4]
     assert np.array_equal(parts.status, whole.status)

@@ -130,7 +130,10 @@ def test_precision_follows_the_inputs():
     assert scaled_pareto.log_prob(-3.0, np.float32(3)).dtype == np.float32
     assert scaled_pareto.log_prob(-3.0, 3).dtype == np.float64
     with jax.enable_x64(False):
-        assert users.poisson.log_prob(0.0, np.arange(3.0)).dtype == np.float32
+        assert users.poisson.log_prob(0.0, [0.0, 1.0]).dtype == np.float32
+        wide = users.poisson.log_prob(0.0, np.arange(3.0))
+        assert isinstance(wide, np.ndarray)
+        close(wide, [-1, -1, -1 - np.log(2)], rtol=1e-14)
         close(users.poisson.statistic(np.array([2**40])), 2.0**40)
 
 

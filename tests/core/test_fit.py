@@ -97,10 +97,13 @@ def test_thousands_of_fits_that_factorise_do_not_hang():
 
 
 def test_a_formula_that_loses_its_curvature_does_not_converge():
+    x = np.float32([45, 50, 55])
+    assert jax.jit(users.zero_truncated.fit)(x).status == ef.Status.STALLED
     with pytest.warns(ef.ConvergenceWarning, match="ef.special"):
-        assert users.zero_truncated.fit(np.float32([45, 50, 55])).status == ef.Status.STALLED
+        assert users.zero_truncated.fit(10 * x).status == ef.Status.STALLED
     careful = ef.Family(lambda x: x, lambda theta: ef.special.log_expm1(jnp.exp(theta)))
-    close(careful.fit(np.float32([45, 50, 55])).cov, 1 / 150, rtol=1e-5)
+    close(jax.jit(careful.fit)(x).cov, 1 / 150, rtol=1e-5)
+    close(careful.fit(10 * x).cov, 1 / 1500, rtol=1e-5)
 
 
 def test_float32_does_not_claim_digits_that_it_lacks():

@@ -1,5 +1,6 @@
 """Inputs on which textbook IRLS gives a wrong answer, or a wrong verdict."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -116,8 +117,9 @@ def test_float32():
     fit = ef.glm.fit(F.Poisson(), D_X.astype(np.float32), D_Y.astype(int))
     assert fit.coef.dtype == fit.loglik.dtype == fit.aic.dtype == np.float32
     close(flat((fit.coef, fit.se)), D_COEF + D_SE, rtol=1e-4)
-    with pytest.warns(ef.AliasingWarning, match="float32"):
-        ef.glm.fit(F.Poisson(), (D_X + 1e7).astype(np.float32), D_Y.astype(int))
+    far = (D_X + 1e7).astype(np.float32), D_Y.astype(np.float32)
+    close(ef.glm.fit(F.Poisson(), *far).coef[1], D_COEF[1], rtol=1e-6)
+    assert jax.jit(ef.glm.fit)(F.Poisson(), *far).aliased[1]
 
 
 @pytest.mark.parametrize("factor", [1e-20, 1e20])

@@ -8,7 +8,7 @@ from helpers import close
 
 from expfam_jax import Status
 from expfam_jax._src.base.derivatives import expand
-from expfam_jax._src.solve.implicit import implicit, mark_failure, shield
+from expfam_jax._src.solve.implicit import implicit, mark_failure, stop_gradient_unless
 from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.steps import Problem
 
@@ -41,7 +41,7 @@ def log_by_fitting(level):
 
     solution = solve(lambda x: loss(jax.lax.stop_gradient(level), x), 0.0)
     converged = solution.status == Status.CONVERGED
-    safe = shield(converged, level)
+    safe = stop_gradient_unless(converged, level)
     point = implicit(lambda p: expand(lambda q: loss(safe, q[0]), p), solution.point, converged)
     return mark_failure(converged, point[0], level)
 

@@ -39,7 +39,7 @@ def again(fit, folder, **handed):
     return ef.load(folder / "again.ef", **handed)
 
 
-def carrying(value):
+def fusing(value):
     """Return a fit that holds any value."""
     return dataclasses.replace(cases.load(FORMAT_1, "fit"), params={"value": value})
 
@@ -114,7 +114,7 @@ def test_the_catalogue_needs_no_family(tmp_path):
     families = [entry.build() for entry in (SCALARS | VECTORS).values()]
     families += [F.Tweedie(power) for power in (0, 1, 1.3, 2, 3, 4)]
     families += [F.NegativeBinomial(), F.Binomial(np.array([3, 4])), cases.field(), ef.chain.family(3, 2)]
-    for found, family in zip(again(carrying(families), tmp_path).params["value"], families, strict=True):
+    for found, family in zip(again(fusing(families), tmp_path).params["value"], families, strict=True):
         assert_same(found, family)
 
 
@@ -128,7 +128,7 @@ def test_values_keep_their_types(tmp_path):
         *(jnp.array([True]), np.zeros((0, 3)), np.array(2.5), np.asfortranarray(np.eye(2, 3, 1, "f4"))),
     ]
     value = {"numbers": numbers, "arrays": tuple(arrays), "type": [(), [], {}, None, {"type": "code"}]}
-    found = again(carrying(value), tmp_path).params["value"]
+    found = again(fusing(value), tmp_path).params["value"]
     assert_same(found, value)
     assert found["arrays"][-1].flags.f_contiguous
     assert found["arrays"][-1].flags.writeable
@@ -164,8 +164,13 @@ def test_a_tagger_keeps_its_text_and_its_parameters(tmp_path):
 def test_float64_is_rounded_only_on_request(name):
     whole = cases.load(FORMAT_1, name, allow_float32=True)
     with jax.enable_x64(False):
-        with pytest.raises(ValueError, match=r"float64.*jax_enable_x64.*allow_float32=True"):
-            cases.load(FORMAT_1, name)
+        if name in ("fit", "glm"):
+            for kept, wide in zip(*map(jax.tree.leaves, (cases.load(FORMAT_1, name), whole)), strict=True):
+                assert isinstance(kept, np.ndarray)
+                cases.assert_same_bits(kept, np.asarray(wide))
+        else:
+            with pytest.raises(ValueError, match=r"float64.*jax_enable_x64.*allow_float32=True"):
+                cases.load(FORMAT_1, name)
         rounded = cases.load(FORMAT_1, name, allow_float32=True)
     arrays = [[f._weights.data, f._scores] if name == "tagger" else f for f in (rounded, whole)]
     for narrow, wide in zip(*map(jax.tree.leaves, arrays), strict=True):
@@ -176,7 +181,7 @@ def test_float64_is_rounded_only_on_request(name):
 
 @pytest.mark.parametrize("value", [np.array([1e300]), np.array([2**40])])
 def test_what_overflows_is_not_rounded(value, tmp_path):
-    ef.save(tmp_path / "large.ef", carrying(jax.device_put(value)))
+    ef.save(tmp_path / "large.ef", fusing(jax.device_put(value)))
     with jax.enable_x64(False), pytest.raises(ValueError, match=r"too large for (float|int)32"):
         ef.load(tmp_path / "large.ef", allow_float32=True)
 

@@ -76,11 +76,13 @@ def cast(tree: _Tree, dtype: Any) -> _Tree:
 
     def convert(leaf: Any) -> Any:
         if xp.on_host:
-            return xp.asarray(leaf, dtype)
+            converts = isinstance(leaf, np.ndarray) and leaf.dtype != dtype
+            return xp.asarray(leaf.astype(dtype, order="C") if converts else leaf, dtype)
         if isinstance(leaf, jax.Array):
             return leaf if leaf.dtype == dtype and not jax.typeof(leaf).weak_type else leaf.astype(dtype)
         with np.errstate(over="ignore"):  # What overflows is inf, and is reported with its row.
-            return np.asarray(leaf, dtype)
+            # JAX 0.10 remembers its conversion of an array even after x64 changes, but not for a new view.
+            return np.asarray(leaf, dtype).view()
 
     return jax.tree.map(convert, tree)
 
@@ -133,10 +135,12 @@ def select(tree: _Tree, index: Any) -> _Tree:
     """Index the first axis of every leaf. NumPy does that where it can, since JAX would compile for each."""
     leaves, structure = jax.tree.flatten(tree)
     if is_traced((leaves, index)):
-        return structure.unflatten([jnp.asarray(leaf)[index] for leaf in leaves])
+        return jax.tree.unflatten(structure, [jnp.asarray(leaf)[index] for leaf in leaves])
     if not all(isinstance(leaf, jax.Array) and len(leaf.devices()) == 1 for leaf in leaves):
-        return structure.unflatten([leaf[index] for leaf in leaves])
-    return structure.unflatten(jax.device_put([np.array(np.asarray(leaf)[index]) for leaf in leaves]))
+        return jax.tree.unflatten(structure, [leaf[index] for leaf in leaves])
+    return jax.tree.unflatten(
+        structure, jax.device_put([np.array(np.asarray(leaf)[index]) for leaf in leaves])
+    )
 
 
 def to_numpy(tree: Any) -> Any:

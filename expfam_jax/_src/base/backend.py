@@ -69,7 +69,7 @@ _TRACED: dict[str, Any] = {
 def _scan(step: Callable[[Any, Any], Any], state: Any, items: Any, reverse: bool = False) -> tuple[Any, Any]:
     (leaves, structure), outputs, order = jax.tree.flatten(items), [], -1 if reverse else 1
     for k in range(len(leaves[0]))[::order]:
-        state, output = step(state, structure.unflatten([leaf[k] for leaf in leaves]))
+        state, output = step(state, jax.tree.unflatten(structure, [leaf[k] for leaf in leaves]))
         outputs.append(output)
     return state, jax.tree.map(lambda *parts: np.stack(parts), *outputs[::order])
 

@@ -72,7 +72,7 @@ class _HostProgram:
 
     def __init__(self, function: Callable[..., Any], options: tuple, structure: Any, inputs: tuple) -> None:
         def flat(*leaves: Any) -> Any:
-            return function(*structure.unflatten(leaves), **dict(options))
+            return function(*jax.tree.unflatten(structure, leaves), **dict(options))
 
         self._inputs, self._compiled = inputs, dict[int | None, Any]()
         with _compiling_for_host():
@@ -119,7 +119,7 @@ def _block(array: np.ndarray, start: int, length: int) -> np.ndarray:
     return block
 
 
-def padded_blocks(rows: np.ndarray, weights: np.ndarray, longest: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def padded_blocks(rows: np.ndarray, weights: Any, longest: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """Cut weighted rows into blocks of a fixed length, for a `compiled` sum. The padding has weight 0."""
     length = min(longest, SHORT_BLOCK if len(rows) <= LONG_BLOCK // 2 else LONG_BLOCK)
     weights = np.pad(weights, (0, -len(rows) % length))
@@ -127,7 +127,8 @@ def padded_blocks(rows: np.ndarray, weights: np.ndarray, longest: int) -> list[t
 
 
 def _in_float64(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float64, copy=False) if array.dtype.kind == "f" else array
+    """Return a new view, for the reason that `arrays.cast` does."""
+    return array.astype(np.float64 if array.dtype.kind == "f" else array.dtype, copy=False).view()
 
 
 def _on_host(function: Callable[..., Any], args: tuple, options: dict[str, Any], blocked: bool) -> Any:

@@ -42,9 +42,9 @@ def expand(function: Callable[[Array], Array], point: Array) -> Expansion:
 
 
 def derivatives(
-    function: Callable[..., Array],
+    function: Callable[..., Any],
     parameters: Any,
-    point: Array,
+    point: Any,
     order: int,
     vector: bool = False,
     **static: Any,

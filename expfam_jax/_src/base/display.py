@@ -94,5 +94,5 @@ class Shown:
 
 
 def printable(name: Any) -> str:
-    """Return a user's name with no control characters, which would break a line or steer a terminal."""
+    """Return a user's name with no control characters, which would break a line or control a terminal."""
     return text if (text := str(name)).isprintable() else repr(text)

@@ -204,7 +204,7 @@ def _rearranged(function: Any, arrays: Any, *args: Any, **kwargs: Any) -> Any:
         for leaf, end in zip(leaves, ends, strict=True)
     ]
     entries = np.concatenate([np.zeros(1, bool), *map(np.ravel, leaves)])
-    return jax.tree.map(entries.__getitem__, function(structure.unflatten(places), *args, **kwargs))
+    return jax.tree.map(entries.__getitem__, function(jax.tree.unflatten(structure, places), *args, **kwargs))
 
 
 def _stand_in(array: Lanes) -> np.ndarray:
@@ -301,7 +301,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: int = 0) -> C
             return outer.wrap(np.moveaxis(data, rank, out_axes + rank * (out_axes > 0)) if out_axes else data)
 
         items = [
-            arg if own is None else own[1].unflatten([enter(leaf, axis) for leaf in own[0]])
+            arg if own is None else jax.tree.unflatten(own[1], [enter(leaf, axis) for leaf in own[0]])
             for arg, own, axis in zip(args, trees, axes, strict=True)
         ]
         active.scope = inner

@@ -118,12 +118,12 @@ def _exported(result: Any, dtype: np.dtype, to_jax: bool) -> Any:
     """Return a result whose arrays are the caller's own: in this precision, and shared with no input."""
     leaves, structure = jax.tree.flatten(result)
     places = [k for k, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray | np.generic)]
-    types = {"f": dtype, "i": np.int32}
+    types: dict[str, Any] = {"f": dtype, "i": np.int32}
     with np.errstate(over="ignore"):
         arrays = [np.array(leaves[k], types.get(leaves[k].dtype.kind), order="C") for k in places]
     for k, array in zip(places, jax.device_put(arrays) if to_jax else arrays, strict=True):
         leaves[k] = array if to_jax else array[()]
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _data_reader(function: Callable[..., Any], names: tuple[str, ...]) -> Callable[[tuple, dict], list[Any]]:

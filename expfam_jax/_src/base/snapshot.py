@@ -26,24 +26,25 @@ class Snapshot:
     def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._examples, self._traces = function, (args, kwargs), dict[Any, Any]()
+        self._key = self._record(np.float64), self._record(np.float32)
+
+    def _record(self, dtype: type) -> tuple[Any, ...]:
+        """Trace the function in this precision, and return what identifies its program."""
         leaves, structure = jax.tree.flatten(self._examples)
 
         def flat(*leaves: Any) -> Any:
-            args, kwargs = structure.unflatten(leaves)
-            return function(*args, **kwargs)
+            args, kwargs = jax.tree.unflatten(structure, leaves)
+            return self._function(*args, **kwargs)
 
-        digest = hashlib.blake2b()
-        for dtype in (np.float32, np.float64):
-            with jax.core.eval_context(), traced(), jax.enable_x64(dtype is np.float64):
-                inputs = [_abstract(leaf, dtype) for leaf in leaves]
-                jaxpr, outputs = jax.make_jaxpr(flat, return_shape=True)(*inputs)
-                # The user may refill an array that the function reads. A tracer raises here.
-                jaxpr = ClosedJaxpr(jaxpr.jaxpr, [np.array(constant) for constant in jaxpr.consts])
-                for part in (jaxpr, *(_derivative_rules(jaxpr, inputs) if dtype is np.float64 else ())):
-                    digest.update(b"".join(_contents(part)))
-            self._traces[_types(structure, inputs)] = jaxpr, jax.tree.structure(outputs)
-        self.result = outputs
-        self._key = digest.digest(), structure, jax.tree.structure(outputs)
+        with jax.core.eval_context(), traced(), jax.enable_x64(dtype is np.float64):
+            inputs = [_abstract(leaf, dtype) for leaf in leaves]
+            jaxpr, self.result = jax.make_jaxpr(flat, return_shape=True)(*inputs)
+            # The user may refill an array that the function reads. A tracer raises here.
+            jaxpr = ClosedJaxpr(jaxpr.jaxpr, [np.array(constant) for constant in jaxpr.consts])
+            parts = jaxpr, *(_derivative_rules(jaxpr, inputs) if dtype is np.float64 else ())
+        digest = hashlib.blake2b(b"".join(piece for part in parts for piece in _contents(part))).digest()
+        self._traces[_types(structure, inputs)] = jaxpr, (outputs := jax.tree.structure(self.result))
+        return digest, structure, outputs
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
@@ -56,7 +57,7 @@ class Snapshot:
         return isinstance(other, Snapshot) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._key[0])
+        return hash(self._key[0][0])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self._function, *self._examples)

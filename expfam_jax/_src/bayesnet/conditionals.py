@@ -18,10 +18,10 @@ from expfam_jax._src.bayesnet.variables import Cells, Variable, outside_support
 from expfam_jax._src.core.conjugacy.conjugate import Conjugate
 from expfam_jax._src.core.fit import Fit
 from expfam_jax._src.core.weighted import Sample
-from expfam_jax._src.glm import diagnostics, fitting, prediction
-from expfam_jax._src.glm.classes import class_count
+from expfam_jax._src.glm import fitting
+from expfam_jax._src.glm.inference import diagnostics, prediction
 from expfam_jax._src.glm.inputs import read
-from expfam_jax._src.glm.model import Data
+from expfam_jax._src.glm.model import Data, class_count
 from expfam_jax._src.glm.weighted import Regression, likeliest_dispersion
 from expfam_jax._src.solve.status import rewording
 from expfam_jax._src.special.totals import proportions, safe_log

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.display import Parts, Shown, Table
+from expfam_jax._src.base.display import Parts, Table
 from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.frames import listed, pandas, read_frame, show
 from expfam_jax._src.base.keys import read_optional_key, read_request
@@ -18,7 +18,7 @@ from expfam_jax._src.bayesnet import conditionals
 from expfam_jax._src.bayesnet.queries import Answers, Network, report
 from expfam_jax._src.bayesnet.variables import Variable, link_up, read_cells
 from expfam_jax._src.core.support import Counts, check_size
-from expfam_jax._src.solve.status import Status, is_converged
+from expfam_jax._src.solve.status import Result, Status
 
 if TYPE_CHECKING:
     from expfam_jax._src.bayesnet.net import BayesNet
@@ -27,7 +27,7 @@ _SHOWN = 40
 
 
 @pytree
-class BayesNetFit(Shown):
+class BayesNetFit(Result):
     """What `BayesNet.fit` returns. Its methods take frames, work in float64, and give pandas or NumPy.
 
     Attributes:
@@ -54,10 +54,6 @@ class BayesNetFit(Shown):
         if name not in self.net.nodes:
             raise ValueError(f"{show(name)} is not a node. The nodes are {listed(self.net.nodes)}.")
         return self._network.variables[name]
-
-    @property
-    def converged(self) -> Any:
-        return is_converged(self.status)
 
     @property
     def states(self) -> dict[Any, tuple]:

@@ -18,7 +18,7 @@ from expfam_jax._src.bayesnet.node import Node, parents_first
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.summary import block_rows, is_usable
-from expfam_jax._src.glm.classes import class_count
+from expfam_jax._src.glm.model import class_count
 
 Cells = dict[Any, np.ndarray]
 """A column of floats for each variable: a discrete one's state by number, and NaN where it is missing."""

@@ -83,7 +83,6 @@ class _Side(NamedTuple):
     overdispersion: Array | float
 
 
-@eager("smaller_fit", "larger_fit")
 def lr_test(smaller_fit: Estimate, larger_fit: Estimate) -> LRTest:
     """Test a fit against a larger one that contains it: 2 (loglik − loglik of the smaller), against χ².
 
@@ -101,7 +100,18 @@ def lr_test(smaller_fit: Estimate, larger_fit: Estimate) -> LRTest:
             parameters or a lower likelihood, or rounding hides the gain.
             Under `jit`, or in only some lanes of a batch, these give NaN.
     """
-    smaller, larger = _read(smaller_fit, "smaller_fit"), _read(larger_fit, "larger_fit")
+    for name, fit in {"smaller_fit": smaller_fit, "larger_fit": larger_fit}.items():
+        if not isinstance(fit, Estimate):
+            raise TypeError(
+                f"{name} is a {type(fit).__name__}, but must be the result of family.fit or of ef.glm.fit."
+            )
+    return _test(smaller_fit, larger_fit, max(epsilon(smaller_fit.loglik), epsilon(larger_fit.loglik)))
+
+
+@eager("smaller_fit", "larger_fit")
+def _test(smaller_fit: Estimate, larger_fit: Estimate, eps: float) -> LRTest:
+    """`eps` is the rounding of the coarser fit, before it was widened."""
+    smaller, larger = _read(smaller_fit), _read(larger_fit)
     try:
         np.broadcast_shapes(smaller.status.shape, larger.status.shape)
     except ValueError:
@@ -109,29 +119,25 @@ def lr_test(smaller_fit: Estimate, larger_fit: Estimate) -> LRTest:
             f"The fits are batches of shapes {smaller.status.shape} and {larger.status.shape}, "
             "which do not broadcast. Fit both models to the same responses."
         ) from None
-    result, faults, compared = _compare(smaller, larger)
+    result, faults, compared = _compare(smaller, larger, eps)
     if (known := concrete(faults)) is not None and known.any():
         _report(smaller, larger, known, np.asarray(compared))
     return result
 
 
-def _read(fit: Estimate, name: str) -> _Side:
-    if not isinstance(fit, Estimate):
-        raise TypeError(
-            f"{name} is a {type(fit).__name__}, but must be the result of family.fit or of ef.glm.fit."
-        )
+def _read(fit: Estimate) -> _Side:
     return _Side(
         fit.loglik, fit._parameter_count(), fit.nobs, fit.status, fit._is_penalised(), fit._overdispersion()
     )
 
 
 @program()
-def _compare(smaller: _Side, larger: _Side) -> tuple[LRTest, Array, Array]:
+def _compare(smaller: _Side, larger: _Side, eps: float) -> tuple[LRTest, Array, Array]:
     """Return the test, which of `_FAULTS` each lane has, and in which lanes both fits converged."""
     shape = xp.broadcast_shapes(smaller.status.shape, larger.status.shape)
     smaller, larger = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, shape), (smaller, larger))
     gain, df = larger.loglik - smaller.loglik, xp.round(larger.free - smaller.free).astype(xp.int32)
-    eps, nobs = max(epsilon(smaller.loglik), epsilon(larger.loglik)), larger.nobs.astype(gain.dtype)
+    nobs = larger.nobs.astype(gain.dtype)
     # A fit at a limit stops a little short of it.
     shortfall = xp.where(larger.status == Status.BOUNDARY.value, eps**0.25 * nobs, 0)
     compared = is_converged(smaller.status) & is_converged(larger.status)

@@ -320,7 +320,7 @@ class Family:
         """Reduce observations, of shape (n, *event_shape), to a `Summary`. Summaries add."""
         form, x, weights = read_sample(self._form, x, weights)
         summary = summarize(form, x, weights)
-        if (valid := concrete(summary._tally.valid)) is not None and not valid:
+        if (valid := concrete(summary._statistics.valid)) is not None and not valid:
             raise_for_sample(form, x, weights)
         return summary
 

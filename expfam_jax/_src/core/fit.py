@@ -13,7 +13,7 @@ from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_lanes
 from expfam_jax._src.base.compiling import compiled, program
 from expfam_jax._src.base.derivatives import derivatives
-from expfam_jax._src.base.display import Parts, Shown, Table
+from expfam_jax._src.base.display import Parts, Table
 from expfam_jax._src.base.precision import eager
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number
@@ -37,15 +37,15 @@ from expfam_jax._src.core.summary import (
     summarize,
     total_loglik,
 )
-from expfam_jax._src.solve.implicit import mark_failure, shield
-from expfam_jax._src.solve.status import Status, is_converged, stalled_advice, tally, warn
+from expfam_jax._src.solve.implicit import mark_failure, stop_gradient_unless
+from expfam_jax._src.solve.status import Result, Status, is_converged, stalled_advice, tally, warn
 from expfam_jax._src.special.matrices import inverse_and_logdet
 
 if TYPE_CHECKING:
     from expfam_jax._src.core.family import Family
 
 
-class Estimate(Shown):
+class Estimate(Result):
     """What every fit derives from its status and its log-likelihood."""
 
     status: Array
@@ -62,11 +62,6 @@ class Estimate(Shown):
     def _overdispersion(self) -> Array | float:
         """Return the factor by which the variance is taken to exceed what `loglik` assumes."""
         return 1.0
-
-    @property
-    def converged(self) -> Array:
-        """Whether the fit reached an optimum."""
-        return is_converged(self.status)
 
     @property
     @eager("self")
@@ -179,7 +174,7 @@ def fit(*, family: "Family", x: Any, weights: Any, prior: Any, estimate: Any, sh
         check_prior(flatten_prior(prior, form.layout))
     if not isinstance(x, Summary):
         raise_for_sample(form, x, weights)
-    if isinstance(x, Summary) and not x._tally.valid:
+    if isinstance(x, Summary) and not x._statistics.valid:
         raise ValueError("This Summary holds invalid data. Call summarize outside jit to see which row.")
     raise ValueError("Every weight is 0, so there is nothing to fit. Give some row a positive weight.")
 
@@ -230,11 +225,13 @@ def _fit(
         progress.finish("steps", found.steps)
 
     converged, centred = is_converged(found.status), found.theta
-    form, mean, count = shield(converged, (Form(form.hyper | found.hyper, form.definition), mean, count))
+    form, mean, count = stop_gradient_unless(
+        converged, (Form(form.hyper | found.hyper, form.definition), mean, count)
+    )
     if isinstance(x, Summary) or (form.definition.hooks.log_prob is None and not names):
-        loglik = total_loglik(form, centred, count, mean) + summary._tally.log_base
+        loglik = total_loglik(form, centred, count, mean) + summary._statistics.log_base
     else:
-        loglik = log_likelihood(form, centred, centre, *shield(converged, (x, weights)))
+        loglik = log_likelihood(form, centred, centre, *stop_gradient_unless(converged, (x, weights)))
     theta = form.translate(centred, centre)
     named = form.definition.hooks.to_params is not None
     estimates = theta, params_of(form, theta) if named else {}, loglik, centred
@@ -261,7 +258,7 @@ def _in_parts(result: Fit) -> Fit:
 
 def aim(form: Form, summary: Summary, prior: FlatPrior | Belief | None) -> tuple[Target, Array, Array]:
     """Return what to match, whether it is valid, and which statistics never varied."""
-    count, mean, _, low, high, valid = summary._tally
+    count, mean, _, low, high, valid = summary._statistics
     valid = valid & (count > 0 if prior is None else prior.is_valid())
     if summary._centre is None:
         mean = mean_about(summary, None)
@@ -281,7 +278,7 @@ def covariance_factors(fits: Fit) -> tuple[Array, Array]:
     """Return A and M, where θ's covariance is A M Aᵀ. Far from the origin that product loses digits."""
 
     def factors(fit: Fit) -> tuple[Array, Array]:
-        target, centred = shield(fit.converged, (fit._target, fit._centred))
+        target, centred = stop_gradient_unless(fit.converged, (fit._target, fit._centred))
         form = target.form
         basis = xp.vmap(target.theta, 0, 1)(xp.eye(target.size(), dtype=centred.dtype))
         information = target.nobs * form.derivatives(centred, 2)[2]

@@ -37,7 +37,7 @@ class Geometry:
     """How many coordinates of z, which come first, belong to T's first statistic."""
     bounded: bool
     """Whether some θ are invalid."""
-    folded: bool
+    finite_outside: bool
     """Whether A is finite at some invalid θ."""
 
     @property
@@ -120,12 +120,17 @@ def geometry(definition: Definition) -> Geometry:
     leading = tied.group[: layout.sizes[0]].max() + 1
     dropped = _independent_rows(found.null, np.roll(np.arange(len(tied.first)), -leading))
     kept = np.setdiff1d(np.arange(len(tied.first)), dropped)
-    index = np.full(len(tied.first), -1)
+    index = np.full(len(tied.first), -1, np.int32)
     index[kept] = np.arange(len(kept))
     starts = found.starts - (found.null @ np.linalg.solve(found.null[dropped], found.starts[:, dropped].T)).T
     null = np.linalg.qr(found.null[tied.group])[0]
     return Geometry(
-        index[tied.group], null, starts[:, kept], int(np.sum(kept < leading)), found.bounded, found.folded
+        index[tied.group],
+        null,
+        starts[:, kept],
+        int(np.sum(kept < leading)),
+        found.bounded,
+        found.finite_outside,
     )
 
 

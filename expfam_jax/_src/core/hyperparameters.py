@@ -19,14 +19,14 @@ from expfam_jax._src.core.definition import Layout
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.matching import Target, match
+from expfam_jax._src.core.running import weights_of
 from expfam_jax._src.core.summary import block_rows, log_likelihood, summarize
-from expfam_jax._src.core.tally import weights_of
 from expfam_jax._src.solve import nuisance
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.implicit import stop_gradient_unless
 from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.profile import Derivatives, Joint, scaled_derivatives
 from expfam_jax._src.solve.status import Status, as_status, is_converged
-from expfam_jax._src.solve.steps import Fence, Problem
+from expfam_jax._src.solve.steps import Problem, TrustRegion
 from expfam_jax._src.special.matrices import inverse_and_logdet
 
 _MOST_PARAMETERS = 256
@@ -134,21 +134,21 @@ class _Sample:
             tick()
         target = self.at(hyper)
         form, shape = target.form, geometry(target.form.definition)
-        tally = summarize(form, self.x, self.weights)._tally
-        target = target._replace(mean=tally.mean)
+        running = summarize(form, self.x, self.weights)._statistics
+        target = target._replace(mean=running.mean)
         if (
             form.definition.hooks.natural is not None
             and target.prior is None
-            and shape.rank == len(tally.mean)
+            and shape.rank == len(running.mean)
         ):
-            point, status, *_ = match(target, tally.valid)
+            point, status, *_ = match(target, running.valid)
         else:
             spare = (0, target.size() - shape.rank)
             usable = xp.isfinite(form.cumulant(target.theta(nearby))) & xp.all(xp.isfinite(nearby))
             start = xp.where(usable, nearby, xp.pad(shape.start(form, nearby.dtype), spare))
-            noise = xp.pad(epsilon(start) * xp.abs(shape.restrict(tally.mean)), spare)
-            problem, tol = Problem(target.expand, noise, fence=Fence()), epsilon(start) ** 0.75
-            point, status, *_ = newton(problem, start, max_steps=_INNER_STEPS, tol=tol, valid=tally.valid)
+            noise = xp.pad(epsilon(start) * xp.abs(shape.restrict(running.mean)), spare)
+            problem, tol = Problem(target.expand, noise, trust_region=TrustRegion()), epsilon(start) ** 0.75
+            point, status, *_ = newton(problem, start, max_steps=_INNER_STEPS, tol=tol, valid=running.valid)
         return xp.where(is_converged(status), point, xp.nan)
 
 
@@ -171,7 +171,7 @@ def estimate_jointly(
     status = xp.where(endless, as_status(Status.NO_MLE), found.status)
 
     converged = is_converged(status)
-    sample = _Sample(names, *shield(converged, (target, x, weights)))
+    sample = _Sample(names, *stop_gradient_unless(converged, (target, x, weights)))
     optimum, hessian = nuisance.differentiable(sample.derivatives, found)
     held = xp.pad(found.held, (size, 0))
     inverse, _ = inverse_and_logdet(hessian * sample.whole)

@@ -14,7 +14,7 @@ from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.solve.curvature import Curvature
-from expfam_jax._src.solve.implicit import implicit_root, shield
+from expfam_jax._src.solve.implicit import implicit_root, stop_gradient_unless
 from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 from expfam_jax._src.solve.steps import Problem
@@ -32,7 +32,7 @@ def is_matrix_free(form: Form) -> bool:
 
 
 @jax.jit  # Traced once, for all its uses.
-def _slopes(target: "Target", theta: Array) -> tuple[Array, Array, Array]:
+def _value_and_grad(target: "Target", theta: Array) -> tuple[Array, Array, Array]:
     """Return the objective over its weight, its gradient, and the part of that which is ∇A."""
     whole, (share, seen) = target.weight(), target.data()
     value, mean = jax.value_and_grad(target.form.cumulant)(theta)
@@ -42,7 +42,7 @@ def _slopes(target: "Target", theta: Array) -> tuple[Array, Array, Array]:
 
 def _expand(target: "Target", theta: Array) -> tuple[Array, Array, Curvature]:
     """Expand the objective. A trace of the diagonal makes its singular Hessian definite."""
-    (value, gradient, diagonal), along = jax.linearize(lambda theta: _slopes(target, theta), theta)
+    (value, gradient, diagonal), along = jax.linearize(lambda theta: _value_and_grad(target, theta), theta)
     ridge = epsilon(theta) ** 0.6 * diagonal
     if isinstance(prior := target.prior, Belief):
         diagonal += jnp.abs(prior.totals.tau) / target.weight()
@@ -60,16 +60,16 @@ def match_indicators(target: "Target", valid: Array, tick: Tick) -> tuple[Array,
     problem = Problem(
         lambda theta: _expand(fixed, theta), eps * fixed.magnitude(), rows=len(origin), tick=tick
     )
-    point, status, steps, _, decrement = newton(
+    point, status, steps, _, decrement, _ = newton(
         problem, origin, max_steps=_MAX_STEPS, tol=eps**0.75, valid=valid
     )
     if target.prior is None:
-        unseen = jnp.any((fixed.mean == 0) & (_slopes(fixed, origin)[2] > 0))
+        unseen = jnp.any((fixed.mean == 0) & (_value_and_grad(fixed, origin)[2] > 0))
         status = jnp.where(valid & unseen, as_status(Status.NO_MLE), status)
 
     converged = is_converged(status)
-    live, divide = shield(converged, target), _expand(fixed, point)[2].solver(None)
-    theta = implicit_root(lambda theta: _slopes(live, theta)[1], divide, point, converged)
+    live, divide = stop_gradient_unless(converged, target), _expand(fixed, point)[2].solver(None)
+    theta = implicit_root(lambda theta: _value_and_grad(live, theta)[1], divide, point, converged)
     if target.prior is None or isinstance(target.prior, Belief):
         theta = _shortest(fixed.form, theta)
     return theta, status, steps, decrement

@@ -15,21 +15,21 @@ from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.core.conjugacy.belief import Belief
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
-from expfam_jax._src.core.horizon import resistance
 from expfam_jax._src.core.indicators import is_matrix_free, match_indicators
-from expfam_jax._src.core.tally import total_of
-from expfam_jax._src.solve.detours import newton_with_detours
-from expfam_jax._src.solve.implicit import implicit, shield
+from expfam_jax._src.core.recession import recession_slope
+from expfam_jax._src.core.running import total_of
+from expfam_jax._src.solve.implicit import implicit, stop_gradient_unless
 from expfam_jax._src.solve.newton import newton
+from expfam_jax._src.solve.restarts import Solver, restart_holding
 from expfam_jax._src.solve.status import Status, as_status, is_converged
-from expfam_jax._src.solve.steps import Fence, Problem
+from expfam_jax._src.solve.steps import Problem, TrustRegion
 from expfam_jax._src.special.matrices import factorise
 
 if TYPE_CHECKING:
     from expfam_jax._src.core.prior import FlatPrior
 
 _MAX_STEPS = 300
-_MOST_DETOURS = 8
+_MOST_RESTARTS = 8
 # Rounding in the mean may move θ by this share of itself, or of one observation's information.
 _RESOLUTION = 5e-3
 
@@ -129,7 +129,7 @@ def match(target: Target, valid: Array, constant: Array | None = None, tick: Tic
     search = search if target.form.block is None else vmapped_in_blocks(search, target.form.block)
     point, status, steps, decrement = search(xp.stop_gradient(target), valid, constant)
     converged = is_converged(status)
-    live = shield(converged, target)
+    live = stop_gradient_unless(converged, target)
     return Match(live.theta(implicit(live.expand, point, converged)), status, steps, decrement)
 
 
@@ -167,18 +167,20 @@ def _search(target: Target, valid: Array, constant: Array | None, tick: Tick) ->
         varies = xp.diag(target.form.derivatives(shape.embed(origin), 2)[2]) > 100 * epsilon(mean)
         on_edge = on_edge & (xp.any(constant & varies) | xp.all(constant))
 
-    def resist(step: Array) -> Array:
+    def slope_along(step: Array) -> Array:
         move = step[: shape.rank] / xp.max(xp.abs(step))
-        return xp.where(on_edge, resistance(cumulant, origin, mean, move), 1)
+        return xp.where(on_edge, recession_slope(cumulant, origin, mean, move), 1)
 
-    fence = Fence()
+    trust_region = TrustRegion()
     if target.prior is not None:
-        fence = Fence(lambda p: cumulant(p[: shape.rank], 2)[2][None], lambda step: step[None, : shape.rank])
-    problem = Problem(target.expand, noise, resist, fence=fence, tick=tick)
-    solve = newton_with_detours if shape.bounded and 1 < shape.rank <= _MOST_DETOURS else newton
-    point, status, steps, last, decrement = solve(
-        problem, xp.pad(origin, spare), max_steps=_MAX_STEPS, tol=epsilon(mean) ** 0.75, valid=valid
-    )
+        trust_region = TrustRegion(
+            lambda p: cumulant(p[: shape.rank], 2)[2][None], lambda step: step[None, : shape.rank]
+        )
+    problem = Problem(target.expand, noise, slope_along, trust_region=trust_region, tick=tick)
+    solve: Solver = functools.partial(newton, max_steps=_MAX_STEPS, tol=epsilon(mean) ** 0.75, valid=valid)
+    if shape.bounded and 1 < shape.rank <= _MOST_RESTARTS:
+        solve = functools.partial(restart_holding, solve, xp.eye(target.size(), dtype=bool)[::-1])
+    point, status, steps, last, decrement, _ = solve(problem, xp.pad(origin, spare))
 
     short_of_digits = valid & (status != Status.NO_MLE.value) & ~_is_resolved(problem, point - last)
     status = xp.where(short_of_digits, as_status(Status.STALLED), status)
@@ -219,5 +221,9 @@ def _closed_form(target: Target, valid: Array, constant: Array | None) -> Match:
     status = xp.where(on_edge, as_status(Status.NO_MLE), as_status(Status.STALLED))
     status = xp.where(exists, as_status(Status.CONVERGED), status)
     status = xp.where(valid, status, as_status(Status.INVALID_DATA))
-    theta = found if xp.on_host else Form.natural(*shield(exists & valid, (target.form, target.mean)))
+    theta = (
+        found
+        if xp.on_host
+        else Form.natural(*stop_gradient_unless(exists & valid, (target.form, target.mean)))
+    )
     return Match(theta, status, xp.zeros((), xp.int32), xp.zeros((), theta.dtype))

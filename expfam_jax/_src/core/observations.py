@@ -14,8 +14,8 @@ from expfam_jax._src.base.lookup import fetch, first_true
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
-from expfam_jax._src.core.horizon import mean_limit
-from expfam_jax._src.solve.implicit import shield, shield_row
+from expfam_jax._src.core.recession import mean_limit
+from expfam_jax._src.solve.implicit import stop_gradient_unless, stop_row_gradient_unless
 
 FEW_STATISTICS = 4
 """Up to this many are taken one by one, since XLA does not vectorise along so short an axis."""
@@ -111,7 +111,7 @@ def obeys_constraints(form: Form, statistic: Array) -> Array:
 def _is_attainable(form: Form, statistic: Array) -> Array:
     """Return whether T(x) is within the limits that A implies, which are all there is without a support."""
     shape, attainable = geometry(form.definition), obeys_constraints(form, statistic)
-    if shape.rank == 1 and not shape.folded:
+    if shape.rank == 1 and not shape.finite_outside:
         for sign in (-1.0, 1.0):
             limit = mean_limit(
                 functools.partial(shape.derivatives, form), shape.start(form, statistic.dtype), sign
@@ -123,12 +123,12 @@ def _is_attainable(form: Form, statistic: Array) -> Array:
 
 def where_possible(keep: Array, function: Callable[..., Array], *args: Any) -> Array:
     """Return `function(*args)` for one row, or 0 unless `keep`; a dropped row cannot spoil a gradient."""
-    return xp.where(keep, function(*shield(keep, args)), 0)
+    return xp.where(keep, function(*stop_gradient_unless(keep, args)), 0)
 
 
 def kept_log_density(keep: Array, form: Form, theta: Array, x: Array) -> Array:
     """Return log p for one row, or 0 unless `keep`. Rows that share θ share the work on A."""
-    (form, theta), x = shield_row(keep, (form, theta), x)
+    (form, theta), x = stop_row_gradient_unless(keep, (form, theta), x)
     return xp.where(keep, form.log_density(theta, x), 0)
 
 

@@ -14,7 +14,7 @@ from expfam_jax._src.core.conjugacy.conjugate import Conjugate
 from expfam_jax._src.core.conjugacy.inputs import check_not_spoiled, is_false
 from expfam_jax._src.core.definition import Layout
 from expfam_jax._src.core.support import is_positive_definite
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.implicit import stop_gradient_unless
 from expfam_jax._src.special.matrices import inverse_and_logdet
 
 
@@ -50,7 +50,7 @@ class FlatPrior(NamedTuple):
         gap = theta - self.mean
         if self.variance.ndim == 2:
             return gap @ inverse_and_logdet(self.variance)[0] @ gap / 2
-        return xp.sum(gap**2 / shield(xp.isfinite(self.variance), self.variance)) / 2
+        return xp.sum(gap**2 / stop_gradient_unless(xp.isfinite(self.variance), self.variance)) / 2
 
 
 def read_prior(prior: Any, dtype: np.dtype) -> NormalPrior | Belief | None:

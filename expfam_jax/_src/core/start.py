@@ -14,7 +14,7 @@ _LEVELS = ((0,), (-1, 1), (-2, 2), (-0.5, 0.5), (-10, 10), (-100, 100))
 _MOST_GUESSES = 1500
 _PROBES = 128
 
-Derivatives = Callable[[np.ndarray, int], tuple[Any, ...]]
+Derivatives = Callable[[Any, int], tuple[Any, ...]]
 """(θ's distinct coordinates, an order) → A and its derivatives up to that order, on the host."""
 
 
@@ -27,7 +27,7 @@ class Survey(NamedTuple):
     """Columns that span the directions in which θ changes nothing."""
     bounded: bool
     """Whether some θ are invalid."""
-    folded: bool
+    finite_outside: bool
     """Whether A is finite at some invalid θ, as log |Γ| is."""
 
 
@@ -70,11 +70,11 @@ def survey(definition: Definition, cumulant: Derivatives, starts: np.ndarray) ->
     if (found := next(valid_starts(len(starts)), None)) is None:
         return None
     start, null, _ = found
-    bounded, folded = True, False
+    bounded, finite_outside = True, False
     if definition.domain is None and definition.A is not None:
         finite, convex = _probe(tangents, _scatter(start))
-        bounded, folded = not (finite and convex), not convex
-    if folded and definition.init is None:
+        bounded, finite_outside = not (finite and convex), not convex
+    if finite_outside and definition.init is None:
         # A fold lies between two poles, so it is more curved than the true domain, and cut off from it.
         options = [found, *valid_starts(_PROBES)]
         flattest = min(options, key=lambda option: option[2])
@@ -85,7 +85,7 @@ def survey(definition: Definition, cumulant: Derivatives, starts: np.ndarray) ->
     nearby = start + wobble * np.where(start == 0, 1, start)
     if (generic := _null_space(*cumulant(nearby, 2))) is not None:
         start, null = nearby, generic
-    return Survey(np.vstack([start, starts]), null, bounded, folded)
+    return Survey(np.vstack([start, starts]), null, bounded, finite_outside)
 
 
 def _null_space(value: np.ndarray, mean: np.ndarray, fisher: np.ndarray) -> np.ndarray | None:

@@ -26,10 +26,10 @@ from expfam_jax._src.core.observations import (
     kept_log_density,
     where_possible,
 )
-from expfam_jax._src.core.tally import (
+from expfam_jax._src.core.running import (
     BLOCK_ENTRIES,
     Exact,
-    Tally,
+    RunningStatistics,
     blend,
     centre_of,
     column_bounds,
@@ -38,7 +38,7 @@ from expfam_jax._src.core.tally import (
     merge,
     weights_of,
 )
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.implicit import stop_gradient_unless
 from expfam_jax._src.special.products import inner
 from expfam_jax._src.special.sums import add_exactly
 
@@ -57,16 +57,16 @@ class Summary:
     """
 
     _form: Form
-    _tally: Tally
+    _statistics: RunningStatistics
     _rounding: tuple[Array, Array, Array]
-    """What must be added to the tally's first three fields to make them exact, after many merges."""
+    """What must be added to the first three running statistics to make them exact, after many merges."""
     _centre: Array | None
-    """Where the family can translate, the tally's mean is that of T(x − centre), so no digits cancel."""
+    """Where the family can translate, the running mean is that of T(x − centre), so no digits cancel."""
 
     @property
     def nobs(self) -> Array:
         """The sum of the weights."""
-        return self._tally.nobs
+        return self._statistics.nobs
 
     @property
     @eager("self")
@@ -118,10 +118,10 @@ def _are_equal(a: Any, b: Any) -> Any:
 
 def checked_against(form: Form, summary: Summary) -> Summary:
     """Return the summary, invalid if it was made at other hyperparameters. These may be traced."""
-    valid = summary._tally.valid
+    valid = summary._statistics.valid
     for name, value in form.hyper.items():
         valid = valid & _are_equal(value, summary._form.hyper[name])
-    return dataclasses.replace(summary, _tally=summary._tally._replace(valid=valid))
+    return dataclasses.replace(summary, _statistics=summary._statistics._replace(valid=valid))
 
 
 def read_sample(form: Form, x: Any, weights: Any, dtype: np.dtype | None = None) -> tuple[Form, Any, Any]:
@@ -165,10 +165,10 @@ def summarize(form: Form, x: Array, weights: Array | None) -> Summary:
         log_base = where_possible(usable, Form.log_base, form, centred)
         if _is_sparse(form):
             return usable, form.indicators(row), log_base, None
-        statistic = Form.statistic(*shield(usable, (form, centred)))
+        statistic = Form.statistic(*stop_gradient_unless(usable, (form, centred)))
         return usable, statistic, log_base, statistic if centre is None else form.statistic(row)
 
-    def tally(block: tuple[Array, Array | None], fresh: Array | None) -> Exact:
+    def running(block: tuple[Array, Array | None], fresh: Array | None) -> Exact:
         rows, given = block[0], weights_of(*block)
         usable, statistics, log_bases, raw = xp.vmap(terms)(rows)
         valid = xp.all(is_weight(given) & (usable | (given == 0)))
@@ -182,9 +182,9 @@ def summarize(form: Form, x: Array, weights: Array | None) -> Summary:
             low, high = column_bounds(xp.stop_gradient(raw), None if weights is None else weight > 0)
         log_base = xp.sum(weight * xp.where(xp.isinf(log_bases) & (weight == 0), 0, log_bases))
         sums = xp.sum(weight), mean, log_base
-        return Tally(*sums, low, high, valid), jax.tree.map(xp.zeros_like, sums)
+        return RunningStatistics(*sums, low, high, valid), jax.tree.map(xp.zeros_like, sums)
 
-    total, rounding = reduce_blocks(tally, (x, weights), block_rows(form), merge)
+    total, rounding = reduce_blocks(running, (x, weights), block_rows(form), merge)
     return Summary(form, total, rounding, centre)
 
 
@@ -203,11 +203,11 @@ def displacement(form: Form, total: Array, count: Array | float, by: Array) -> A
 
 
 def _recentre(summary: Summary, by: Array) -> Exact:
-    """Return the tally of x + `by`."""
-    tally, (nobs, lost, log_base) = summary._tally, summary._rounding
-    rows = xp.where(tally.nobs > 0, 1, tally.nobs)
-    mean, lost = add_exactly(tally.mean, lost, displacement(summary._form, tally.mean, rows, by))
-    return tally._replace(mean=mean), (nobs, lost, log_base)
+    """Return the running statistics of x + `by`."""
+    running, (nobs, lost, log_base) = summary._statistics, summary._rounding
+    rows = xp.where(running.nobs > 0, 1, running.nobs)
+    mean, lost = add_exactly(running.mean, lost, displacement(summary._form, running.mean, rows, by))
+    return running._replace(mean=mean), (nobs, lost, log_base)
 
 
 def mean_about(summary: Summary, centre: Array | None) -> Array:
@@ -215,14 +215,14 @@ def mean_about(summary: Summary, centre: Array | None) -> Array:
     if summary._centre is not None and centre is not None:
         return _recentre(summary, summary._centre - centre)[0].mean
     # Rounding must not move the mean of equal values off the edge that they are on.
-    _, mean, _, low, high, _ = summary._tally
+    _, mean, _, low, high, _ = summary._statistics
     return mean + xp.stop_gradient(xp.where(low == high, low - mean, 0))
 
 
 @full_precision
 def _uncentred_mean(summary: Summary) -> Array:
-    tally = summary._tally if summary._centre is None else _recentre(summary, summary._centre)[0]
-    return xp.where(tally.valid & (tally.nobs > 0), tally.mean, xp.nan)
+    running = summary._statistics if summary._centre is None else _recentre(summary, summary._centre)[0]
+    return xp.where(running.valid & (running.nobs > 0), running.mean, xp.nan)
 
 
 @program()
@@ -231,10 +231,10 @@ def _add(first: Summary, second: Summary) -> Summary:
     def add(pair: tuple[Summary, Summary]) -> Summary:
         a, b = pair[0], checked_against(pair[0]._form, pair[1])
         if a._centre is None or b._centre is None:
-            return Summary(a._form, *merge((a._tally, a._rounding), (b._tally, b._rounding)), None)
+            return Summary(a._form, *merge((a._statistics, a._rounding), (b._statistics, b._rounding)), None)
         centre = xp.stop_gradient(blend(a._centre, a.nobs, b._centre, b.nobs))
-        tallies = _recentre(a, a._centre - centre), _recentre(b, b._centre - centre)
-        return Summary(a._form, *merge(*tallies), centre)
+        recentred = _recentre(a, a._centre - centre), _recentre(b, b._centre - centre)
+        return Summary(a._form, *merge(*recentred), centre)
 
     return map_lanes(add, (first, second), first.nobs.ndim)
 
@@ -249,7 +249,7 @@ def raise_for_sample(form: Form, x: Any, weights: Any) -> None:
 
 
 def total_loglik(form: Form, theta: Array, count: Array | float, mean: Array) -> Array:
-    """Return the log-likelihood of a tally, without log h."""
+    """Return the log-likelihood from the mean of T, without log h."""
     linear, cumulant = inner(theta, mean), form.cumulant(theta)
     return xp.where(count > 0, count * (linear - cumulant), linear - count * cumulant)
 

@@ -1,7 +1,7 @@
 """Find the entries of T that are the same statistic, such as the two halves of xxᵀ."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -69,7 +69,7 @@ def _tied(parameters: tuple[dict[str, Array], Array], theta: Array, definition: 
 
 
 @row_function
-def _statistic(hyper: dict[str, Array], x: Array, *, definition: Definition) -> Array:
+def _statistic(hyper: dict[str, Any], x: Array, *, definition: Definition) -> Array:
     return definition.layout.ravel(call(definition.T, hyper, x)).astype(x.dtype)
 
 

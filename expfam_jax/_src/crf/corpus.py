@@ -87,7 +87,7 @@ class Corpus:
 
         return jax.tree.map(jnp.sum, lax.map(lambda args: one(*args), (self.blocks, self.allowed, unaries)))
 
-    def slopes(self, terms: Callable[[Array, Chains], Array], coef: Array) -> tuple[Array, Array]:
+    def value_and_grad(self, terms: Callable[[Array, Chains], Array], coef: Array) -> tuple[Array, Array]:
         """Return that total and its gradient, which is taken while each block is still in cache."""
         transition, unaries = self._scores(coef)
 
@@ -101,7 +101,7 @@ class Corpus:
         gradient = jnp.sum(between, axis=0), self.design.rmatvec(own)
         return jnp.sum(values), flatten(gradient)
 
-    def horizon(self, step: Array) -> Array:
+    def recession_slope(self, step: Array) -> Array:
         """Return every loss's slope far along `step`, the perceptron's, over the step's largest score."""
 
         def terms(allowed: Array, chains: Chains) -> Array:

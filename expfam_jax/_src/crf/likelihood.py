@@ -44,15 +44,15 @@ class _Surprise:
         return self.corpus.total(self._terms, coef)
 
     @jax.jit  # Traced once, for all the loops that use it.
-    def slopes(self, coef: Array) -> tuple[Array, Array]:
-        value, gradient = self.corpus.slopes(self._terms, coef)
+    def value_and_grad(self, coef: Array) -> tuple[Array, Array]:
+        value, gradient = self.corpus.value_and_grad(self._terms, coef)
         if self.stiffness is None:
             return value, gradient
         level = self.corpus.level(coef)
         return value + jnp.sum(self.stiffness * level**2) / 2, gradient + self.stiffness * level
 
-    def horizon(self, step: Array) -> Array:
-        return self.corpus.horizon(step)
+    def recession_slope(self, step: Array) -> Array:
+        return self.corpus.recession_slope(step)
 
 
 def train(

@@ -44,16 +44,16 @@ class _Round:
     beta: Array
     cost: str = static()
 
-    def slopes(self, coef: Array) -> tuple[Array, Array]:
+    def value_and_grad(self, coef: Array) -> tuple[Array, Array]:
         def terms(allowed: Array, chains: Chains) -> Array:
             rivals = margins.with_cost(chains, allowed, self.cost, self.paid)
             return -sums.log_prob(chains, allowed, self.corpus.partial, rivals)
 
-        value, gradient = self.corpus.slopes(terms, self.history + self.beta * coef)
+        value, gradient = self.corpus.value_and_grad(terms, self.history + self.beta * coef)
         return value / self.beta, gradient
 
-    def horizon(self, step: Array) -> Array:
-        return self.corpus.horizon(step)
+    def recession_slope(self, step: Array) -> Array:
+        return self.corpus.recession_slope(step)
 
     def assess(self, coef: Array, margin: Array) -> tuple[Array, Array]:
         """Return the margin loss, and the paths' part of the duality gap: the best score less the mean."""
@@ -144,7 +144,10 @@ def _excess(smooth: Coupled, coef: Array, l2: Array, unit: Array, wanted: Array)
     It is at most slope² / 2·l2. Where l2 is too weak for that to be of use, it is the most that the slope
     could gain over a move as long as the coefficients themselves, or as changes a score by about a `unit`.
     """
-    tiny, slope = jnp.finfo(coef.dtype).tiny, subgradient(coef, smooth.slopes(coef)[1], smooth.penalty.l1)
+    tiny, slope = (
+        jnp.finfo(coef.dtype).tiny,
+        subgradient(coef, smooth.value_and_grad(coef)[1], smooth.penalty.l1),
+    )
     decrement, length = jnp.sum(slope**2 / smooth.diagonal) + tiny, jnp.sum(coef**2 * smooth.diagonal) + unit
     bound, reach = jnp.sum(slope**2) / (2 * l2), jnp.sqrt(decrement * length)
     share = jnp.fmax(wanted / bound, (wanted / reach) ** 2)

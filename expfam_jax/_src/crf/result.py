@@ -8,20 +8,20 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import full_precision
-from expfam_jax._src.base.display import Parts, Shown, Table
+from expfam_jax._src.base.display import Parts, Table
 from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import number
 from expfam_jax._src.chain import functions
 from expfam_jax._src.crf.features import read_features
 from expfam_jax._src.kernel.features import FeatureMap
-from expfam_jax._src.solve.status import Status, is_converged, tally
+from expfam_jax._src.solve.status import Result, Status, tally
 
 _SHOWN = 12
 
 
 @pytree
-class CRFFit(Shown):
+class CRFFit(Result):
     """What `ef.crf.fit` returns. Its methods take X of shape (sequences, T, p), or (T, p) for one.
 
     Attributes:
@@ -41,10 +41,6 @@ class CRFFit(Shown):
     _features: FeatureMap | None
     _columns: int = static()
     loss: str = static()
-
-    @property
-    def converged(self) -> Array:
-        return is_converged(self.status)
 
     @on_any_mesh
     def unary(self, X: Any, lengths: Any = None) -> Array:

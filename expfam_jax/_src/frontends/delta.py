@@ -21,7 +21,7 @@ from expfam_jax._src.base.text import number
 from expfam_jax._src.core.fit import Fit, covariance_factors
 from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.frontends.influence import as_floats, ignores
-from expfam_jax._src.glm import wald
+from expfam_jax._src.glm.inference import wald
 from expfam_jax._src.glm.result import GLMFit
 
 _MOST_SHOWN = 40

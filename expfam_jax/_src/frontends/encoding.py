@@ -231,6 +231,8 @@ def _factor(rows: Rows, values: Any, *args: Any, levels: Any = None, **kwargs: A
     """Call formulaic's `C`, if the levels that it is given cover the values."""
     if levels is not None:
         _check_known(getattr(values, "name", "C(...)"), values, levels, rows)
+    if hasattr(values, "iloc") and values.dtype.kind in "mM":
+        values = values.astype(object)  # formulaic takes NumPy's times for other levels than pandas's.
     return formulaic("transforms").C(values, *args, levels=levels, **kwargs)
 
 

@@ -17,8 +17,8 @@ from expfam_jax._src.families.normal import Normal
 from expfam_jax._src.families.skewed import InverseGaussian
 from expfam_jax._src.frontends.host import with_names
 from expfam_jax._src.frontends.penalties import read_penalty
-from expfam_jax._src.glm.classes import class_count
 from expfam_jax._src.glm.fitting import fit
+from expfam_jax._src.glm.model import class_count
 
 _FAMILIES = {
     "normal": Normal,

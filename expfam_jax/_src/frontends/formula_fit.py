@@ -18,7 +18,7 @@ from expfam_jax._src.frontends.exposure import as_offset, check_link
 from expfam_jax._src.frontends.frames import WEIGHTS, Rows, describe
 from expfam_jax._src.frontends.outcome import Outcome
 from expfam_jax._src.frontends.sample import Sample
-from expfam_jax._src.glm.diagnostics import Influence
+from expfam_jax._src.glm.inference.diagnostics import Influence
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.status import Status

@@ -9,8 +9,8 @@ from expfam_jax._src.base.frames import as_floats, listed, pandas, show
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.frames import Rows
-from expfam_jax._src.glm.classes import class_count
 from expfam_jax._src.glm.inputs import is_sparse
+from expfam_jax._src.glm.model import class_count
 
 
 @dataclasses.dataclass(frozen=True)

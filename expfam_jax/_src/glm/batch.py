@@ -23,7 +23,7 @@ from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.estimation import estimate
 from expfam_jax._src.glm.inputs import Inputs, merge
-from expfam_jax._src.glm.model import Data, Model, Plan, Settings
+from expfam_jax._src.glm.model import Data, Settings
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.screening import effective_weights
 from expfam_jax._src.regression.design import Dense, Shared
@@ -34,7 +34,6 @@ from expfam_jax._src.special.matrices import LARGEST_SWEEP, factorise
 _CPU_BLOCK = 2**17
 _HOST_BLOCK = 2**19
 _ACCELERATOR_BLOCK = 2**25
-_CPU_PART_BYTES = 2**27
 _MOST_SORTED = 64
 _KEPT_VECTORS = 16
 _LARGEST_PAIRS = 2**23
@@ -52,10 +51,10 @@ def default_batch_size(inputs: Inputs) -> int:
     rows, columns = X.shape[-2], X.shape[-1] + inputs.model.intercepts[0]
     coefficients = columns * response.width + response.size - response.width
     paired = X.ndim == 2 and (
-        isinstance(X, SparseMatrix) or (inputs.plan.orthonormal and _can_pair(rows, columns))
+        isinstance(X, SparseMatrix) or (inputs.settings.orthonormal and _can_pair(rows, columns))
     )
     entries = rows * response.size**2 * (1 if paired else columns)
-    entries = entries + 2 * coefficients * (coefficients if inputs.plan.covariance else _KEPT_VECTORS)
+    entries = entries + 2 * coefficients * (coefficients if inputs.settings.covariance else _KEPT_VECTORS)
     if xp.on_host or hardware.accelerated():
         return max(1, (_HOST_BLOCK if xp.on_host else _ACCELERATOR_BLOCK) // entries)
     # A matrix product needs a few models to be efficient, even if they overflow the cache.
@@ -65,20 +64,19 @@ def default_batch_size(inputs: Inputs) -> int:
 
 def estimate_in_parts(inputs: Inputs, batch_size: int) -> GLMFit:
     """Fit a batch. Arrays that are still on the host go to the device a part at a time."""
-    model, plan, family, own, shared, settings, _ = inputs
+    family, own, shared, settings, _ = inputs
     dtype, count = settings.dispersion.dtype, len(own.y)
     entries = sum(leaf.size for leaf in jax.tree.leaves(own) if isinstance(leaf, np.ndarray))
-    room = capacity() / 8 if hardware.accelerated() else _CPU_PART_BYTES
-    parts = min(math.ceil(entries * dtype.itemsize / room), count) if is_eager() and not xp.on_host else 1
+    parts = (
+        min(math.ceil(entries * dtype.itemsize / (capacity() / 8)), count)
+        if is_eager() and not xp.on_host
+        else 1
+    )
 
     if axes := splitting_axes(own.y):
-        fits = _estimate_split(model, plan, family, own, shared, settings, batch_size, axes)
+        fits = _estimate_split(family, own, shared, settings, batch_size, axes)
         return jax.tree.map(gathered, fits) if is_eager() else fits
-
-    def fit(part: Data) -> GLMFit:
-        part = jax.tree.map(lambda leaf: hardware.on_device(leaf, dtype), part)
-        return estimate_many(model, plan, family, part, shared, settings, batch_size)
-
+    fit = functools.partial(estimate_many, family, shared=shared, settings=settings, batch_size=batch_size)
     if parts <= 1:
         return fit(own)
     size, starts = even_blocks(count, -(-count // parts))
@@ -92,43 +90,27 @@ def estimate_in_parts(inputs: Inputs, batch_size: int) -> GLMFit:
     return jax.device_put(jax.tree.map(lambda *leaves: np.concatenate(leaves), *found))
 
 
-@program("model", "plan", "batch_size", "axes")
+@program("batch_size", "axes")
 def _estimate_split(
-    model: Model,
-    plan: Plan,
-    family: Family,
-    own: Data,
-    shared: Data,
-    settings: Settings,
-    batch_size: int,
-    axes: tuple,
+    family: Family, own: Data, shared: Data, settings: Settings, batch_size: int, axes: tuple
 ) -> GLMFit:
     """Have each device fit its own models, with no word to the others."""
-    fit = functools.partial(estimate_many, model, plan, batch_size=batch_size, total=len(own.y))
+    fit = functools.partial(estimate_many, batch_size=batch_size, total=len(own.y))
     split, whole = PartitionSpec(axes), PartitionSpec()
     on_each = jax.shard_map(fit, in_specs=(whole, split, whole, whole), out_specs=split, check_vma=False)
     return on_each(family, own, shared, settings)
 
 
-@program("model", "plan", "batch_size", "total")
+@program("batch_size", "total")
 @full_precision
 def estimate_many(
-    model: Model,
-    plan: Plan,
-    family: Family,
-    own: Data,
-    shared: Data,
-    settings: Settings,
-    batch_size: int,
-    total: int | None = None,
+    family: Family, own: Data, shared: Data, settings: Settings, batch_size: int, total: int | None = None
 ) -> GLMFit:
     """Fit a model for each leading index of `own`, which are some of a `total`. `shared` fills its gaps."""
-    dtype, quiet = settings.dispersion.dtype, dataclasses.replace(plan, progress=False)
+    dtype, quiet = settings.dispersion.dtype, settings.replace(progress=False)
 
     def fit_block(block: Data, columns: Columns | None = None) -> GLMFit:
-        return xp.vmap(
-            lambda lane: estimate(model, quiet, family, merge(lane, shared, dtype), settings, columns)[0]
-        )(block)
+        return xp.vmap(lambda lane: estimate(family, merge(lane, shared, dtype), quiet, columns)[0])(block)
 
     def fit_weighted_block(block: Data, columns: Columns) -> Any:
         suits = xp.vmap(lambda lane: _basis_suits(columns, merge(lane, shared, dtype)))(
@@ -138,25 +120,25 @@ def estimate_many(
 
     def run(function: Callable[..., GLMFit], *columns: Columns) -> GLMFit:
         def one_block(block: Data) -> GLMFit:
-            if plan.progress:
+            if settings.progress:
                 progress.tick("models", total or len(own.y), len(block.y))
             return function(block, *columns)
 
         fits = _in_like_blocks(one_block, own, batch_size)
-        if plan.progress:
+        if settings.progress:
             progress.finish("models", fits.steps)
         return fits
 
     own_weights = any(value is not None for value in (own.weights, own.freq_weights, own.trials))
     if own.X is not None or (
-        own_weights and not (plan.orthonormal and len(own.y) * shared.X[0].size >= _WORTH_SHARING)
+        own_weights and not (settings.orthonormal and len(own.y) * shared.X[0].size >= _WORTH_SHARING)
     ):
         return run(fit_block)
     weights = None if own_weights else effective_weights(shared)
-    columns = prepare(model, plan, model.response(family), shared.X, weights, settings)
+    columns = prepare(settings.model.response(family), shared.X, weights, settings)
     return run(
         fit_weighted_block if own_weights else fit_block,
-        columns if plan.matrix_free else _with_pairs(columns),
+        columns if settings.matrix_free else _with_pairs(columns),
     )
 
 

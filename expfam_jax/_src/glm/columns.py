@@ -10,7 +10,7 @@ from jax import Array
 
 from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.glm.model import Model, Plan, Settings
+from expfam_jax._src.glm.model import Settings
 from expfam_jax._src.glm.screening import screen_penalty
 from expfam_jax._src.regression.basis import Basis, Triangle, orthonormalise
 from expfam_jax._src.regression.design import Dense, Design, Joined, Mixed
@@ -82,11 +82,9 @@ class Columns(NamedTuple):
         return xp.concatenate([xp.repeat(block.basis.aliased, block.width) for block in self.blocks])
 
 
-def prepare(
-    model: Model, plan: Plan, response: Response, X: tuple, weights: Array | None, settings: Settings
-) -> Columns:
+def prepare(response: Response, X: tuple, weights: Array | None, settings: Settings) -> Columns:
     """Find a basis for each design under these effective weights."""
-    blocks: list[Block] = []
+    model, blocks = settings.model, list[Block]()
     ridges, valid, start, dtype = [], xp.array(True), 0, settings.dispersion.dtype
     for k, (matrix, intercept, shape) in enumerate(
         zip(X, model.intercepts, model.shapes(response), strict=True)
@@ -97,10 +95,10 @@ def prepare(
             l1, sound_too = screen_penalty(settings.l1[k], matrix.shape[1])
             sound, mix = sound & sound_too, None if k else _symmetric_mix(response)
         width = math.prod(shape) if mix is None else len(mix)
-        if plan.orthonormal:
+        if settings.orthonormal:
             basis = orthonormalise(matrix, weights, l2, intercept, width)
         else:
-            basis = standardise(matrix, weights, l2, l1, intercept, width, plan.covariance)
+            basis = standardise(matrix, weights, l2, l1, intercept, width, settings.covariance)
         if mix is not None and basis.l1 is not None:
             # Where l1 does not decide the redundant coefficients, a ridge on them alone does.
             metric, idle = np.eye(width), np.eye(width) - mix @ np.linalg.pinv(mix)

@@ -113,7 +113,7 @@ def _advice(status: Status, inputs: Inputs, fit: GLMFit) -> str:
     ):
         return hyperparameters.explain(fit.family._form, inputs.model.estimate, status)
     if status == Status.MAX_STEPS:
-        other = "pass l2=..." if inputs.plan.first is None else "use solver='auto'."
+        other = "pass l2=..." if inputs.settings.first is None else "use solver='auto'."
         return f"The fit did not converge in {int(fit.steps)} steps. Raise max_steps, or {other}{offset}"
     if int(fit.steps) == 0:
         return (

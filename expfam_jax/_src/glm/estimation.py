@@ -13,7 +13,7 @@ from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm import assembly, goodness
 from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.hyperparameters import estimate_jointly
-from expfam_jax._src.glm.model import Data, Model, Plan, Settings
+from expfam_jax._src.glm.model import Data, Model, Settings
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.sampling import Subsample
 from expfam_jax._src.glm.screening import effective_weights, screen
@@ -24,7 +24,7 @@ from expfam_jax._src.regression.minimize import Limits, minimize, search
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.sketched import head_start
 from expfam_jax._src.regression.tall import Tall
-from expfam_jax._src.solve.implicit import mark_failure, shield
+from expfam_jax._src.solve.implicit import mark_failure, stop_gradient_unless
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import Status, is_converged
 
@@ -38,8 +38,6 @@ class Solved(NamedTuple):
 
 
 def estimate(
-    model: Model,
-    plan: Plan,
     family: Family,
     data: Data,
     settings: Settings,
@@ -48,11 +46,11 @@ def estimate(
     sample: Subsample | None = None,
 ) -> tuple[GLMFit, Solved]:
     """Fit one GLM. `warm` holds coefficients that replace the start if they are finite."""
-    response = model.response(family)
+    model, response = settings.model, settings.model.response(family)
     if sample is not None:
         columns = sample.all_columns(*data.X)
     elif columns is None:
-        columns = prepare(model, plan, response, data.X, effective_weights(data), settings)
+        columns = prepare(response, data.X, effective_weights(data), settings)
     likelihood, valid = screen(response, data, columns.usable, model.is_quasi(response))
     valid = valid & (columns.valid & (settings.dispersion > 0))
     for init in data.init or ():
@@ -63,9 +61,11 @@ def estimate(
         if model.firth
         else None
     )
-    objective = Objective(columns.design, likelihood, columns.penalty, plan.matrix_free, jeffreys)
+    objective = Objective(columns.design, likelihood, columns.penalty, settings.matrix_free, jeffreys)
     pooled = pooled_fit(likelihood, valid)
-    limits = Limits(settings.max_steps, settings.tol, valid, plan.first, progress.ticker(plan.progress))
+    limits = Limits(
+        settings.max_steps, settings.tol, valid, settings.first, progress.ticker(settings.progress)
+    )
     start_for = functools.partial(choose_start, model, columns, pooled=pooled, init=data.init)
     if sample is None:
         start = start_for(objective)
@@ -83,14 +83,14 @@ def estimate(
         solution, objective, hyper_se, smooth = estimate_jointly(
             model, objective, data.y, settings.dispersion, start, limits
         )
-        likelihood, objective = objective.likelihood, objective.settle(solution)
+        likelihood, objective = objective.likelihood, objective.mask_failed(solution)
         pooled = pooled_fit(likelihood, valid)
-    elif plan.differentiable:
+    elif settings.differentiable:
         solution, objective = minimize(objective, start, limits)
     else:
         solution = search(objective, start, limits)
-        objective = objective.settle(solution)
-    if plan.progress:
+        objective = objective.mask_failed(solution)
+    if settings.progress:
         progress.finish("steps", solution.steps)
 
     nobs = (
@@ -99,12 +99,14 @@ def estimate(
         else xp.sum(likelihood.weights() > 0, dtype=xp.int32)
     )
     fitted = _fitted(model, columns, likelihood, solution, pooled, data.y)
-    tabled = isinstance(columns.design, Shared | Tall) and not plan.differentiable
+    tabled = isinstance(columns.design, Shared | Tall) and not settings.differentiable
     measured = dataclasses.replace(fitted, tabled=tabled), nobs, settings.dispersion
-    measure = functools.partial(goodness.measure, model, *shield(is_converged(solution.status), measured))
-    numbers, counts = assembly.fields(model, plan, columns, objective, solution, settings, nobs, measure)
+    measure = functools.partial(
+        goodness.measure, model, *stop_gradient_unless(is_converged(solution.status), measured)
+    )
+    numbers, counts = assembly.fields(columns, objective, solution, settings, nobs, measure)
     numbers = jax.tree.map(lambda value: xp.where(valid, value, xp.nan), numbers | {"hyper_se": hyper_se})
-    if plan.differentiable:
+    if settings.differentiable:
         numbers = mark_failure(is_converged(solution.status) & smooth, numbers, (family, data, settings))
     return assembly.build(model, family, solution, numbers, counts), Solved(columns, objective, solution)
 
@@ -119,6 +121,8 @@ def _fitted(
             held.holding(assembly.shared_parameters(model, columns, point)),
             eta[:, : held.response.width],
         )
-    held, eta = shield(is_converged(solution.status), (held.without_overflow(xp.stop_gradient(eta)), eta))
+    held, eta = stop_gradient_unless(
+        is_converged(solution.status), (held.without_overflow(xp.stop_gradient(eta)), eta)
+    )
     null = eta if model.natural else null_fit(model, held, pooled, valid)
     return goodness.Fitted(held.without_link(), held.through_link(eta), null, y)

@@ -53,7 +53,8 @@ def explain(
     `names` are those of the designs, if they are not a GLM's. `label` names an entry of `shared`.
     """
     data = merge(jax.tree.map(lambda value: fetch(value, (lane,)), own), shared, dtype)
-    response, data = jax.tree.map(in_place, (judged_by(response, model.is_quasi(response)), data))
+    response = judged_by(response, model.is_quasi(response))
+    response, data = (response, data) if xp.on_host else jax.tree.map(in_place, (response, data))
 
     def name(argument: str, *index: int) -> str:
         if getattr(own, argument[0] if argument.startswith("X") else argument, None) is None:

@@ -19,25 +19,20 @@ from expfam_jax._src.glm.assembly import still_moving
 from expfam_jax._src.glm.batch import default_batch_size, estimate_in_parts
 from expfam_jax._src.glm.diagnosis import report, report_batch
 from expfam_jax._src.glm.inputs import Inputs, is_sparse, read
-from expfam_jax._src.glm.model import ARRAYS, Data, Model, Plan, Settings
+from expfam_jax._src.glm.model import ARRAYS, Data, Settings
 from expfam_jax._src.glm.named import with_names_of
 from expfam_jax._src.glm.options import needs_jax
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.regression.links import Link
 
 
-@program("model", "plan")
+@program()
 @full_precision
 def _estimate(
-    model: Model,
-    plan: Plan,
-    family: Family,
-    data: Data,
-    settings: Settings,
-    sample: sampling.Subsample | None,
+    family: Family, data: Data, settings: Settings, sample: sampling.Subsample | None
 ) -> tuple[GLMFit, Array]:
-    result, solved = estimation.estimate(model, plan, family, data, settings, sample=sample)
-    return result, still_moving(model, solved.columns, solved.solution)
+    result, solved = estimation.estimate(family, data, settings, sample=sample)
+    return result, still_moving(settings.model, solved.columns, solved.solution)
 
 
 @eager(*ARRAYS, needs_jax=needs_jax)
@@ -105,12 +100,8 @@ def fit(
     )
 
 
-def _as_called(plan: Plan) -> Plan:
-    return dataclasses.replace(plan, differentiable=not is_eager())
-
-
 def _fit_one(inputs: Inputs) -> GLMFit:
-    given = inputs.model, _as_called(inputs.plan), inputs.family, inputs.shared, inputs.settings
+    given = inputs.family, inputs.shared, inputs.settings.replace(differentiable=not is_eager())
     sample, suits = sampling.draw(*given) if sampling.is_tall(inputs) else (None, False)
     if (known := concrete(suits)) is None:
         plain, sampled = (functools.partial(_estimate, *given, own) for own in (None, sample))
@@ -171,7 +162,7 @@ def fit_many(
         **options,
     )
     size = default_batch_size(inputs) if batch_size is None else check_size("batch_size", batch_size, 1)
-    inputs = inputs._replace(plan=_as_called(inputs.plan))
+    inputs = inputs._replace(settings=inputs.settings.replace(differentiable=not is_eager()))
     result = dataclasses.replace(estimate_in_parts(inputs, size), _names=inputs.names)
     if (real := origin_of(Y).real) is not None:
         result = result[real]

@@ -19,7 +19,7 @@ from expfam_jax._src.glm.screening import SMALL_COUNTS, are_small_counts
 from expfam_jax._src.regression.inversion import exact_inverse
 from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
 from expfam_jax._src.regression.response import Response
-from expfam_jax._src.solve.implicit import implicit, shield
+from expfam_jax._src.solve.implicit import implicit, stop_gradient_unless
 from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Problem
@@ -58,7 +58,7 @@ class Fitted:
 
     def differentiable(self, loss: Callable[..., Expansion], point: Array, converged: Array) -> Array:
         """Return the minimiser of `loss(self, point)`, with its derivatives."""
-        return implicit(functools.partial(loss, shield(converged, self)), point, converged)
+        return implicit(functools.partial(loss, stop_gradient_unless(converged, self)), point, converged)
 
 
 def measure(model: Model, fitted: Any, nobs: Array, given: Array, df_resid: Array) -> Goodness:
@@ -154,7 +154,7 @@ def weighted_terms(
 
     def one(response: Response, eta: Array, statistic: Array, y: Array, precision: Any, live: Any) -> Any:
         spread = dispersion if precision is None else dispersion / precision
-        response, eta, y, spread = shield(live, (response, eta, y, spread))
+        response, eta, y, spread = stop_gradient_unless(live, (response, eta, y, spread))
         return function(response, eta, statistic, y, spread)
 
     live = counted if likelihood.rows.live is None else likelihood.rows.live

@@ -16,12 +16,11 @@ from expfam_jax._src.core.definition import Layout, accepts
 from expfam_jax._src.core.observations import where_possible
 from expfam_jax._src.glm import goodness
 from expfam_jax._src.glm.model import Model
-from expfam_jax._src.regression.firth import jeffreys
 from expfam_jax._src.regression.minimize import Limits, search
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve import nuisance
-from expfam_jax._src.solve.implicit import on_demand, shield
+from expfam_jax._src.solve.implicit import on_demand, stop_gradient_unless
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.profile import Derivatives, Joint, eliminate
 from expfam_jax._src.solve.status import is_converged
@@ -125,9 +124,7 @@ class JointLoss:
 
     def loss(self, point: Array, values: Array) -> Array:
         objective, spread = self.at(values), self.spread(values)
-        penalty = objective.penalty.value(point) + (
-            jeffreys(objective, point, 0)[0] if objective.firth else 0
-        )
+        penalty = objective.penalty.value(point) + (objective.jeffreys(point, 0)[0] if objective.firth else 0)
         loglik = self.fitted(objective, point).across(goodness.total_log_prob, spread)
         return (penalty / spread - loglik) / self.count
 
@@ -150,7 +147,7 @@ class JointLoss:
         """Differentiate Jeffreys's penalty, which is no sum over rows, and so needs the traced backend."""
 
         def penalty(values: Array) -> tuple[Array, ...]:
-            return tuple(part / self.spread(values) for part in jeffreys(self.at(values), point, 1))
+            return tuple(part / self.spread(values) for part in self.at(values).jeffreys(point, 1))
 
         ((value, pull), (slope, cross)), (_, (curvature, _)) = with_jacobian(with_jacobian(penalty))(values)
         return Derivatives(value, pull, slope, curvature, cross)
@@ -201,13 +198,15 @@ def estimate_jointly(
     point = solution.point
 
     converged = is_converged(found.status)
-    safe = JointLoss(model, objective.settle(solution), *shield(converged, (y, dispersion)))
+    safe = JointLoss(
+        model, objective.mask_failed(solution), *stop_gradient_unless(converged, (y, dispersion))
+    )
     both = nuisance.differentiable_by_blocks(safe.loss, joint, found, objective.penalty.free(point))
     known, parts = converged & ~found.held, (safe.objective, safe.y, safe.dispersion, both)
     se = on_demand(
         functools.partial(_standard_errors, model), parts, known, found.spread / xp.sqrt(fixed.count)
     )
     se = xp.where(known, se, xp.nan)
-    final = JointLoss(model, objective, shield(converged, y), dispersion).at(both[len(point) :])
+    final = JointLoss(model, objective, stop_gradient_unless(converged, y), dispersion).at(both[len(point) :])
     se = fixed.named(se)
     return Estimates(solution._replace(point=both[: len(point)]), final, se, found.smooth | ~converged)

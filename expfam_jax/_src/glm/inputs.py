@@ -1,5 +1,6 @@
 """Check the shapes of a GLM's arguments, before anything is allocated or compiled."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -7,7 +8,6 @@ import jax
 import numpy as np
 
 from expfam_jax._src.base.arrays import as_numbers, cast, check_row_order
-from expfam_jax._src.base.hardware import on_device
 from expfam_jax._src.base.lookup import namespace
 from expfam_jax._src.base.origins import origin_of
 from expfam_jax._src.base.precision import float_type
@@ -15,8 +15,8 @@ from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.hyperparameters import read_names
 from expfam_jax._src.core.observations import check_one_distribution, read_observations
-from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data, Model, Plan, Settings
-from expfam_jax._src.glm.options import check_solver, choose_plan, is_zero, read_dispersion, read_settings
+from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data, Model, Settings
+from expfam_jax._src.glm.options import check_solver, is_zero, read_dispersion, read_settings
 from expfam_jax._src.regression.links import read_link
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.regression.sparse import SparseMatrix
@@ -27,13 +27,15 @@ Names = tuple[tuple[str, ...] | None, ...]
 class Inputs(NamedTuple):
     """A checked call. Arrays with a models axis are in `own`, unconverted, and the others in `shared`."""
 
-    model: Model
-    plan: Plan
     family: Family
     own: Data
     shared: Data
     settings: Settings
     names: Names
+
+    @property
+    def model(self) -> Model:
+        return self.settings.model
 
     @property
     def response(self) -> Response:
@@ -77,7 +79,7 @@ def convert(data: Data, dtype: np.dtype) -> Data:
     """Give every array this precision."""
     if data.X is None:
         return cast(data, dtype)
-    X = tuple(SparseMatrix.of(X, dtype) if is_sparse(X) else cast(on_device(X, dtype), dtype) for X in data.X)
+    X = tuple(SparseMatrix.of(X, dtype) if is_sparse(X) else cast(X, dtype) for X in data.X)
     return cast(data._replace(X=None), dtype)._replace(X=X)
 
 
@@ -232,17 +234,18 @@ def read(
     size = sum(map(math.prod, shapes)) + (0 if natural else response.size - response.width)
     check_solver(solver, size, model.firth)
     options = {"l1": l1, "l2": l2, "dispersion": dispersion, "tol": tol, "max_steps": max_steps}
-    settings = read_settings([x.shape[-1] for x in X], dtype, solver, **options)
     own, shared = separate(arrays, dtype)
-    plan = choose_plan(solver, (own.X or shared.X)[0], size, settings.l1 is not None, model.firth, progress)
-    if not plan.covariance and shapes[0][0] > rows and settings.l1 is None and is_zero(settings.l2):
+    used = tuple(name for name in ROW_ARGUMENTS if arrays[name][0] is not None)
+    model = dataclasses.replace(model, dispersion=method, used=used)
+    settings = read_settings(
+        model, own.X or shared.X, size, dtype, solver=solver, progress=progress, **options
+    )
+    if not settings.covariance and shapes[0][0] > rows and settings.l1 is None and is_zero(settings.l2):
         raise ValueError(
             f"X has {X[0].shape[-1]:,} columns and only {rows:,} rows, so the data cannot decide the "
             "coefficients. Pass a penalty, l1=... or l2=..."
         )
-    used = tuple(name for name in ROW_ARGUMENTS if arrays[name][0] is not None)
-    model = Model(link, intercepts, method, used, estimate, model.firth, natural)
-    return Inputs(model, plan, cast(family, dtype), own, shared, settings, tuple(map(column_names, given)))
+    return Inputs(cast(family, dtype), own, shared, settings, tuple(map(column_names, given)))
 
 
 def read_design(X: Any, rows: int, models: tuple[int, ...] | None) -> Any:

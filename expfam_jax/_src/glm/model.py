@@ -1,10 +1,13 @@
-"""The inputs of a GLM once their shapes are checked: its structure, its method, its data and its settings."""
+"""The inputs of a GLM once their shapes are checked: its structure, its data and its settings."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.definition import Definition, per_definition
-from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.regression.links import Link
 from expfam_jax._src.regression.response import Response
@@ -55,22 +58,6 @@ def _undispersed(definition: Definition) -> Definition:
     return dataclasses.replace(definition, hooks=dataclasses.replace(definition.hooks, dispersed=None))
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """How it is fitted."""
-
-    orthonormal: bool
-    """Whether X is orthonormalised, or only centred and scaled."""
-    matrix_free: bool
-    covariance: bool
-    """Whether the information matrix is formed once at the end, for inference."""
-    first: Any = None
-    """A method that uses gradients alone, and goes ahead of Newton's."""
-    progress: bool = False
-    differentiable: bool = True
-    """If not, as in an eager call, the gradient rule is not even traced."""
-
-
 class Data(NamedTuple):
     """One model's arrays. In a batch, any of them may have a leading models axis."""
 
@@ -89,11 +76,39 @@ ARRAYS = ("X", "y", "weights", "freq_weights", "offset")
 """The arguments whose precision decides that of the results."""
 
 
-class Settings(NamedTuple):
-    """Numbers that all models of a batch share. The penalties are tuples, with an entry for each design."""
+@pytree
+class Settings:
+    """Every option of a fit, which all models of a batch share."""
 
+    model: Model = static()
     l1: Any
+    """A tuple with an entry for each design, as `l2` is. None stands for zeros."""
     l2: Any
     dispersion: Any
     tol: Any
     max_steps: Any
+    orthonormal: bool = static()
+    """Whether X is orthonormalised, or only centred and scaled."""
+    matrix_free: bool = static()
+    covariance: bool = static()
+    """Whether the information matrix is formed once at the end, for inference."""
+    first: Any = static()
+    """A method that uses gradients alone, and goes ahead of Newton's."""
+    progress: bool = static()
+    differentiable: bool = static(default=True)
+    """If not, as in an eager call, the gradient rule is not even traced."""
+
+    def replace(self, **changes: Any) -> "Settings":
+        return dataclasses.replace(self, **changes)
+
+
+def class_count(family: Family) -> int | None:
+    """Return K if the family's outcomes can be the classes 0 to K − 1, each with a probability of its own."""
+    response, support = Response.of(form_of(family), "natural"), family._form.definition.support
+    if family.event_shape or response.dispersed or response.size > response.width:
+        return None
+    count = response.width + 1
+    if support is None:
+        return count
+    inside = np.asarray(support.contains(np.array([*range(count), -1, 0.5, count]), **family.hyper))
+    return count if inside[:count].all() and not inside[count:].any() else None

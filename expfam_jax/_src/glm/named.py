@@ -1,7 +1,7 @@
 """Fits to the rows of a data frame, which keep their names however they are selected."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jax import Array
@@ -26,10 +26,10 @@ class NamedGLMFit(GLMFit):
         """Each model's name, as text."""
         return np.array(self._labels, object)[np.asarray(self._places)]
 
-    def _unnamed(self) -> GLMFit:
+    def _unnamed(self) -> Self:
         return dataclasses.replace(self, _names=None, _labels=())
 
-    def __getitem__(self, index: Any) -> GLMFit:
+    def __getitem__(self, index: Any) -> Self:
         if (
             isinstance(index, slice | Array)
             or not all(isinstance(key, str) for key in np.ravel(index))

@@ -8,7 +8,7 @@ import numpy as np
 from expfam_jax._src.base.arrays import as_numbers, cast, concrete
 from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.core.support import check_size
-from expfam_jax._src.glm.model import Plan, Settings
+from expfam_jax._src.glm.model import Model, Settings
 from expfam_jax._src.regression.minimize import NEWTON_STEPS
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.regression.sparse import SparseMatrix
@@ -70,30 +70,35 @@ def check_solver(solver: Any, size: int, firth: bool) -> None:
         )
 
 
-def choose_plan(solver: Any, X: Any, size: int, lasso: bool, firth: bool, progress: bool) -> Plan:
-    """Choose by the shape of the first design and the number of coefficients."""
+def _choose_method(solver: Any, X: Any, size: int, lasso: bool, firth: bool) -> dict[str, Any]:
     formed, sparse = solver == "irls" or firth, isinstance(X, SparseMatrix)
     small = size <= (_MOST_FACTORISED_L1 if lasso else _MOST_FACTORISED)
     costly = sparse and X.entries * X.longest > _MOST_SPARSE_PAIRS
-    matrix_free = not formed and (solver == "newton-cg" or not small or costly)
     covariance = formed or small or (solver == "auto" and not (sparse or lasso) and size <= MOST_FORMED)
-    orthonormal = covariance and not (sparse or lasso) and (formed or small or X.shape[-2] > size)
-    first = None if solver in ("auto", "irls", "newton-cg") else solver
-    return Plan(orthonormal, matrix_free, covariance, first, read_flag(progress, "progress"))
+    return {
+        "orthonormal": covariance and not (sparse or lasso) and (formed or small or X.shape[-2] > size),
+        "matrix_free": not formed and (solver == "newton-cg" or not small or costly),
+        "covariance": covariance,
+        "first": None if solver in ("auto", "irls", "newton-cg") else solver,
+    }
 
 
 def read_settings(
-    columns: list[int],
+    model: Model,
+    X: tuple,
+    size: int,
     dtype: np.dtype,
-    solver: Any,
     *,
+    solver: Any,
+    progress: Any,
     l1: tuple,
     l2: tuple,
     dispersion: Any,
     tol: Any,
     max_steps: Any,
 ) -> Settings:
-    """Check the numbers. `l1` becomes None if it is known to be 0, since an l1 penalty is another program."""
+    """Check the numbers, and choose a method by the shapes of the designs and the number of coefficients."""
+    columns = [design.shape[-1] for design in X]
     l1, l2 = (
         tuple(_read_penalty(value, name, count, dtype) for value, count in zip(values, columns, strict=True))
         for name, values in (("l1", l1), ("l2", l2))
@@ -106,7 +111,9 @@ def read_settings(
     if not isinstance(max_steps, jax.Array):
         max_steps = np.int32(min(check_size("max_steps", max_steps, 0), 2**30))
     tol = None if tol is None else read_positive(tol, "tol", dtype)
-    return Settings(None if is_zero(l1) else l1, l2, dispersion, tol, max_steps)
+    lasso, shown = not is_zero(l1), read_flag(progress, "progress")
+    method = _choose_method(solver, X[0], size, lasso, model.firth)
+    return Settings(model, l1 if lasso else None, l2, dispersion, tol, max_steps, **method, progress=shown)
 
 
 def is_zero(penalties: tuple) -> bool:

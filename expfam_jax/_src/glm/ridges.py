@@ -1,7 +1,6 @@
 """`tune_penalties`: a ridge penalty for each column, by the gradient of a held-out loss through the fit."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from jax import Array, lax
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.arrays import cast, concrete, full_precision
 from expfam_jax._src.base.compiling import program
-from expfam_jax._src.base.display import Parts, Shown, Table
+from expfam_jax._src.base.display import Parts, Table
 from expfam_jax._src.base.precision import eager
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import number
@@ -21,9 +20,9 @@ from expfam_jax._src.core.family import Family
 from expfam_jax._src.glm.assembly import still_moving
 from expfam_jax._src.glm.diagnosis import explain_invalid, report
 from expfam_jax._src.glm.estimation import Solved, estimate
-from expfam_jax._src.glm.held_out import has_dispersion, held_out_loss
+from expfam_jax._src.glm.inference.diagnostics import has_dispersion, held_out_loss
 from expfam_jax._src.glm.inputs import Inputs, read
-from expfam_jax._src.glm.model import ARRAYS, ROW_ARGUMENTS, Data, Model, Plan, Settings
+from expfam_jax._src.glm.model import ARRAYS, ROW_ARGUMENTS, Data, Settings
 from expfam_jax._src.glm.options import read_positive
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.screening import effective_weights, screen
@@ -31,7 +30,7 @@ from expfam_jax._src.glm.start import pooled_fit, pooled_predictor
 from expfam_jax._src.regression.sparse import SparseMatrix
 from expfam_jax._src.regression.tuning import tune
 from expfam_jax._src.solve.implicit import mark_failure
-from expfam_jax._src.solve.status import Status, as_status, is_converged, tally, warn
+from expfam_jax._src.solve.status import Result, Status, as_status, is_converged, tally, warn
 
 # The search keeps a matrix with a row and a column for each penalty.
 _MOST_COLUMNS = 2048
@@ -41,7 +40,7 @@ _MOST_SHOWN = 40
 
 
 @pytree
-class TunedPenalties(Shown):
+class TunedPenalties(Result):
     """The result of `tune_penalties`."""
 
     l2: Array
@@ -53,10 +52,6 @@ class TunedPenalties(Shown):
     status: Array
     """How the search ended, or how the fit did if it failed."""
     steps: Array
-
-    @property
-    def converged(self) -> Array:
-        return is_converged(self.status)
 
     def _view(self) -> Parts:
         if self.status.ndim:
@@ -121,14 +116,14 @@ def tune_penalties(
             f"X has {columns:,} columns, but tune_penalties takes from 1 to {_MOST_COLUMNS:,}. For more, "
             "take jax.grad of a loss through ef.glm.fit, and use an Optax optimiser."
         )
-    if validation is None and not inputs.plan.covariance:
+    if validation is None and not inputs.settings.covariance:
         raise ValueError(
             "Leave-one-out needs the information matrix, which this solver does not form for so many "
             "coefficients. Pass solver='irls', or validation=(X, y)."
         )
     held = None if validation is None else _read_validation(inputs, family, validation, options)
     given = inputs.family, inputs.shared, inputs.settings, held and held.shared
-    tuned, moving = _tune(inputs.model, inputs.plan, *given, read_positive(spread, "spread", dtype))
+    tuned, moving = _tune(*given, read_positive(spread, "spread", dtype))
     tuned = dataclasses.replace(tuned, fit=dataclasses.replace(tuned.fit, _names=inputs.names))
 
     report(inputs, tuned.fit, moving)
@@ -188,17 +183,15 @@ def _variances(X: Any, live: Array) -> Array:
     return jnp.where(varies, variance, jnp.where(square > 0, square, 1))
 
 
-def _fit(
-    model: Model, plan: Plan, task: _Task, factors: Array, warm: Array | None
-) -> tuple[GLMFit, Solved, Array, Array]:
+def _fit(task: _Task, factors: Array, warm: Array | None) -> tuple[GLMFit, Solved, Array, Array]:
     """Return the fit, what it does not keep, its mean held-out loss, and how many rows that is over."""
-    settings = task.settings._replace(l2=(factors * task.variances,))
-    fit, solved = estimate(model, plan, task.family, task.data, settings, warm=warm)
+    settings = task.settings.replace(l2=(factors * task.variances,), progress=False)
+    fit, solved = estimate(task.family, task.data, settings, warm=warm)
     rows = task.data if task.validation is None else task.validation
     weights = effective_weights(rows)
     weights = jnp.ones(len(rows.y), factors.dtype) if weights is None else weights
     loss = held_out_loss(fit, rows, fitted=task.validation is None) / jnp.sum(weights)
-    if has_dispersion(model, model.response(task.family)):
+    if has_dispersion(fit):
         weights = jnp.where(weights > 0, 1 if rows.freq_weights is None else rows.freq_weights, 0 * weights)
     return fit, solved, jnp.where(fit.converged, loss, jnp.nan), jnp.sum(weights)
 
@@ -209,31 +202,23 @@ def _drawn_in(searched: Array, spread: Array) -> Array:
     return jnp.exp(level + lax.stop_gradient(jnp.minimum(spread, 1)) * (jnp.log(searched) - level))
 
 
-def _criterion(
-    model: Model, plan: Plan, task: _Task, searched: Array, warm: Array | None
-) -> tuple[Array, Array]:
+def _criterion(task: _Task, searched: Array, warm: Array | None) -> tuple[Array, Array]:
     """Return −log of the penalties' posterior, with any dispersion at its best, and the coefficients."""
-    if plan.progress:
+    if task.settings.progress:
         progress.tick("fits")
     factors = _drawn_in(searched, task.spread)
-    fit, _, loss, count = _fit(model, dataclasses.replace(plan, progress=False), task, factors, warm)
-    loss = jnp.log(loss) if has_dispersion(model, model.response(task.family)) else loss
+    fit, _, loss, count = _fit(task, factors, warm)
+    loss = jnp.log(loss) if has_dispersion(fit) else loss
     logs = jnp.log(searched) * (lax.stop_gradient(jnp.minimum(task.spread, 1)) / task.spread)
     return (count * loss + jnp.sum((logs - jnp.mean(logs)) ** 2)) / 2, fit.coef
 
 
-@program("model", "plan")
+@program()
 @full_precision
 def _tune(
-    model: Model,
-    plan: Plan,
-    family: Family,
-    data: Data,
-    settings: Settings,
-    validation: Data | None,
-    spread: Array,
+    family: Family, data: Data, settings: Settings, validation: Data | None, spread: Array
 ) -> tuple[TunedPenalties, Array]:
-    response, (X,) = model.response(family), data.X
+    model, response, (X,) = settings.model, settings.model.response(family), data.X
 
     def screened(rows: Data) -> Any:
         (X,) = rows.X
@@ -253,13 +238,14 @@ def _tune(
     variances = _variances(X, (likelihood.weights() > 0).astype(spread.dtype))
     task = _Task(family, data, settings, validation, spread, variances)
     cold = jnp.full((X.shape[1] + model.intercepts[0], *response.coef_shape), jnp.nan, spread.dtype)
-    score = functools.partial(_criterion, model, plan)
-    found, status, steps = tune(score, task, starts, cold, len(data.y), valid, stiffness=0.5, screened=True)
+    found, status, steps = tune(
+        _criterion, task, starts, cold, len(data.y), valid, stiffness=0.5, screened=True
+    )
     factors = _drawn_in(found, spread)
-    if plan.progress:
+    if settings.progress:
         progress.finish("fits", steps)
 
-    fit, solved, loss, _ = _fit(model, dataclasses.replace(plan, progress=False), task, factors, None)
+    fit, solved, loss, _ = _fit(task, factors, None)
     status = jnp.where(fit.converged, jnp.maximum(status, fit.status), fit.status)
     status = jnp.where(valid, status, as_status(Status.INVALID_DATA))
     numbers = jax.tree.map(lambda value: jnp.where(valid, value, jnp.nan), (factors * variances, loss))

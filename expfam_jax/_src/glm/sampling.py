@@ -16,7 +16,7 @@ from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.summary import block_rows
 from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.inputs import Inputs
-from expfam_jax._src.glm.model import Data, Model, Plan, Settings
+from expfam_jax._src.glm.model import Data, Settings
 from expfam_jax._src.glm.screening import effective_weights
 from expfam_jax._src.regression import tall
 from expfam_jax._src.regression.likelihood import Likelihood
@@ -52,37 +52,31 @@ class Subsample(NamedTuple):
 
 def is_tall(inputs: Inputs) -> bool:
     """Return whether a fit is to go by a sample, if its columns turn out to allow that."""
-    model, plan, X = inputs.model, inputs.plan, inputs.shared.X[0]
-    if (
-        not plan.orthonormal
-        or plan.matrix_free
-        or plan.first
-        or model.estimate
-        or model.firth
-        or model.natural
-    ):
+    model, settings, X = inputs.model, inputs.settings, inputs.shared.X[0]
+    plain = settings.orthonormal and not (settings.matrix_free or settings.first)
+    if not plain or model.estimate or model.firth or model.natural:
         return False
     if X.size < FEWEST_ENTRIES or len(X) > _MOST_ROWS or pieces_of(len(X)) > 1:
         return False
     return len(X) >= FEWEST_ROWS_EACH * (X.shape[1] + 1) * inputs.response.size
 
 
-@program("model", "plan")
+@program()
 @full_precision
-def draw(model: Model, plan: Plan, family: Family, data: Data, settings: Settings) -> tuple[Subsample, Array]:
+def draw(family: Family, data: Data, settings: Settings) -> tuple[Subsample, Array]:
     """Return a sample, and whether X is finite and so far from collinear that scaling it loses no digits."""
-    response, fixed = xp.stop_gradient((model.response(family), data))
+    response, fixed = xp.stop_gradient((settings.model.response(family), data))
     (X,), weights = fixed.X, effective_weights(fixed)
     statistics = map_blocks(xp.vmap(response.statistic), fixed.y, block_rows(response.form))
-    spread = _oddity(X)
-    merit = 1 + spread + xp.nan_to_num(_oddity(xp.where(xp.isfinite(statistics), statistics, 0)))
+    spread = _squared_distance(X)
+    merit = 1 + spread + xp.nan_to_num(_squared_distance(xp.where(xp.isfinite(statistics), statistics, 0)))
     size = min(len(X), max(len(X) // _SHARE, _ROWS_EACH * (X.shape[1] + 1) * response.size))
     rows, counts = _systematic(merit, weights, size)
 
     weights = counts if weights is None else counts * weights[rows]
-    scaled = dataclasses.replace(plan, orthonormal=False, covariance=False)
+    scaled = settings.replace(orthonormal=False, covariance=False)
     drawn = X[rows]
-    columns = _with_rows(prepare(model, scaled, response, (drawn,), weights, settings), drawn)
+    columns = _with_rows(prepare(response, (drawn,), weights, scaled), drawn)
     return Subsample(rows, counts, columns), xp.all(xp.isfinite(spread)) & _is_clear(columns, weights)
 
 
@@ -93,7 +87,7 @@ def _with_rows(columns: Columns, X: Array) -> Columns:
     return columns.with_rows(design, len(X))
 
 
-def _oddity(values: Array) -> Array:
+def _squared_distance(values: Array) -> Array:
     """Return each row's mean squared distance from the columns' means, in their standard deviations."""
     golden = np.arange(_PILOT) * (5**0.5 - 1) / 2 % 1
     pilot = values[np.sort(golden * len(values)).astype(np.int32)]

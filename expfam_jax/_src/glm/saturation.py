@@ -10,10 +10,10 @@ from expfam_jax._src.base.batching import only_if
 from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.regression.likelihood import expand_loss
 from expfam_jax._src.regression.response import Response
-from expfam_jax._src.solve.implicit import implicit, shield
+from expfam_jax._src.solve.implicit import implicit, stop_gradient_unless
 from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.status import is_converged
-from expfam_jax._src.solve.steps import Fence, Problem
+from expfam_jax._src.solve.steps import Problem, TrustRegion
 
 _MAX_STEPS = 400
 
@@ -28,17 +28,17 @@ def saturate(response: Response, eta: Array, statistic: Array, anchor: Array) ->
     if (exact := response.exact_match(statistic, response.shortfall(statistic), distance)) is not None:
         return exact[0]
     fixed, start, target, anchor = xp.stop_gradient((response, eta, statistic, anchor))
-    folded = fixed.geometry.folded
+    finite_outside = fixed.geometry.finite_outside
 
     def matches(point: Array, tolerance: Array | float) -> Array:
         value, found = fixed.derivatives(point, 1)
         return xp.isfinite(value) & xp.all(xp.isfinite(point) & (xp.abs(found - target) <= tolerance))
 
     far = distance * xp.sign(target - fixed.derivatives(anchor, 1)[1])
-    on_edge = matches(far, 4 * eps * xp.maximum(1, xp.abs(target))) & (not folded)
+    on_edge = matches(far, 4 * eps * xp.maximum(1, xp.abs(target))) & (not finite_outside)
     guess = fixed.closed_form(target)
     if guess is None:
-        guess = _power_law_guess(fixed, start, target) if len(eta) == 1 and not folded else start
+        guess = _power_law_guess(fixed, start, target) if len(eta) == 1 and not finite_outside else start
     needed = ~(on_edge | matches(guess, 64 * eps * xp.abs(target)))
     # XLA may round two copies of one test differently, so this choice has room to spare.
     guessed = matches(guess, eps**0.5 * xp.abs(target))
@@ -47,12 +47,16 @@ def saturate(response: Response, eta: Array, statistic: Array, anchor: Array) ->
         return expand_loss(fixed, point, target)
 
     def search() -> tuple[Array, Array]:
-        fence = Fence(lambda point: loss(point).hessian[None], lambda step: step[None]) if folded else None
-        problem = Problem(loss, eps * xp.abs(target), fence=fence)
+        trust_region = (
+            TrustRegion(lambda point: loss(point).hessian[None], lambda step: step[None])
+            if finite_outside
+            else None
+        )
+        problem = Problem(loss, eps * xp.abs(target), trust_region=trust_region)
         # Far out in a tail there is no curvature to lead the way back.
         _, slope, curvature = loss(start)
         guided = xp.all(xp.abs(slope) <= 1e3 * xp.diag(curvature) * xp.maximum(1, xp.abs(start)))
-        origin = xp.where(guided | folded, start, anchor)
+        origin = xp.where(guided | finite_outside, start, anchor)
         found = newton(problem, xp.where(guessed, guess, origin), max_steps=_MAX_STEPS, valid=needed)
         # The search may end at infinity, where the loss either has a limit or falls without end.
         at_limit = (found.steps > 0) & (found.decrement <= eps**0.25)
@@ -60,13 +64,13 @@ def saturate(response: Response, eta: Array, statistic: Array, anchor: Array) ->
         return xp.where(converged | at_limit | guessed, found.point, xp.nan), converged
 
     point, converged = only_if(needed, search, (xp.where(guessed, guess, far), guessed & ~on_edge))
-    response, statistic = shield(converged, (response, statistic))
+    response, statistic = stop_gradient_unless(converged, (response, statistic))
     return implicit(lambda point: expand_loss(response, point, statistic), point, converged)
 
 
 def _power_law_guess(response: Response, start: Array, target: Array) -> Array:
     """Solve as if the variance were a power of the mean, which is exact for the commonest families."""
     level, variance, skew = map(xp.ravel, response.derivatives(start, 3)[1:])
-    rise, bend = xp.log(target / level), 1 - skew / variance * level / variance
-    straight = xp.abs(bend) < 16 * epsilon(start)
-    return start + level / variance * xp.where(straight, rise, xp.expm1(bend * rise) / bend)
+    rise, power = xp.log(target / level), 1 - skew / variance * level / variance
+    straight = xp.abs(power) < 16 * epsilon(start)
+    return start + level / variance * xp.where(straight, rise, xp.expm1(power * rise) / power)

@@ -62,7 +62,7 @@ def _exactly_pooled(
     status = xp.where(inside, as_status(Status.CONVERGED), as_status(Status.NO_MLE))
     status = xp.where(valid, status, as_status(Status.INVALID_DATA))
     point = xp.where(valid & xp.isfinite(point[0]), point, likelihood.origin)
-    return Solution(point, status, xp.int32(0), zero, zero[0])
+    return Solution(point, status, xp.int32(0), zero, zero[0], zero[0])
 
 
 def pooled_predictor(likelihood: Likelihood, pooled: Solution) -> Array:
@@ -150,7 +150,7 @@ def is_outside(target: Array, response: Response, eta: Array, statistic: Array) 
     """Return whether one row cannot start at `eta`. `target` is a valid predictor."""
     value, _, curvature = expand_loss(response, eta, statistic, observed=False)
     inside = xp.isfinite(value) & xp.all(xp.diag(curvature) >= 0)
-    if response.geometry.folded and response.link is None:
+    if response.geometry.finite_outside and response.link is None:
         # No value shows a fold, so stay within the distance that cannot reach one.
         gap = eta - target
         inside = inside & (gap @ response.derivatives(target, 2)[2] @ gap <= 0.8)

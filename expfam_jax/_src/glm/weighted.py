@@ -10,12 +10,12 @@ from jax import Array, lax
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.family import Family, form_of
-from expfam_jax._src.glm import diagnostics
 from expfam_jax._src.glm.estimation import estimate
+from expfam_jax._src.glm.inference import diagnostics
+from expfam_jax._src.glm.inference.rows import Cases
 from expfam_jax._src.glm.inputs import Inputs
-from expfam_jax._src.glm.model import Data, Model, Plan, Settings
+from expfam_jax._src.glm.model import Data, Model, Settings
 from expfam_jax._src.glm.result import GLMFit
-from expfam_jax._src.glm.rows import Cases
 from expfam_jax._src.solve.em import Carried
 from expfam_jax._src.solve.status import is_converged
 
@@ -48,14 +48,15 @@ class Regression:
     family: Family
     data: Data
     settings: Settings
-    model: Model = static()
-    plan: Plan = static()
     absolute: bool = static()
 
     @classmethod
     def of(cls, inputs: Inputs, absolute: bool) -> "Regression":
-        plan = dataclasses.replace(inputs.plan, covariance=False)
-        return cls(inputs.family, inputs.shared, inputs.settings, inputs.model, plan, absolute)
+        return cls(inputs.family, inputs.shared, inputs.settings.replace(covariance=False), absolute)
+
+    @property
+    def model(self) -> Model:
+        return self.settings.model
 
     def blank(self) -> Coefficients:
         shapes, _ = jax.eval_shape(
@@ -72,7 +73,7 @@ class Regression:
         settings, last = self.settings, previous.dispersion.value
         if self.absolute:
             l1, l2 = jax.tree.map(lambda p: p * jnp.where(last > 0, last, 1), (settings.l1, settings.l2))
-            settings = settings._replace(l1=l1, l2=l2)
+            settings = settings.replace(l1=l1, l2=l2)
         fit, failed = self._fit(weights, previous.fit.coef, settings)
         floor = jnp.where(previous.floor > 0, previous.floor, 10 * epsilon(weights) * fit.dispersion)
         if self.model.dispersion != "fixed":
@@ -81,7 +82,7 @@ class Regression:
 
     def _fit(self, weights: Array, warm: Array | None, settings: Settings) -> tuple[GLMFit, Array]:
         data = self.data._replace(freq_weights=weights)
-        fit, _ = estimate(self.model, self.plan, self.family, data, settings, warm=lax.stop_gradient(warm))
+        fit, _ = estimate(self.family, data, settings, warm=lax.stop_gradient(warm))
         exact = (self.model.dispersion != "fixed") & ~fit._penalised & (fit.df_resid <= 0)
         bare = dataclasses.replace(fit, **dict.fromkeys(_UNUSED), hyper_se={})  # type: ignore[arg-type]
         return bare, exact | ~is_converged(fit.status)

@@ -17,7 +17,7 @@ from scipy.sparse.csgraph import connected_components
 
 from expfam_jax._src.base.arrays import concrete, epsilon
 from expfam_jax._src.base.batching import map_blocks
-from expfam_jax._src.base.display import Parts, Shown
+from expfam_jax._src.base.display import Parts
 from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.meshes import on_any_mesh, split_last
 from expfam_jax._src.base.progress import finish, tick
@@ -31,7 +31,7 @@ from expfam_jax._src.graph.structure import Graph
 from expfam_jax._src.solve.fixed_point import implicit_fixed_point
 from expfam_jax._src.solve.implicit import mark_failure
 from expfam_jax._src.solve.limits import read_limits, read_number
-from expfam_jax._src.solve.status import Status, as_status, is_converged, tally, warn
+from expfam_jax._src.solve.status import Result, Status, as_status, is_converged, tally, warn
 from expfam_jax._src.special.totals import fold_log_total, fold_max, peak, shares
 
 _SWEEPS = 1000
@@ -39,7 +39,7 @@ _BLOCK_ENTRIES = 2**18
 
 
 @pytree
-class Beliefs(Shown):
+class Beliefs(Result):
     """What `ef.graph.loopy` returns.
 
     Attributes:
@@ -62,10 +62,6 @@ class Beliefs(Shown):
     def marginals(self) -> tuple[Any, ...]:
         """A vector for each variable. Outside `jit` they are NumPy views of `padded`, which cost nothing."""
         return by_variable(self._graph, self.padded)
-
-    @property
-    def converged(self) -> Array:
-        return is_converged(self.status)
 
     def _view(self) -> Parts:
         title = f"Beliefs about {self._graph.count:,} variables"

@@ -34,7 +34,7 @@ from expfam_jax._src.regression.coupled import Coupled
 from expfam_jax._src.regression.minimize import Limits, minimize
 from expfam_jax._src.regression.penalty import Penalty, Ridge
 from expfam_jax._src.solve.curvature import Curvature
-from expfam_jax._src.solve.implicit import mark_failure, shield
+from expfam_jax._src.solve.implicit import mark_failure, stop_gradient_unless
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import Status, as_status, is_converged, warn
 
@@ -56,7 +56,7 @@ class _Loss:
     def shares(self, coef: Array) -> Array:
         return jax.nn.softmax(self.features @ coef + self.log_weights)
 
-    def slopes(self, coef: Array) -> tuple[Array, Array]:
+    def value_and_grad(self, coef: Array) -> tuple[Array, Array]:
         value = self.total * jax.nn.logsumexp(self.features @ coef + self.log_weights) - self.statistic @ coef
         return value, self.total * self.shares(coef) @ self.features - self.statistic
 
@@ -66,7 +66,7 @@ class _Loss:
         centred = self.features - (shares @ self.features)[None]
         return self.total * (shares[:, None] * centred).T @ centred + jnp.eye(len(coef), dtype=coef.dtype)
 
-    def horizon(self, step: Array) -> Array:
+    def recession_slope(self, step: Array) -> Array:
         return jnp.ones((), step.dtype)
 
 
@@ -102,14 +102,14 @@ def _approximate(
     prior, sizes = Penalty((Ridge(ones, ones[:1, None], 0),)), jnp.max(jnp.abs(loss.features), axis=0)
     criterion, start = _Formed(loss, prior, ones, loss.total * sizes, len(nodes)), 0 * ones
     if warm is not None:
-        start = jnp.where(criterion.slopes(warm)[0] < criterion.slopes(start)[0], warm, start)
+        start = jnp.where(criterion.value_and_grad(warm)[0] < criterion.value_and_grad(start)[0], warm, start)
     limits = Limits(MAX_STEPS, valid=task.valid, tick=progress.ticker(task.shown))
     solution, criterion = minimize(criterion, start, limits)
     converged, loss = is_converged(solution.status), criterion.loss
-    point, kernel = shield(converged, (solution.point, kernel))
+    point, kernel = stop_gradient_unless(converged, (solution.point, kernel))
     hessian, missed = Cholesky.of(loss.hessian(point)), unexplained(kernel, nodes, loss.features.T, False)
     volume = -(hessian.logdet() + loss.total * loss.shares(point) @ jnp.maximum(missed, 0)) / 2
-    evidence = task.weights @ task.base.log_density(task.points) - criterion.slopes(point)[0] + volume
+    evidence = task.weights @ task.base.log_density(task.points) - criterion.value_and_grad(point)[0] + volume
     return solution, features, hessian.root, jnp.where(converged, evidence, jnp.nan)
 
 

@@ -10,13 +10,13 @@ from jax import Array, lax
 
 from expfam_jax._src.base.arrays import as_numbers, cast, full_precision
 from expfam_jax._src.base.batching import map_blocks
-from expfam_jax._src.base.display import Parts, Shown
+from expfam_jax._src.base.display import Parts
 from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.core.support import Support
-from expfam_jax._src.glm.wald import read_level
+from expfam_jax._src.glm.inference.wald import read_level
 from expfam_jax._src.kernel.cholesky import semidefinite_root, whiten
 from expfam_jax._src.kernel.covariance import unexplained
 from expfam_jax._src.kernel.features import BLOCK_ENTRIES, FeatureMap
@@ -24,7 +24,7 @@ from expfam_jax._src.kernel.grid import Base, as_points
 from expfam_jax._src.kernel.integrals import scattered
 from expfam_jax._src.kernel.kernels import Kernel
 from expfam_jax._src.kernel.result import describe
-from expfam_jax._src.solve.status import is_converged, tally
+from expfam_jax._src.solve.status import Result, tally
 
 _DRAWS = 512
 
@@ -45,7 +45,7 @@ def deviations(root: Array) -> Array:
 
 
 @pytree
-class DensityFit(Shown):
+class DensityFit(Result):
     """The mode of a density's posterior, and Laplace's approximation around it. It is a pytree.
 
     >>> fit = ef.kernel.fit_density(ef.kernel.RBF(0.1, 1e6), [0, 1, 1, 1], ef.support.Finite([0, 1]))
@@ -64,10 +64,6 @@ class DensityFit(Shown):
     nobs: Array
     status: Array
     steps: Array
-
-    @property
-    def converged(self) -> Array:
-        return is_converged(self.status)
 
     @property
     def support(self) -> Support:

@@ -5,7 +5,6 @@ that is the convex objective. Its Hessian in (α, f, β) is symmetric and invert
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,14 +19,14 @@ from expfam_jax._src.kernel.covariance import from_loadings
 from expfam_jax._src.kernel.gain import Gain, GainRoots, contrasts
 from expfam_jax._src.kernel.kernels import Kernel
 from expfam_jax._src.kernel.model import Flat, is_softmax
-from expfam_jax._src.regression import rays
 from expfam_jax._src.regression.design import Dense
 from expfam_jax._src.regression.likelihood import Likelihood
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.solve.curvature import Curvature
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.implicit import stop_gradient_unless
 from expfam_jax._src.solve.newton import Solution
+from expfam_jax._src.solve.restarts import Solver
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Problem
 
@@ -102,7 +101,7 @@ class Dual:
         alpha, _, beta = self._split(point)
         return _join(alpha, self._prior(alpha), beta)
 
-    def slopes(self, point: Array) -> tuple[Array, Array]:
+    def value_and_grad(self, point: Array) -> tuple[Array, Array]:
         (alpha, f, beta), rows = self._split(point), self.likelihood.expand(self.predictor(point))
         pulls = (
             f - self._prior(alpha),
@@ -153,28 +152,28 @@ class Dual:
             gradient = _join(0 * f, rows.gradient + alpha, self.columns.T @ rows.gradient + self._held(beta))
             return jnp.sum(rows.value) + jnp.sum(alpha * f) / 2, gradient, self.curvature(point)
 
-        def resistance(step: Array) -> Array:
+        def recession_slope(step: Array) -> Array:
             if not self.flat.size:
                 return jnp.ones((), step.dtype)
             _, f, beta = self._split(step)
             unpenalised = Objective(Dense(self.columns, beta.shape[1]), likelihood, Penalty())
             penalised = jnp.max(jnp.abs(f)) / jnp.max(jnp.abs(step))
-            return jnp.maximum(rays.resistance(unpenalised, beta.ravel()), penalised)
+            return jnp.maximum(unpenalised.recession_slope(beta.ravel()), penalised)
 
         sizes = weights[:, None] * jnp.abs(likelihood.rows.statistic)
         noise = epsilon(start) * _join(0 * sizes, sizes, jnp.abs(self.columns).T @ sizes)
         unit = jnp.minimum(jnp.max(weights), 1)
-        return Problem(expand, noise, resistance, unit, rows=len(start))
+        return Problem(expand, noise, recession_slope, unit, rows=len(start))
 
     def first_order(self, start: Array) -> Any:
         raise TypeError("A saddle point needs Newton's method.")
 
-    def steer(self, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]) -> Solution:
+    def solve_with_restarts(self, problem: Problem, start: Array, run: Solver) -> Solution:
         return run(problem, start)
 
-    def settle(self, solution: Solution) -> "Dual":
+    def mask_failed(self, solution: Solution) -> "Dual":
         tame = self.likelihood.without_overflow(lax.stop_gradient(self.predictor(solution.point)))
-        return shield(is_converged(solution.status), self.with_likelihood(tame))
+        return stop_gradient_unless(is_converged(solution.status), self.with_likelihood(tame))
 
     def laplace(self, point: Array) -> tuple["DualPosterior", Array]:
         """Return the normal approximation at the optimum, and the log of its volume over the prior's."""

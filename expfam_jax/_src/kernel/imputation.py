@@ -67,7 +67,7 @@ def impute(
         scores += prices[None]
         hard = jax.nn.one_hot(jnp.argmax(scores, axis=1), classes, dtype=X.dtype)
         shares = jnp.where(soft, jax.nn.softmax(cold * scores, axis=1), hard)
-        value = own.slopes(point)[0]
+        value = own.value_and_grad(point)[0]
         # The last state must hold labels that were fitted, and hard.
         stuck = jnp.all((shares == state.shares) | ~live[:, None]) | (value >= state.value)
         settled = (state.rounds > len(coldness)) & stuck

@@ -70,7 +70,7 @@ class Row(NamedTuple):
         # A is infinite at the edge of a bounded domain. Under a link that is only overflow.
         inside = cumulant < jnp.inf if response.link is None else ~jnp.isnan(cumulant)
         # Where A stays finite outside its domain, it is at least not convex there.
-        return inside & ~jnp.any(factorise(curvature)[1] < 0) if response.geometry.folded else inside
+        return inside & ~jnp.any(factorise(curvature)[1] < 0) if response.geometry.finite_outside else inside
 
     def at(self, function: Callable[[Array], Array], nodes: Array) -> tuple[Array, Array]:
         """Return `function(η)` at each node u, and which nodes are in the domain."""
@@ -136,7 +136,7 @@ def _towards_the_peak(row: Row, statistic: Array, nodes: Array) -> tuple[Array, 
 
     zero = jnp.zeros_like(row.mean)
     noise = epsilon(zero) * jnp.abs(statistic) @ jnp.abs(row.root) / spread
-    peak = newton(Problem(expand, noise, convex=False), zero, max_steps=_MAX_STEPS, tol=1e-4).point
+    peak = newton(Problem(expand, noise, exact_hessian=False), zero, max_steps=_MAX_STEPS, tol=1e-4).point
     root, whitener = roots(expand(peak).hessian)
     found = jnp.all(jnp.isfinite(peak)) & jnp.all(jnp.isfinite(whitener))
     peak, root, whitener = (

@@ -18,7 +18,7 @@ from expfam_jax._src.kernel.model import Flat, KernelModel, Parameters, is_dual,
 from expfam_jax._src.kernel.primal import Primal, PrimalPosterior
 from expfam_jax._src.regression.likelihood import Likelihood
 from expfam_jax._src.regression.minimize import Limits, minimize, search
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.implicit import stop_gradient_unless
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import Status, is_converged
 
@@ -116,10 +116,10 @@ def approximate(model: KernelModel, task: Task, parameters: Parameters, warm: Ar
     criterion, likelihood, start, centre, status = set_up(model, task, parameters)
     limits = Limits(MAX_STEPS, valid=is_converged(status), tick=progress.ticker(model.progress))
     constant = likelihood.response.has_constant_information
-    if warm is not None and not constant and not likelihood.response.geometry.folded:
+    if warm is not None and not constant and not likelihood.response.geometry.finite_outside:
         fixed = lax.stop_gradient(criterion).for_search()
         resumed = fixed.resume(warm)
-        start = jnp.where(fixed.slopes(resumed)[0] < fixed.slopes(start)[0], resumed, start)
+        start = jnp.where(fixed.value_and_grad(resumed)[0] < fixed.value_and_grad(start)[0], resumed, start)
     if warm is not None and constant:
         # The mode moves neither the objective, to first order, nor the curvature.
         solution = search(criterion, start, limits)
@@ -128,7 +128,7 @@ def approximate(model: KernelModel, task: Task, parameters: Parameters, warm: Ar
     solution = solution._replace(status=jnp.where(is_converged(status), solution.status, status))
 
     converged = is_converged(solution.status)
-    point, likelihood, y, dispersion = shield(
+    point, likelihood, y, dispersion = stop_gradient_unless(
         converged, (solution.point, likelihood, task.data.y, parameters.dispersion)
     )
     eta, (posterior, volume) = criterion.predictor(point), criterion.laplace(point)

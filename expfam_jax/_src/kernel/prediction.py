@@ -27,7 +27,7 @@ from expfam_jax._src.kernel.distances import read_points
 from expfam_jax._src.kernel.features import BLOCK_ENTRIES
 from expfam_jax._src.kernel.origin import from_origin
 from expfam_jax._src.regression.response import Response
-from expfam_jax._src.solve.implicit import mark_failure, shield
+from expfam_jax._src.solve.implicit import mark_failure, stop_gradient_unless
 from expfam_jax._src.solve.status import warn
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def _guarded(function: Callable[..., tuple[Any, Any]], *static: str) -> Callable
     @functools.partial(jax.jit, static_argnames=static)
     @full_precision
     def run(fit: "KernelFit", data: Data, *more: Any, **options: Any) -> tuple[Any, Any]:
-        result, flags = function(*shield(fit.converged, (fit, data)), *more, **options)
+        result, flags = function(*stop_gradient_unless(fit.converged, (fit, data)), *more, **options)
         return mark_failure(fit.converged, result, (fit._posterior, data)), flags
 
     return run
@@ -163,7 +163,7 @@ def _integrate(fit: "KernelFit", data: Data, *more: Any, integral: Callable[...,
     def one(mean: Array, covariance: Array, spread: Array, trials: Any, y: Any) -> tuple[Array, Array]:
         row = integrals.Row.of(response.with_trials(trials), mean, covariance, spread)
         inside = row.is_inside(mean)
-        value = integral(shield(inside, row), *more, *(() if y is None else (y,)))
+        value = integral(stop_gradient_unless(inside, row), *more, *(() if y is None else (y,)))
         return jnp.where(inside & valid, value, jnp.nan), ~inside & jnp.all(jnp.isfinite(mean))
 
     rows = mean, covariance, spread, data.trials, data.y

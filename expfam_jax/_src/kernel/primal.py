@@ -17,7 +17,7 @@ from expfam_jax._src.regression.design import Dense, Joined
 from expfam_jax._src.regression.likelihood import Likelihood
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.penalty import Penalty, Ridge
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.implicit import stop_gradient_unless
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.status import is_converged
 
@@ -108,15 +108,15 @@ class Primal(Objective):
     def resume(self, point: Array) -> Array:
         return point
 
-    def slopes(self, coef: Array) -> tuple[Array, Array]:
+    def value_and_grad(self, coef: Array) -> tuple[Array, Array]:
         # By blocks of rows, a gradient in the features would add up a whole design for each block.
         rows = self.likelihood.expand(self.predictor(coef), False)
         return self._with_ridge(coef, jnp.sum(rows.value), self.design.rmatvec(rows.gradient))
 
-    def settle(self, solution: Solution) -> "Primal":
+    def mask_failed(self, solution: Solution) -> "Primal":
         tame = self.likelihood.without_overflow(lax.stop_gradient(self.predictor(solution.point)))
         settled: Any = self.with_likelihood(tame)
-        return shield(is_converged(solution.status), settled)
+        return stop_gradient_unless(is_converged(solution.status), settled)
 
     def laplace(self, point: Array) -> tuple["PrimalPosterior", Array]:
         """Return the normal approximation at the optimum, and the log of its volume over the prior's."""

@@ -7,23 +7,23 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import full_precision
-from expfam_jax._src.base.display import Parts, Shown, Table
+from expfam_jax._src.base.display import Parts, Table
 from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import check_choice, number, read_flag
 from expfam_jax._src.core.family import Family
+from expfam_jax._src.glm.inference.wald import read_level
 from expfam_jax._src.glm.model import Data
-from expfam_jax._src.glm.wald import read_level
 from expfam_jax._src.kernel import integrals, prediction
 from expfam_jax._src.kernel.dual import DualPosterior
 from expfam_jax._src.kernel.model import KernelModel, has_labels
 from expfam_jax._src.kernel.primal import PrimalPosterior
-from expfam_jax._src.solve.status import Status, is_converged, tally
+from expfam_jax._src.solve.status import Result, Status, tally
 
 
 @pytree
-class KernelFit(Shown):
+class KernelFit(Result):
     """The mode of a kernel model's posterior, and Laplace's approximation around it. It is a pytree.
 
     The methods take `covariates`, and where it matters `offset`, `trials` and `weights`, if the fit did.
@@ -51,10 +51,6 @@ class KernelFit(Shown):
     _model: KernelModel = static()
     _columns: tuple[int, ...] = static()
     _names: tuple = static(default=(None, None))
-
-    @property
-    def converged(self) -> Array:
-        return is_converged(self.status)
 
     @property
     @full_precision

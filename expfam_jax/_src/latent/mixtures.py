@@ -11,9 +11,9 @@ from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.core.family import Family
 from expfam_jax._src.core.hyperparameters import count
-from expfam_jax._src.glm import diagnostics
+from expfam_jax._src.glm.inference import diagnostics
+from expfam_jax._src.glm.inference.prediction import draw
 from expfam_jax._src.glm.model import Data
-from expfam_jax._src.glm.prediction import draw
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.latent.model import Outcome
 from expfam_jax._src.latent.result import FamilyFit, LatentFit, report_unexplained

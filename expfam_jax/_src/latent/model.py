@@ -16,7 +16,7 @@ from expfam_jax._src.core.weighted import Sample
 from expfam_jax._src.glm.weighted import Regression
 from expfam_jax._src.latent.laws import Independent, Markov
 from expfam_jax._src.latent.start import partition
-from expfam_jax._src.solve.em import Run, best_run, em, is_sound, settle
+from expfam_jax._src.solve.em import Run, attach_gradients, best_run, em, is_sound
 from expfam_jax._src.special.totals import proportions, safe_log
 
 _BLOCK_ENTRIES = 2**17
@@ -126,5 +126,5 @@ def estimate(
         progress.finish("steps", run.steps)
     history = Restarts(jnp.where(is_sound(runs.status), runs.objective, jnp.nan), runs.status, runs.steps)
     return Outcome(
-        *settle(model, run), jnp.sum(model.observed), run.collapsed, run.status, run.steps, history
+        *attach_gradients(model, run), jnp.sum(model.observed), run.collapsed, run.status, run.steps, history
     )

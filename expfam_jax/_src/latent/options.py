@@ -1,4 +1,4 @@
-"""The arguments that all latent models share, and the run of EM that they steer."""
+"""The arguments that all latent models share, and the run of EM that they control."""
 
 from typing import Any, NamedTuple
 

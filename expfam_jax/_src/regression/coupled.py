@@ -1,6 +1,5 @@
 """A penalised loss that ties the rows' predictors together, as a chain's or a density's A does."""
 
-from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import jax
@@ -11,9 +10,10 @@ from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.solve.curvature import Curvature
-from expfam_jax._src.solve.descent import Slopes
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.descent import FirstOrder
+from expfam_jax._src.solve.implicit import stop_gradient_unless
 from expfam_jax._src.solve.newton import Solution
+from expfam_jax._src.solve.restarts import Solver
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Problem
 
@@ -21,10 +21,10 @@ from expfam_jax._src.solve.steps import Problem
 class Loss(Protocol):
     """A smooth function of all the coefficients, as a pytree."""
 
-    def slopes(self, coef: Array) -> tuple[Array, Array]:
+    def value_and_grad(self, coef: Array) -> tuple[Array, Array]:
         """Return the value and the gradient."""
 
-    def horizon(self, step: Array) -> Array:
+    def recession_slope(self, step: Array) -> Array:
         """Return the slope far along `step`, over the largest change that it makes to a predictor."""
 
 
@@ -44,14 +44,14 @@ class Coupled:
     least: float | None = static(default=None)
     """A lower bound on the loss."""
 
-    def slopes(self, coef: Array) -> tuple[Array, Array]:
-        (value, gradient), pull = self.loss.slopes(coef), self.penalty.times(coef)
+    def value_and_grad(self, coef: Array) -> tuple[Array, Array]:
+        (value, gradient), pull = self.loss.value_and_grad(coef), self.penalty.times(coef)
         return value + jnp.sum(pull * coef) / 2, gradient + pull
 
     def curvature(self, coef: Array) -> Curvature:
         @jax.jit  # Traced once, however many products are asked for.
         def times(move: Array) -> Array:
-            return jax.jvp(lambda point: self.slopes(point)[1], (coef,), (move,))[1]
+            return jax.jvp(lambda point: self.value_and_grad(point)[1], (coef,), (move,))[1]
 
         return Curvature(times, self.diagonal)
 
@@ -60,21 +60,28 @@ class Coupled:
 
     def problem(self, start: Array) -> Problem:
         def expand(coef: Array) -> tuple[Array, Array, Any]:
-            return *self.slopes(coef), self.curvature(coef)
+            return *self.value_and_grad(coef), self.curvature(coef)
 
-        def resistance(step: Array) -> Array:
-            return jnp.maximum(self.loss.horizon(step), self.penalty.resistance(step))
+        def recession_slope(step: Array) -> Array:
+            return jnp.maximum(self.loss.recession_slope(step), self.penalty.recession_slope(step))
 
-        noise, hills = epsilon(start) * self.magnitude, not self.convex
-        return Problem(expand, noise, resistance, hills=hills, rows=self.rows, l1=self.penalty.l1)
-
-    def first_order(self, _: Array) -> Slopes:
-        return Slopes(
-            self.slopes, lambda coef, _: self.slopes(coef)[1], 1, self.diagonal, self.penalty.l1, self.least
+        noise, nonconvex = epsilon(start) * self.magnitude, not self.convex
+        return Problem(
+            expand, noise, recession_slope, nonconvex=nonconvex, rows=self.rows, l1=self.penalty.l1
         )
 
-    def steer(self, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]) -> Solution:
+    def first_order(self, _: Array) -> FirstOrder:
+        return FirstOrder(
+            self.value_and_grad,
+            lambda coef, _: self.value_and_grad(coef)[1],
+            1,
+            self.diagonal,
+            self.penalty.l1,
+            self.least,
+        )
+
+    def solve_with_restarts(self, problem: Problem, start: Array, run: Solver) -> Solution:
         return run(problem, start)
 
-    def settle(self, solution: Solution) -> Self:
-        return shield(is_converged(solution.status), self)
+    def mask_failed(self, solution: Solution) -> Self:
+        return stop_gradient_unless(is_converged(solution.status), self)

@@ -1,19 +1,15 @@
 """Jeffreys's penalty, −½ log det(information), which Firth (1993) uses to keep estimates finite."""
 
-from typing import TYPE_CHECKING
-
 from jax import Array
 
 from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.compiling import row_function
-from expfam_jax._src.base.derivatives import Expansion, expand, with_jacobian
+from expfam_jax._src.base.derivatives import expand, with_jacobian
 from expfam_jax._src.base.hardware import block_size
-from expfam_jax._src.regression.likelihood import expand_loss
+from expfam_jax._src.regression.design import Design
+from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.special.matrices import inverse_and_logdet
-
-if TYPE_CHECKING:
-    from expfam_jax._src.regression.objective import Objective
 
 _BLOCK_ENTRIES = 2**20
 
@@ -31,12 +27,13 @@ def _differentiate_information(
     return with_jacobian(information)(eta)[1], second
 
 
-def jeffreys(objective: "Objective", coef: Array, order: int) -> tuple[Array, ...]:
-    """Return the penalty, times the objective's `firth_weight`, and its derivatives up to this order."""
-    design, factor = objective.design, -objective.firth_weight / 2  # type: ignore[operator]
-    inverse, logdet = inverse_and_logdet(objective.information(coef))
+def log_determinant(
+    design: Design, likelihood: Likelihood, information: Array, coef: Array, order: int
+) -> tuple[Array, ...]:
+    """Return that of the `information` at `coef`, and its derivatives up to this order."""
+    inverse, logdet = inverse_and_logdet(information)
     if order == 0:
-        return (factor * logdet,)
+        return (logdet,)
     columns = xp.vmap(design.matvec)(xp.eye(len(coef), dtype=coef.dtype))
 
     def of_predictors(covariance: Array) -> Array:
@@ -44,7 +41,7 @@ def jeffreys(objective: "Objective", coef: Array, order: int) -> tuple[Array, ..
         return xp.einsum("jna,jnb->nab", xp.vmap(design.matvec)(covariance), columns)
 
     covariances, eta = of_predictors(inverse), design.matvec(coef)
-    first, second = objective.likelihood.each(_differentiate_information, eta, covariances, weighted=True)
+    first, second = likelihood.each(_differentiate_information, eta, covariances, weighted=True)
 
     def pull_back(covariances: Array) -> Array:
         return design.rmatvec(xp.einsum("nabc,nab->nc", first, covariances))
@@ -54,7 +51,7 @@ def jeffreys(objective: "Objective", coef: Array, order: int) -> tuple[Array, ..
         return pull_back(of_predictors(inverse @ change @ inverse))
 
     if order == 1:
-        return factor * logdet, factor * pull_back(covariances)
+        return logdet, pull_back(covariances)
     batch = max(1, block_size(_BLOCK_ENTRIES) // columns.size)
     hessian = design.gram(second) - xp.map(through_inverse, columns, batch_size=batch)
-    return Expansion(factor * logdet, factor * pull_back(covariances), factor * hessian)
+    return logdet, pull_back(covariances), hessian

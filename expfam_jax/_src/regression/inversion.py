@@ -16,10 +16,10 @@ from expfam_jax._src.core.definition import Definition, per_definition
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.regression.links import FORWARD, Link
-from expfam_jax._src.solve.implicit import implicit, shield
+from expfam_jax._src.solve.implicit import implicit, stop_gradient_unless
 from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.status import is_converged
-from expfam_jax._src.solve.steps import Fence, Problem
+from expfam_jax._src.solve.steps import Problem, TrustRegion
 
 _MAX_STEPS = 100
 _HALVINGS = 24
@@ -158,11 +158,13 @@ def _match_mean(form: Form, mean: Array, shared: Array) -> Array:
         return expand(lambda z: shape.cumulant(form)(jnp.concatenate([z, shared])) - jnp.sum(z * mean), point)
 
     fixed = lax.stop_gradient((form, mean, shared))
-    fence = Fence() if shape.folded else None
-    problem = Problem(lambda point: loss(fixed, point), epsilon(mean) * jnp.abs(fixed[1]), fence=fence)
+    trust_region = TrustRegion() if shape.finite_outside else None
+    problem = Problem(
+        lambda point: loss(fixed, point), epsilon(mean) * jnp.abs(fixed[1]), trust_region=trust_region
+    )
     found = newton(problem, shape.start(fixed[0], mean.dtype)[: len(mean)], max_steps=_MAX_STEPS)
     converged = is_converged(found.status)
-    data = shield(converged, (form, mean, shared))
+    data = stop_gradient_unless(converged, (form, mean, shared))
     return jnp.where(converged, implicit(lambda point: loss(data, point), found.point, converged), jnp.nan)
 
 

@@ -1,7 +1,6 @@
 """Minimise a penalised likelihood over a design, by any solver, and differentiate through the result."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from jax import Array
@@ -10,9 +9,10 @@ from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.solve.curvature import Curvature
-from expfam_jax._src.solve.descent import Slopes, descend
+from expfam_jax._src.solve.descent import FirstOrder, descend
 from expfam_jax._src.solve.implicit import implicit_root
 from expfam_jax._src.solve.newton import Solution, goal, newton
+from expfam_jax._src.solve.restarts import Solver
 from expfam_jax._src.solve.status import Status, is_converged
 from expfam_jax._src.solve.steps import Problem
 
@@ -25,7 +25,7 @@ class Criterion(Protocol):
     @property
     def penalty(self) -> Penalty: ...
 
-    def slopes(self, coef: Array) -> tuple[Array, Array]:
+    def value_and_grad(self, coef: Array) -> tuple[Array, Array]:
         """Return the value and the gradient, without the l1 part."""
 
     def curvature(self, coef: Array) -> Curvature:
@@ -37,13 +37,13 @@ class Criterion(Protocol):
     def problem(self, start: Array) -> Problem:
         """Return what the Newton loop needs."""
 
-    def first_order(self, start: Array) -> Slopes:
+    def first_order(self, start: Array) -> FirstOrder:
         """Return what the methods that use gradients alone need."""
 
-    def steer(self, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]) -> Solution:
-        """Return `run(problem, start)`, by a detour if one is needed."""
+    def solve_with_restarts(self, problem: Problem, start: Array, run: Solver) -> Solution:
+        """Return `run(problem, start)`, with restarts if they are needed."""
 
-    def settle(self, solution: Solution) -> Self:
+    def mask_failed(self, solution: Solution) -> Self:
         """Return the criterion without whatever would spoil a derivative at the solution."""
 
 
@@ -73,13 +73,17 @@ def minimize(objective: _Criterion, start: Array, limits: Limits) -> tuple[Solut
     That objective is safe to differentiate even if the fit failed: then none of its rows count.
     """
     solution = search(objective, start, limits)
-    objective, point, converged = objective.settle(solution), solution.point, is_converged(solution.status)
+    objective, point, converged = (
+        objective.mask_failed(solution),
+        solution.point,
+        is_converged(solution.status),
+    )
     if xp.on_host:
         return solution, objective
     l1, free = objective.penalty.l1, objective.penalty.free(point) & converged
 
     def gradient(coef: Array) -> Array:
-        return objective.slopes(coef)[1] + (0 if l1 is None else l1 * xp.sign(point))
+        return objective.value_and_grad(coef)[1] + (0 if l1 is None else l1 * xp.sign(point))
 
     divide = xp.stop_gradient(objective).curvature(point).solver(free)
     return solution._replace(point=implicit_root(gradient, divide, point, free)), objective
@@ -94,24 +98,25 @@ def search(objective: Criterion, start: Array, limits: Limits) -> Solution:
     def finish(point: Array, max_steps: Array | int) -> Solution:
         run = functools.partial(newton, max_steps=max_steps, tol=tol, valid=limits.valid)
         if limits.refit:
-            return run(problem._replace(resistance=None), point)
-        return objective.steer(problem, point, run)
+            return run(problem._replace(recession_slope=None), point)
+        return objective.solve_with_restarts(problem, point, run)
 
     if limits.first is None:
         return finish(start, limits.max_steps)
 
-    slopes = objective.first_order(start)
+    first_order = objective.first_order(start)
     point, steps, status = descend(
-        slopes,
+        first_order,
         limits.first,
         start,
         max_steps=xp.asarray(limits.max_steps),
-        goal=goal(problem, tol) + xp.sum((4 * problem.noise) ** 2 / slopes.diagonal),
+        goal=goal(problem, tol) + xp.sum((4 * problem.noise) ** 2 / first_order.diagonal),
         valid=limits.valid & ~xp.asarray(limits.skip_first),
         tick=limits.tick,
     )
     if limits.bounded:
-        return Solution(point, status, steps, xp.zeros_like(point), xp.full((), xp.nan, point.dtype))
+        unknown = xp.full((), xp.nan, point.dtype)
+        return Solution(point, status, steps, xp.zeros_like(point), unknown, unknown)
     left = xp.where(status == Status.MAX_STEPS.value, 0, NEWTON_STEPS)
     end = finish(point, xp.where(limits.skip_first, xp.minimum(left, limits.max_steps), left))
     return end._replace(steps=end.steps + steps)

@@ -13,21 +13,19 @@ from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import only_if, reduce_blocks
 from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.regression import rays, shared, tall
-from expfam_jax._src.regression.design import Dense, Design, is_dense, take_rows
-from expfam_jax._src.regression.edges import round_the_edge
-from expfam_jax._src.regression.firth import jeffreys
+from expfam_jax._src.regression import firth, separation, shared, tall
+from expfam_jax._src.regression.design import Dense, Design, Shared, is_dense, take_rows
 from expfam_jax._src.regression.likelihood import Likelihood, Rows, expand_loss
 from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.curvature import Curvature
-from expfam_jax._src.solve.descent import Slopes
-from expfam_jax._src.solve.detours import with_one_detour
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.descent import FirstOrder
+from expfam_jax._src.solve.implicit import stop_gradient_unless
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.proximal import subgradient
+from expfam_jax._src.solve.restarts import Solver, restart_holding, restart_with_barriers
 from expfam_jax._src.solve.status import is_converged
-from expfam_jax._src.solve.steps import Fence, Problem
+from expfam_jax._src.solve.steps import Problem, TrustRegion
 from expfam_jax._src.special.matrices import (
     identity_outside,
     smallest_relative_pivot,
@@ -92,10 +90,15 @@ class Objective:
         """Return the expected Hessian of the loss and the ridge."""
         return self.across(_information, coef) + self.penalty.matrix(len(coef))
 
-    def slopes(self, coef: Array) -> tuple[Array, Array]:
+    def jeffreys(self, coef: Array, order: int) -> tuple[Array, ...]:
+        """Return Firth's part of the objective, and its derivatives up to this order."""
+        terms = firth.log_determinant(self.design, self.likelihood, self.information(coef), coef, order)
+        return tuple(-self.firth_weight / 2 * term for term in terms)  # type: ignore[operator]
+
+    def value_and_grad(self, coef: Array) -> tuple[Array, Array]:
         """Return the value and the gradient."""
-        sums = self._with_ridge(coef, *self.across(_slopes, coef))
-        return jax.tree.map(xp.add, sums, jeffreys(self, coef, 1)) if self.firth else sums
+        sums = self._with_ridge(coef, *self.across(_value_and_grad, coef))
+        return jax.tree.map(xp.add, sums, self.jeffreys(coef, 1)) if self.firth else sums
 
     def sample_gradient(self, coef: Array, rows: Array) -> Array:
         """Return an unbiased estimate of the gradient from these rows, without Firth's part."""
@@ -109,7 +112,7 @@ class Objective:
         """Return the value, the gradient and the observed Hessian."""
         value, gradient, hessian = self.across(expansion, coef)
         found = Expansion(*self._with_ridge(coef, value, gradient), hessian + self.penalty.matrix(len(coef)))
-        return jax.tree.map(xp.add, found, jeffreys(self, coef, 2)) if self.firth else found
+        return jax.tree.map(xp.add, found, Expansion(*self.jeffreys(coef, 2))) if self.firth else found
 
     def operator(self, curvatures: Array) -> Curvature:
         """Return the Hessian for these curvatures of the rows. Each product reads the design twice."""
@@ -160,11 +163,27 @@ class Objective:
         return self.with_likelihood(self.likelihood.without_idle_rows())
 
     def problem(self, start: Array) -> Problem:
-        return shared.shortened(self, problem_of(self, *self.across(_sizes, start)))
+        problem = problem_of(self, *self.across(_sizes, start))
+        if isinstance(self.design, Shared) and self.convex and self.factorised:
+            return shared.shortened(problem, self.design, self.likelihood, self.penalty)
+        return problem
 
-    def fence(self) -> Fence:
+    def recession_slope(self, step: Array) -> Array:
+        """Return how far `step` is from a ray along which no row's loss, and no penalty, ever rises."""
+        if self.firth:
+            return xp.ones((), step.dtype)
+        worst, response = (
+            xp.divide(*self.across(_worst_and_longest, step, largest=True)),
+            self.likelihood.response,
+        )
+        if response.size > 1 and response.geometry.bounded:
+            # A small variance looks like none here, so only rounding is forgiven.
+            worst = worst / (16 * epsilon(step) ** 0.5)
+        return xp.maximum(worst, self.penalty.recession_slope(step)) if self.penalty.ridges else worst
+
+    def trust_region(self) -> TrustRegion:
         expected = functools.partial(expand_loss, observed=False)
-        return Fence(
+        return TrustRegion(
             lambda coef: self.likelihood.each(expected, self.design.matvec(coef)).hessian, self.design.matvec
         )
 
@@ -181,29 +200,38 @@ class Objective:
         rows = rows._replace(statistic=rows.statistic + share * way)
         return self.with_likelihood(dataclasses.replace(self.likelihood, rows=rows))
 
-    def first_order(self, start: Array) -> Slopes:
+    def first_order(self, start: Array) -> FirstOrder:
         diagonal = self.operator(self.likelihood.expand(self.design.matvec(start), False).hessian).scale
         rows = len(self.likelihood.rows.statistic)
-        return Slopes(self.slopes, self.sample_gradient, rows, diagonal, self.penalty.l1)
+        return FirstOrder(self.value_and_grad, self.sample_gradient, rows, diagonal, self.penalty.l1)
 
-    def steer(self, problem: Problem, start: Array, run: Callable[[Problem, Array], Solution]) -> Solution:
+    def solve_with_restarts(self, problem: Problem, start: Array, run: Solver) -> Solution:
         response = self.likelihood.response
         if (shared := response.size - response.width) and response.geometry.bounded and problem.rows is None:
-            run = functools.partial(with_one_detour, run, shared)
+            holds = xp.arange(len(start))[None] >= len(start) - shared
+            run = functools.partial(restart_holding, run, holds, hasty=True)
         if response.link is None:
             return run(problem, start)
-        return round_the_edge(self, problem, start, run)
 
-    def settle(self, solution: Solution) -> Self:
+        # A link's mean can leave its range, as a negative Poisson mean does, and nothing keeps that of a
+        # count of 0 from the edge. Moving every statistic a little towards its starting mean makes a barrier.
+        def barrier(strength: Array) -> Problem:
+            return problem._replace(
+                expand=functools.partial(self.inward(start, strength).local_model, unit=problem.unit)
+            )
+
+        return restart_with_barriers(run, barrier, start, may_end_on_edge=not self.firth)
+
+    def mask_failed(self, solution: Solution) -> Self:
         """Return the objective without the rows, or after a failure the family, that spoil a derivative."""
         if xp.on_host:
             return self.for_search()
         converged, eta = is_converged(solution.status), xp.stop_gradient(self.design.matvec(solution.point))
         likelihood = self.likelihood.without_overflow(eta).keeping(converged)
         settled = self.with_likelihood(
-            dataclasses.replace(likelihood, response=shield(converged, likelihood.response))
+            dataclasses.replace(likelihood, response=stop_gradient_unless(converged, likelihood.response))
         )
-        return shield(converged, settled) if self.firth else settled
+        return stop_gradient_unless(converged, settled) if self.firth else settled
 
 
 def expansion(objective: Objective, coef: Array) -> Expansion:
@@ -215,10 +243,14 @@ def expansion(objective: Objective, coef: Array) -> Expansion:
     return objective._sum(totals, coef, True)
 
 
-def _slopes(objective: Objective, coef: Array) -> tuple[Array, Array]:
+def _value_and_grad(objective: Objective, coef: Array) -> tuple[Array, Array]:
     return objective._sum(
         lambda design, rows: (xp.sum(rows.value), design.rmatvec(rows.gradient)), coef, None
     )
+
+
+def _worst_and_longest(objective: Objective, step: Array) -> tuple[Array, Array]:
+    return separation.worst_and_longest(objective.likelihood, objective.design.matvec(step))
 
 
 def _information(objective: Objective, coef: Array) -> Array:
@@ -260,10 +292,10 @@ def problem_of(objective: Objective, noise: Array, total: Array, count: Array) -
     return Problem(
         lambda coef: objective.local_model(coef, unit),
         noise,
-        functools.partial(rays.resistance, objective),
+        objective.recession_slope,
         unit,
-        objective.fence() if objective.likelihood.response.geometry.folded else None,
-        hills=not objective.convex,
+        objective.trust_region() if objective.likelihood.response.geometry.finite_outside else None,
+        nonconvex=not objective.convex,
         rows=None if objective.factorised else rows * objective.design.width,
         l1=objective.penalty.l1,
     )

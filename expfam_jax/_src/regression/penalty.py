@@ -58,7 +58,7 @@ class Penalty:
         """Return which coefficients the l1 penalty does not hold at 0."""
         return xp.ones(len(coef), bool) if self.l1 is None else (coef != 0) | (self.l1 == 0)
 
-    def resistance(self, step: Array) -> Array:
+    def recession_slope(self, step: Array) -> Array:
         """Return how much of `step` is penalised, from 0 to 1."""
         strength = jax.tree.map(xp.abs, self).times(xp.ones_like(step))
         pull = xp.abs(self.times(step)) / xp.where(strength > 0, strength, 1)

@@ -20,7 +20,7 @@ from expfam_jax._src.core.geometry import Geometry, geometry
 from expfam_jax._src.core.observations import observe, statistic_of
 from expfam_jax._src.regression import inversion
 from expfam_jax._src.regression.links import LINKS, Link
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.implicit import stop_gradient_unless
 from expfam_jax._src.special.logspace import softplus
 
 
@@ -107,7 +107,7 @@ class Response:
     def with_hyper(self, **values: Array) -> "Response":
         return dataclasses.replace(self, form=Form(self.form.hyper | values, self.form.definition))
 
-    def with_trials(self, trials: Array | None) -> "Response":
+    def with_trials(self, trials: Any) -> "Response":
         return self if trials is None else self.with_hyper(trials=trials)
 
     def without_link(self) -> "Response":
@@ -121,7 +121,7 @@ class Response:
     def link_derivatives(self, eta: Array, statistic: Array | None, order: int) -> tuple[Array, ...]:
         """Return `through_link`, and its derivatives in η up to this order."""
         if statistic is None and xp.on_host:  # NaN equals no mean, and needs no other program.
-            statistic = np.full(len(eta), np.nan)
+            statistic = xp.full(len(eta), np.nan)
         return derivatives(Response._through_link, (self, statistic), eta, order, vector=True)
 
     @staticmethod
@@ -228,7 +228,7 @@ class Response:
         mean, rest = statistic / self.scale / trials, shortfall / trials
         rough = xp.stop_gradient(known.predictor(mean, rest))
         inside = xp.isfinite(rough) & ((mean > 0) | (known.scale > 0))
-        z = known.predictor(*shield(inside[0], (mean, rest))) * (known.scale / self.scale)
+        z = known.predictor(*stop_gradient_unless(inside[0], (mean, rest))) * (known.scale / self.scale)
         edge = xp.sign(rough) * far if known.scale > 0 else xp.nan
         return xp.where(inside, z, edge), inside[0]
 

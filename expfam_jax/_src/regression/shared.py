@@ -1,26 +1,20 @@
 """Cheaper expansions for a batch that shares its design, where each pass over the rows is what takes time."""
 
-from typing import TYPE_CHECKING
-
 from jax import Array
 
 from expfam_jax._src.base.backend import xp
 from expfam_jax._src.regression.design import Shared
+from expfam_jax._src.regression.likelihood import Likelihood
+from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.solve.steps import Problem
 
-if TYPE_CHECKING:
-    from expfam_jax._src.regression.objective import Objective
 
-
-def shortened(objective: "Objective", problem: Problem) -> Problem:
-    """Return the objective's problem, with less work if the design is shared.
+def shortened(problem: Problem, design: Shared, likelihood: Likelihood, penalty: Penalty) -> Problem:
+    """Return the same convex problem, with less work in its expansions.
 
     Under the canonical link the statistics enter the value through one sum, which is taken once. And while
     only the intercept is set, as at the start, all rows have one mean and one variance.
     """
-    design, likelihood, penalty = objective.design, objective.likelihood, objective.penalty
-    if not (isinstance(design, Shared) and objective.convex and objective.factorised):
-        return problem
     weights, rows = likelihood.weights()[:, None], likelihood.rows
     seen = design.rmatvec(weights * rows.statistic)
 
@@ -41,18 +35,18 @@ def shortened(objective: "Objective", problem: Problem) -> Problem:
         value = xp.where(xp.all(coef[1:] == 0) & xp.all(first == first[0]), value, xp.nan)
         gradient, hessian = mean * sums - seen + pull, variance * gram + penalty.matrix(len(coef))
         if rows.weights is None:
-            gradient = gradient + _bend(design, skew, gradient, xp.diag(hessian))
+            gradient = gradient + _third_order(design, skew, gradient, xp.diag(hessian))
         return value, gradient, hessian
 
     return problem_at_any_point._replace(opening=at_level)
 
 
-def _bend(design: Shared, skew: Array, gradient: Array, diagonal: Array) -> Array:
+def _third_order(design: Shared, skew: Array, gradient: Array, diagonal: Array) -> Array:
     """Return what the third cumulant adds to the gradient over Newton's step, which then gains an order.
 
     It is left out where it is too large for the series to be trusted.
     """
     third = xp.vmap(design.gram, 1)(design.matrix[:, :, None, None])
     step = gradient / diagonal
-    bend = skew[0, 0, 0] / 2 * (third @ step) @ step
-    return xp.where(xp.sum(bend**2 / diagonal) <= xp.sum(gradient * step) / 4, bend, 0)
+    correction = skew[0, 0, 0] / 2 * (third @ step) @ step
+    return xp.where(xp.sum(correction**2 / diagonal) <= xp.sum(gradient * step) / 4, correction, 0)

@@ -65,10 +65,13 @@ class Sketched(Objective):
         near = xp.all(largest(xp.abs(change)) <= slack * largest(xp.abs(before.hessian)))
 
         def recalled() -> Expansion:
-            pull, bend = known.hessian @ move, design.rmatvec(xp.sum(change * moves[:, None], axis=2) / 2)
+            pull, correction = (
+                known.hessian @ move,
+                design.rmatvec(xp.sum(change * moves[:, None], axis=2) / 2),
+            )
             return Expansion(
-                known.value + move @ (known.gradient + pull / 2 + bend / 3),
-                known.gradient + pull + bend,
+                known.value + move @ (known.gradient + pull / 2 + correction / 3),
+                known.gradient + pull + correction,
                 known.hessian + design.gram(change) if hessian else known.hessian,
             )
 
@@ -113,7 +116,7 @@ def head_start(
     `start` suits the sample, and `otherwise()` all the rows. Without that, `start` is a user's, and is kept.
     """
     fixed, sample, start = xp.stop_gradient((objective.for_search(), sample.for_search(), start))
-    guide = sample.problem(start)._replace(resistance=None)
+    guide = sample.problem(start)._replace(recession_slope=None)
 
     def remembering(coef: Array, last: Expansion) -> tuple[Expansion, Expansion]:
         """A step that is small beside the sample's own error is the last, and needs no checking."""
@@ -140,13 +143,13 @@ def head_start(
         plain = objective.convex and not objective.likelihood.response.geometry.bounded
 
         def chord(coef: Array) -> Expansion:
-            value, gradient = fixed.slopes(coef)
+            value, gradient = fixed.value_and_grad(coef)
             return Expansion(xp.zeros_like(value) if plain else value, gradient, hessian)
 
         problem = _led_by(fixed, guide)._replace(
             expand=chord,
-            resistance=None,
-            convex=False,
+            recession_slope=None,
+            exact_hessian=False,
             patience=2,
             tick=limits.tick,
         )
@@ -154,7 +157,7 @@ def head_start(
         millions = len(objective.likelihood.rows.statistic) / 1e6
         goal = 1e-2 * millions * min(millions, 1)
         most = xp.minimum(limits.max_steps, _CHORD_STEPS)
-        point, _, steps, _, decrement = newton(problem, point, max_steps=most, tol=goal, valid=usable)
+        point, _, steps, _, decrement, _ = newton(problem, point, max_steps=most, tol=goal, valid=usable)
         # A point at which some row is outside the domain is never accepted, and leaves no decrement.
         usable = usable & ((steps > 0) | (decrement > 0))
     if otherwise is not None:

@@ -15,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.base.derivatives import Expansion, expand
-from expfam_jax._src.solve.implicit import implicit, on_demand, shield
+from expfam_jax._src.solve.implicit import implicit, on_demand, stop_gradient_unless
 from expfam_jax._src.solve.newton import newton_with_memory
 from expfam_jax._src.solve.status import Status, as_status
 from expfam_jax._src.solve.steps import Problem
@@ -101,7 +101,9 @@ def tune(
         # Where it is cheap, the winner gets the digits that a finite difference of the result needs.
         goal = jnp.where(resume & polished, _POLISHED, tol).astype(first.dtype)
         still = jnp.zeros_like(first)
-        problem = Problem(functools.partial(visit, goal), still, convex=False, hills=True, patience=_PATIENCE)
+        problem = Problem(
+            functools.partial(visit, goal), still, exact_hessian=False, nonconvex=True, patience=_PATIENCE
+        )
         memory = choose(resume, best, blank._replace(point=point, mode=best.mode))
         solution, end = newton_with_memory(
             problem, memory.point, memory, max_steps=limit, tol=goal, valid=valid
@@ -128,14 +130,16 @@ def _learn(last: _Memory, point: Array, value: Array, gradient: Array, mode: Arr
     """Update the Hessian by BFGS, with Powell's damping to keep it positive definite."""
     move, change = point - last.point, gradient - last.gradient
     expected = last.estimate @ move
-    bend, seen = move @ expected, move @ change
-    share = jnp.where(seen < 0.2 * bend, 0.8 * bend / (bend - seen), 1)
+    curvature, seen = move @ expected, move @ change
+    share = jnp.where(seen < 0.2 * curvature, 0.8 * curvature / (curvature - seen), 1)
     change = share * change + (1 - share) * expected
     estimate = (
-        last.estimate + jnp.outer(change, change) / (move @ change) - jnp.outer(expected, expected) / bend
+        last.estimate
+        + jnp.outer(change, change) / (move @ change)
+        - jnp.outer(expected, expected) / curvature
     )
     pivots = factorise(estimate)[1]
-    sound = (bend > 0) & jnp.all(pivots > 100 * epsilon(point) * jnp.abs(jnp.diag(estimate)))
+    sound = (curvature > 0) & jnp.all(pivots > 100 * epsilon(point) * jnp.abs(jnp.diag(estimate)))
     estimate = jnp.where(sound, estimate, last.estimate)
     step = factorise(estimate)[0] @ gradient
     excess = jnp.maximum(1, jnp.max(jnp.abs(step)) / _LONGEST_STEP)
@@ -149,6 +153,6 @@ def _optimum(loss: Callable, inputs: Any, fixed: tuple[Array, Array, Array]) -> 
     # A faint ridge holds the parameters that the loss does not decide.
     def held(moved: Array) -> Array:
         ridge = epsilon(point) ** 0.6 * 16 * jnp.sum((moved - point) ** 2)
-        return loss(shield(converged, inputs), signs, moved, None)[0] + ridge
+        return loss(stop_gradient_unless(converged, inputs), signs, moved, None)[0] + ridge
 
     return implicit(jax.jit(functools.partial(expand, held)), point, converged)

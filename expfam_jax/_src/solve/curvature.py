@@ -97,12 +97,12 @@ def _conjugate_gradients(
 
     def turn(here: _Iterate) -> _Iterate:
         image = times(here.direction)
-        bend, least = here.direction @ image, eps**0.75 * (here.direction**2 @ diagonal)
-        length = here.energy / xp.maximum(xp.abs(bend), least)
+        curvature, least = here.direction @ image, eps**0.75 * (here.direction**2 @ diagonal)
+        length = here.energy / xp.maximum(xp.abs(curvature), least)
         residual = here.residual - length * image
         energy = residual @ (residual / diagonal)
         direction = residual / diagonal + energy / here.energy * here.direction
-        products = xp.where(bend > least, here.products + 1, limit)
+        products = xp.where(curvature > least, here.products + 1, limit)
         return _Iterate(here.solution + length * here.direction, residual, direction, energy, products)
 
     def unfinished(here: _Iterate) -> Array:

@@ -22,7 +22,7 @@ _BATCHES = 16
 _LARGEST_BATCH = 256
 
 
-class Slopes(NamedTuple):
+class FirstOrder(NamedTuple):
     """A sum over rows, as these methods see it."""
 
     evaluate: Callable[[Array], tuple[Array, Array]]
@@ -74,20 +74,27 @@ class _State(NamedTuple):
 
 
 def descend(
-    slopes: Slopes, solver: Any, start: Array, *, max_steps: Array, goal: Array, valid: Array, tick: Any
+    objective: FirstOrder,
+    solver: Any,
+    start: Array,
+    *,
+    max_steps: Array,
+    goal: Array,
+    valid: Array,
+    tick: Any,
 ) -> tuple[Array, Array, Array]:
     """Return the last point, the number of steps, and CONVERGED if the decrement is within `goal`."""
-    eps, l1 = epsilon(start), slopes.l1
+    eps, l1 = epsilon(start), objective.l1
     build = {"lbfgs": _lbfgs, "sgd": _stochastic}.get(solver) if isinstance(solver, str) else None
-    method = _optax(slopes, start, solver) if build is None else build(slopes, start)
+    method = _optax(objective, start, solver) if build is None else build(objective, start)
 
     def visit(point: Array) -> _Place:
-        value, gradient = slopes.evaluate(point)
+        value, gradient = objective.evaluate(point)
         value = value + (0 if l1 is None else l1 @ xp.abs(point))
         return _Place(point, value, gradient, subgradient(point, gradient, l1))
 
     def decrement(place: _Place) -> Array:
-        return xp.sum(place.slope**2 / slopes.diagonal)
+        return xp.sum(place.slope**2 / objective.diagonal)
 
     def turn(state: _State) -> _State:
         if tick is not None:
@@ -128,15 +135,15 @@ def descend(
     return end.here.point, xp.maximum(end.steps, 0), status
 
 
-def _lbfgs(slopes: Slopes, start: Array) -> _Method:
+def _lbfgs(objective: FirstOrder, start: Array) -> _Method:
     """L-BFGS from the diagonal. Under an l1 penalty it works on the entries that can move."""
-    l1, eps = slopes.l1, epsilon(start)
+    l1, eps = objective.l1, epsilon(start)
 
     def factors(move: Array, change: Array) -> Array:
         """Return 1 over the pair's curvature, and the factor for the diagonal's inverse that it suggests."""
-        bend, size = xp.sum(move * change), xp.sum(change**2 / slopes.diagonal)
-        sound = bend > eps**0.5 * xp.sqrt(size * xp.sum(move**2 * slopes.diagonal))
-        return xp.stack([xp.where(sound, 1 / bend, 0), xp.where(sound, bend / size, 1)])
+        curvature, size = xp.sum(move * change), xp.sum(change**2 / objective.diagonal)
+        sound = curvature > eps**0.5 * xp.sqrt(size * xp.sum(move**2 * objective.diagonal))
+        return xp.stack([xp.where(sound, 1 / curvature, 0), xp.where(sound, curvature / size, 1)])
 
     def propose(here: _Place, pairs: _Pairs, fraction: Array) -> tuple[Array, Any]:
         def pair(row: Array) -> tuple[Array, ...]:
@@ -159,10 +166,10 @@ def _lbfgs(slopes: Slopes, start: Array) -> _Method:
         vector, found = xp.scan(back, -here.slope, rows, reverse=True)
         shares, inverses, scales = found
         scale = scales[-1]
-        if slopes.least is not None:
-            most = xp.abs(here.value - slopes.least) / xp.sum(here.slope**2 / slopes.diagonal)
+        if objective.least is not None:
+            most = xp.abs(here.value - objective.least) / xp.sum(here.slope**2 / objective.diagonal)
             scale = xp.where((pairs.written == 0) & (most > 0), xp.fmin(most, 1), scale)
-        direction, _ = xp.scan(forth, vector * scale / slopes.diagonal, (rows, shares, inverses))
+        direction, _ = xp.scan(forth, vector * scale / objective.diagonal, (rows, shares, inverses))
         return stop_at_zero(here.point + fraction * direction, here.point, here.slope, l1), pairs
 
     def learn(pairs: _Pairs, old: _Place, new: _Place, accepted: Array) -> _Pairs:
@@ -176,49 +183,49 @@ def _lbfgs(slopes: Slopes, start: Array) -> _Method:
     return _Method(_Pairs(empty, empty, unknown, xp.int32(0)), propose, learn)
 
 
-def _stochastic(slopes: Slopes, _: Array) -> _Method:
+def _stochastic(objective: FirstOrder, _: Array) -> _Method:
     """One step is a pass of minibatches. Each is corrected by its error at the pass's start (SVRG).
 
     The noise then vanishes at the optimum, so the rate need not.
     """
-    size = min(max(slopes.rows // _BATCHES, 1), _LARGEST_BATCH)
+    size = min(max(objective.rows // _BATCHES, 1), _LARGEST_BATCH)
 
     def propose(here: _Place, passes: Array, fraction: Array) -> tuple[Array, Array]:
-        rate = fraction / slopes.diagonal
+        rate = fraction / objective.diagonal
 
         def update(point: Array, key: Array) -> tuple[Array, None]:
-            rows = jax.random.randint(key, (size,), 0, slopes.rows)
-            now, then = xp.vmap(slopes.sample, (0, None))(xp.stack([point, here.point]), rows)
+            rows = jax.random.randint(key, (size,), 0, objective.rows)
+            now, then = xp.vmap(objective.sample, (0, None))(xp.stack([point, here.point]), rows)
             point = point - rate * (now - then + here.gradient)
-            if slopes.l1 is not None:
-                point = xp.sign(point) * xp.maximum(xp.abs(point) - rate * slopes.l1, 0)
+            if objective.l1 is not None:
+                point = xp.sign(point) * xp.maximum(xp.abs(point) - rate * objective.l1, 0)
             return point, None
 
-        keys = jax.random.split(jax.random.key(passes), max(slopes.rows // size, _BATCHES))
+        keys = jax.random.split(jax.random.key(passes), max(objective.rows // size, _BATCHES))
         return xp.scan(update, here.point, keys)[0], passes + 1
 
     return _Method(xp.int32(0), propose, recovery=1.2)
 
 
-def _optax(slopes: Slopes, start: Array, optimiser: Any) -> _Method:
+def _optax(objective: FirstOrder, start: Array, optimiser: Any) -> _Method:
     """Full gradients of the mean loss, in coordinates of unit curvature, so usual rates suit any data."""
     import optax
 
-    optimiser, unit = optax.with_extra_args_support(optimiser), xp.sqrt(slopes.rows / slopes.diagonal)
+    optimiser, unit = optax.with_extra_args_support(optimiser), xp.sqrt(objective.rows / objective.diagonal)
 
     def mean_loss(scaled: Array) -> Array:
         point = scaled * unit
         return (
-            slopes.evaluate(point)[0] + (0 if slopes.l1 is None else slopes.l1 @ xp.abs(point))
-        ) / slopes.rows
+            objective.evaluate(point)[0] + (0 if objective.l1 is None else objective.l1 @ xp.abs(point))
+        ) / objective.rows
 
     def propose(here: _Place, state: Any, fraction: Array) -> tuple[Array, Any]:
-        gradient, value = here.slope * unit / slopes.rows, here.value / slopes.rows
+        gradient, value = here.slope * unit / objective.rows, here.value / objective.rows
         move, new = optimiser.update(
             gradient, state, here.point / unit, value=value, grad=gradient, value_fn=mean_loss
         )
         new = jax.tree.map(lambda a, b: xp.asarray(a, xp.result_type(b)), new, state)
         moved = here.point + fraction * unit * move.astype(start.dtype)
-        return stop_at_zero(moved, here.point, here.slope, slopes.l1), new
+        return stop_at_zero(moved, here.point, here.slope, objective.l1), new
 
     return _Method(optimiser.init(start / unit), propose, monotone=False)

@@ -17,7 +17,7 @@ from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.solve.fixed_point import implicit_fixed_point
-from expfam_jax._src.solve.implicit import mark_failure, on_demand, shield
+from expfam_jax._src.solve.implicit import mark_failure, on_demand, stop_gradient_unless
 from expfam_jax._src.solve.limits import read_limits
 from expfam_jax._src.solve.status import Status, as_status, is_converged, stalled_advice, warn
 
@@ -182,7 +182,7 @@ def warn_unless_converged(status: Any, steps: Any, dtype: np.dtype, collapse: st
         warn(stalled_advice(dtype))
 
 
-def settle(model: Alternation, run: Run) -> tuple[Any, Array, Array]:
+def attach_gradients(model: Alternation, run: Run) -> tuple[Any, Array, Array]:
     """Return a run's parameters, log-likelihood and objective, with a fixed point's derivatives."""
     return on_demand(_at_fixed_point, model, run, (run.params, run.loglik, run.objective))
 
@@ -193,7 +193,7 @@ def _is_carried(node: Any) -> bool:
 
 def _at_fixed_point(given: Alternation, run: Run) -> tuple[Any, Array, Array]:
     converged = is_converged(run.status)
-    model = shield(converged, given)
+    model = stop_gradient_unless(converged, given)
 
     def carried(params: Any) -> list[Carried]:
         return list(filter(_is_carried, jax.tree.leaves(params, _is_carried)))

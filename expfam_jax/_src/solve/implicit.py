@@ -107,15 +107,17 @@ def _on_demand_jvp(function: Callable[[Any, Any], Any], primals: tuple, tangents
     )
 
 
-def shield(keep: Array, tree: _Tree) -> _Tree:
+def stop_gradient_unless(keep: Array, tree: _Tree) -> _Tree:
     """Return `tree`, with no derivative unless `keep`, so that NaN arising later cannot flow back."""
     if xp.on_host:
         return tree
     return jax.tree.map(lambda leaf: jnp.where(keep, leaf, lax.stop_gradient(leaf)), tree)
 
 
-def shielded(function: Callable[[_Tree], Any], is_valid: Callable[[Any], Array], inputs: _Tree) -> Any:
-    """Return `function(inputs)`, with the inputs shielded if the result turns out not to be valid."""
+def stop_gradient_if_invalid(
+    function: Callable[[_Tree], Any], is_valid: Callable[[Any], Array], inputs: _Tree
+) -> Any:
+    """Return `function(inputs)`, with no derivatives in the inputs if the result is not valid."""
     guarded = jax.custom_jvp(function)
 
     @guarded.defjvp
@@ -132,16 +134,16 @@ def shielded(function: Callable[[_Tree], Any], is_valid: Callable[[Any], Array],
     return guarded(inputs)
 
 
-def shield_row(keep: Array, shared: _Tree, row: Array) -> tuple[_Tree, Array]:
-    """Shield `shared` and `row`, for a result that is dropped unless `keep`.
+def stop_row_gradient_unless(keep: Array, shared: _Tree, row: Array) -> tuple[_Tree, Array]:
+    """Do as `stop_gradient_unless` for `shared` and `row`, whose result is dropped unless `keep`.
 
-    Under `vmap` over rows, `shield` would give each its own copy of `shared`, and so repeat all the work
+    Under `vmap` over rows, that one would give each its own copy of `shared`, and so repeat all the work
     that depends on that alone, such as A. Here a dropped row is replaced by a kept one instead.
     """
     if xp.on_host:
         return shared, row
     any_kept, stand_in = _lend(keep, *lax.stop_gradient((shared, row)))
-    return shield(any_kept, shared), jnp.where(keep, row, stand_in)
+    return stop_gradient_unless(any_kept, shared), jnp.where(keep, row, stand_in)
 
 
 @custom_vmap
@@ -170,7 +172,9 @@ def mark_failure(converged: Array, outputs: _Tree, inputs: Any) -> _Tree:
     def mark(leaf: Array) -> Array:
         if not _is_float(leaf):
             return leaf
-        return shield(converged, leaf) + _spread(jnp.broadcast_to(alarm.astype(leaf.dtype), leaf.shape))
+        return stop_gradient_unless(converged, leaf) + _spread(
+            jnp.broadcast_to(alarm.astype(leaf.dtype), leaf.shape)
+        )
 
     return jax.tree.map(mark, outputs)
 

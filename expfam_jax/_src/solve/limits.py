@@ -1,4 +1,4 @@
-"""Check the numbers that steer an iteration. They may be traced, and are then checked while running."""
+"""Check the numbers that control an iteration. They may be traced, and are then checked while running."""
 
 from typing import Any
 

@@ -13,13 +13,13 @@ from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.solve.status import Status, as_status
-from expfam_jax._src.solve.steps import Fence, Iterate, Problem, before_start, examine, stride
+from expfam_jax._src.solve.steps import Iterate, Problem, TrustRegion, before_start, examine, stride
 from expfam_jax._src.special.matrices import add_up
 
 _RUNNING = -1
 _ARMIJO = 1e-4
-_MOST_BLIND_STEPS = 30
-# Most fits have converged by this step, and so never pay for a look at the horizon.
+_MOST_STALLED_STEPS = 30
+# Most fits have converged by this step, and so never pay for a look at the recession slope.
 _FIRST_LOOK = 8
 _LONG_RUN = 5
 # A step this long in one observation's Fisher metric cannot cross a pole of log Γ or a log barrier.
@@ -36,6 +36,7 @@ class Solution(NamedTuple):
     """The last Newton step. Under NO_MLE it leads to infinity."""
     decrement: Array
     """That step's λ², which is about twice what the objective could still fall."""
+    value: Array
 
 
 class _Evidence(NamedTuple):
@@ -43,14 +44,14 @@ class _Evidence(NamedTuple):
 
     refusals: Array
     """Trial points refused in a row."""
-    blind_steps: Array
+    stalled_steps: Array
     """Steps that gained little, with a singular Hessian or a gradient lost in rounding."""
     slow_steps: Array
     """Steps in a row that a true Hessian would not have made: A's formula has lost its curvature."""
     fading_steps: Array
     """Steps in a row on which the curvature fell while the decrement was negligible."""
-    resistance: Array
-    """The least that any step has met."""
+    recession_slope: Array
+    """The least of any step so far."""
 
 
 class _Outcome(NamedTuple):
@@ -120,14 +121,14 @@ def newton_with_memory(
 
         # Near the optimum the values are lost in rounding, but the slope still shows descent.
         downhill = slope <= 0
-        if problem.hills:
+        if problem.nonconvex:
             downhill = downhill & (trial.value <= here.value + eps**0.5 * (xp.abs(here.value) + problem.unit))
         descends = (
             (trial.value < here.value - _ARMIJO * fraction * here.decrement)
             | downhill
             | (settled & (small | (slope <= here.decrement / 2)))
         )
-        smooth, next_fraction = _pace(problem.fence, here, trial, fraction)
+        smooth, next_fraction = _pace(problem.trust_region, here, trial, fraction)
         accepted = trial.is_finite() & (
             first | (descends & smooth & xp.any(trial.point != here.point)) | (small & settled)
         )
@@ -135,8 +136,8 @@ def newton_with_memory(
         exact = accepted & settled & (fraction == 1)
         shrinkage = trial.decrement / here.decrement
         slow = exact & (shrinkage > 0.02) & (shrinkage < 1) & (trial.decrement > trial.floor)
-        slow = slow & (problem.convex and problem.rows is None)
-        flattening = accepted & ~first & (add_up(shifts) < -0.1) & problem.convex
+        slow = slow & (problem.exact_hessian and problem.rows is None)
+        flattening = accepted & ~first & (add_up(shifts) < -0.1) & problem.exact_hessian
         outcome = _Outcome(accepted, exact & small & ~slow, flattening, accepted & (shrinkage < 0.5), slow)
 
         here, steps = choose(accepted, trial, here), state.steps + accepted
@@ -152,7 +153,7 @@ def newton_with_memory(
         evidence=_Evidence(count, count, count, count, zero + 1),
         status=xp.where(valid, _RUNNING, as_status(Status.INVALID_DATA)),
     )
-    if (opening := problem.opening) is not None and problem.fence is None:
+    if (opening := problem.opening) is not None and problem.trust_region is None:
         first, *_ = examine(problem._replace(expand=lambda at, kept: (opening(at), kept)), state.here, zero)
         known = first.is_finite() & (max_steps > 0)
         state = choose(known, state._replace(here=first, fraction=zero + 1, steps=count), state)
@@ -160,7 +161,9 @@ def newton_with_memory(
     # With the curvature settled, the step in hand is safe, and it squares the error.
     point = end.here.point + xp.where(end.status == Status.CONVERGED.value, end.here.step, 0)
     steps = xp.maximum(end.steps, 0)
-    return Solution(point, end.status, steps, end.here.step, end.here.decrement), end.here.memory
+    return Solution(
+        point, end.status, steps, end.here.step, end.here.decrement, end.here.value
+    ), end.here.memory
 
 
 def _judge(
@@ -174,12 +177,12 @@ def _judge(
     """Update the evidence after a trial, and return the status that it calls for."""
     eps, (accepted, arrived, flattening, gaining, slow) = epsilon(here.point), outcome
     refusals = xp.where(accepted, 0, before.refusals + 1)
-    blind = accepted & ((here.singular & ~gaining) | (here.decrement <= here.floor))
-    blind_steps, slow_steps = before.blind_steps + blind, xp.where(slow, before.slow_steps + 1, 0)
+    stalled = accepted & ((here.singular & ~gaining) | (here.decrement <= here.floor))
+    stalled_steps, slow_steps = before.stalled_steps + stalled, xp.where(slow, before.slow_steps + 1, 0)
     stuck = (
         (steps < 0)
         | (refusals > problem.patience)
-        | (blind_steps > _MOST_BLIND_STEPS)
+        | (stalled_steps > _MOST_STALLED_STEPS)
         | (slow_steps >= _LONG_RUN)
     )
     status = xp.where(steps >= max_steps, as_status(Status.MAX_STEPS), _RUNNING)
@@ -188,36 +191,38 @@ def _judge(
 
     fading = flattening & (here.decrement <= eps**0.75 * problem.unit + 100 * here.floor)
     fading_steps = xp.where(accepted & ~fading, 0, before.fading_steps + fading)
-    resistance, endless = before.resistance, fading | (flattening & here.singular)
-    if (resist := problem.resistance) is not None:
+    recession_slope, endless = before.recession_slope, fading | (flattening & here.singular)
+    if (slope_along := problem.recession_slope) is not None:
         suspect = endless | ((status > Status.CONVERGED.value) & (steps >= 0))
         # Deep in a tail the gradient rounds to 0 and the step says nothing, so ask about the way here.
-        numb = arrived & here.numb
-        look = suspect | numb | (flattening & (steps >= _FIRST_LOOK))
-        way = xp.where(numb, here.point, here.step)
-        resistance = xp.fmin(resistance, only_if(look, lambda: resist(way), resistance))
+        ill_conditioned = arrived & here.ill_conditioned
+        look = suspect | ill_conditioned | (flattening & (steps >= _FIRST_LOOK))
+        way = xp.where(ill_conditioned, here.point, here.step)
+        recession_slope = xp.fmin(recession_slope, only_if(look, lambda: slope_along(way), recession_slope))
         endless = (
-            ((suspect | numb) & (resistance <= eps**0.5))
+            ((suspect | ill_conditioned) & (recession_slope <= eps**0.5))
             # Rows far into a tail can drift back while others run on, so no step is quite free.
-            | ((fading_steps >= _LONG_RUN) & (resistance <= 0.01))
-            # Past a step with no resistance at all, a calm end is rounding's doing.
-            | (arrived & (resistance <= 4 * eps))
+            | ((fading_steps >= _LONG_RUN) & (recession_slope <= 0.01))
+            # Past a step with a recession slope of 0, a calm end is rounding's doing.
+            | (arrived & (recession_slope <= 4 * eps))
         )
     status = xp.where(endless, as_status(Status.NO_MLE), status)
-    return _Evidence(refusals, blind_steps, slow_steps, fading_steps, resistance), status
+    return _Evidence(refusals, stalled_steps, slow_steps, fading_steps, recession_slope), status
 
 
-def _pace(fence: Fence | None, here: Iterate, trial: Iterate, fraction: Array) -> tuple[Array, Array]:
-    """Return whether the step to `trial` respected the fence, and the share of the next step to try.
+def _pace(
+    trust_region: TrustRegion | None, here: Iterate, trial: Iterate, fraction: Array
+) -> tuple[Array, Array]:
+    """Return whether the step to `trial` stayed in the trust region, and the share of the next step to try.
 
     A step may outgrow the safe length only while the rows' curvature changes slowly.
     """
-    if fence is None or here.fisher is None or trial.fisher is None:
+    if trust_region is None or here.fisher is None or trial.fisher is None:
         return xp.array(True), xp.ones_like(fraction)
-    if fence.measure is None:
-        length, change, onward = stride(fence.moves, here.step, here.fisher, trial.step, trial.fisher)
+    if trust_region.measure is None:
+        length, change, onward = stride(trust_region.moves, here.step, here.fisher, trial.step, trial.fisher)
     else:
-        length, change, onward = fence.measure(here, trial)
+        length, change, onward = trust_region.measure(here, trial)
     taken = fraction * length
     smooth = (taken <= 1.01 * _SAFE_LENGTH) | (change <= 2)
     radius = xp.maximum(_SAFE_LENGTH, taken * xp.minimum(4, 0.7 / change))

@@ -20,7 +20,7 @@ from expfam_jax._src.solve.implicit import implicit, implicit_root
 from expfam_jax._src.solve.newton import newton_with_memory
 from expfam_jax._src.solve.profile import Derivatives, Joint, Profile, eliminate, profile, unit_of
 from expfam_jax._src.solve.status import Status, as_status, is_converged
-from expfam_jax._src.solve.steps import Fence, Problem
+from expfam_jax._src.solve.steps import Problem, TrustRegion
 from expfam_jax._src.special.matrices import factorise, identity_outside
 
 _MAX_STEPS = 200
@@ -120,7 +120,7 @@ def _descend(joint: Joint, chart: _Chart, point: Array) -> _Attempt:
         return _stiffen(*_moving(here)), here
 
     origin = xp.zeros_like(chart.origin)
-    problem = Problem(expand, noise=origin, fence=Fence(), convex=False)
+    problem = Problem(expand, noise=origin, trust_region=TrustRegion(), exact_hessian=False)
     solution, end = newton_with_memory(problem, origin, Profile.unknown(point, origin), max_steps=_MAX_STEPS)
 
     _, gradient, hessian = _moving(end)
@@ -199,12 +199,12 @@ def _next_chart(last: _Attempt) -> tuple[_Chart, Array]:
     # A start far out, such as the result of a fit that ended at a limit, shows no slope.
     returns = level & ~crosses & (xp.abs(last.place) <= _TRAVELLED) & (xp.abs(reached) > 2)
     # A smaller value is tamer, where a power of the data overflows or loses its digits.
-    blind = ~is_converged(last.status) & ~(xp.max(last.profile.noise) <= _RESOLUTION)
+    noisy = ~is_converged(last.status) & ~(xp.max(last.profile.noise) <= _RESOLUTION)
 
     scale = xp.where(crosses | returns, 1, scale)
-    origin = xp.where(blind, xp.where(origin == 0, 1, origin) / 8, reached)
+    origin = xp.where(noisy, xp.where(origin == 0, 1, origin) / 8, reached)
     origin = xp.where(crosses, -xp.sign(reached) / 64, xp.where(returns, xp.sign(reached), origin))
-    return _Chart(origin, scale, signed & ~crosses), xp.any(crosses | returns) | blind
+    return _Chart(origin, scale, signed & ~crosses), xp.any(crosses | returns) | noisy
 
 
 def _conclude(joint: Joint, best: _Attempt) -> Found:

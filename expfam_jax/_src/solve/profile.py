@@ -5,7 +5,7 @@ Those others are the nuisance parameters. `solve/nuisance.py` minimises the prof
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from expfam_jax._src.special.matrices import factorise, smallest_relative_pivot
 
 # In units of eps: three to each side, at distances that share no pattern of rounding.
 _NUDGES = np.array([-61.0, -29, -13, 11, 37, 53])
-# Slopes are differenced at these multiples of a step, with these weights, to fourth order.
+# FirstOrder are differenced at these multiples of a step, with these weights, to fourth order.
 _STENCIL = np.array([[-2.0, -1, 1, 2], [1 / 12, -2 / 3, 2 / 3, -1 / 12]])
 
 
@@ -32,7 +32,7 @@ class Derivatives(NamedTuple):
     nuisance_hessian: Array
     cross: Array
     """(the point's entries, the nuisance parameters)."""
-    point_hessian: Array | None = None
+    point_hessian: Any = None
 
 
 class Joint(NamedTuple):
@@ -67,9 +67,11 @@ def scaled_derivatives(loss: Callable[[Array, Array], Array], point: Array, nuis
 
     # Taken apart, so that an overflow in the point's own block stays there.
     still = xp.zeros_like(point)
-    first, (_, cross, nuisance_hessian) = with_jacobian(partial(gradients, still))(nuisance)
+    (value, by_point, by_nuisance), (_, cross, nuisance_hessian) = with_jacobian(partial(gradients, still))(
+        nuisance
+    )
     point_hessian = jax.jacfwd(lambda move: gradients(move, nuisance)[1])(still)
-    return Derivatives(*first, nuisance_hessian, cross, point_hessian)
+    return Derivatives(value, by_point, by_nuisance, nuisance_hessian, cross, point_hessian)
 
 
 class Profile(NamedTuple):

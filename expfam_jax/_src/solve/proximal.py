@@ -62,9 +62,9 @@ def proximal_step(
 
     def turn(here: _Round) -> _Round:
         slope, held = subgradient(here.point, here.gradient, l1), (here.point == 0) & (l1 > 0)
-        urge = xp.where(held, slope**2 / scale, 0)
+        violation = xp.where(held, slope**2 / scale, 0)
         settled = xp.sum(xp.where(held, 0, slope**2 / scale)) <= goal / 4
-        enters = (here.open | settled) & (urge > _least_urge(urge, xp.sum(~held), rows))
+        enters = (here.open | settled) & (violation > _least_violation(violation, xp.sum(~held), rows))
         direction, _ = curvature.divide(-slope, ~held | enters, xp.maximum(accuracy, 0.01))
         direction = xp.where(held & (direction * slope > 0), 0, direction)
         moved, image, full = _advance(curvature, here.point, slope, direction, l1)
@@ -75,12 +75,16 @@ def proximal_step(
     return end.point - point, residual(end) <= xp.maximum(goal, 1e-4 * residual(first))
 
 
-def _least_urge(urge: Array, active: Array, rows: int) -> Array | float:
-    """Admit only the most urgent entries, where more would leave the Hessian over them singular."""
-    if 2 * len(urge) <= rows:
+def _least_violation(violation: Array, active: Array, rows: int) -> Array | float:
+    """Admit only the worst KKT violations, where more would leave the Hessian over them singular."""
+    if 2 * len(violation) <= rows:
         return 0.0
     room = xp.maximum(xp.maximum((rows - active) // 2, active // 8), 1)
-    return xp.where(room < len(urge), xp.take(xp.sort(urge), -1 - xp.minimum(room, len(urge) - 1)) * 0.999, 0)
+    return xp.where(
+        room < len(violation),
+        xp.take(xp.sort(violation), -1 - xp.minimum(room, len(violation) - 1)) * 0.999,
+        0,
+    )
 
 
 def _advance(
@@ -97,12 +101,12 @@ def _advance(
         moved = xp.where(crossings <= fraction, 0, point + fraction * direction)
         move = xp.where(last, direction, moved - point)
         image = curvature.times(move)
-        fall, bend = -slope @ move, move @ image
+        fall, second = -slope @ move, move @ image
         # Short of the first crossing the model is a parabola, so this length never fails.
-        length = xp.minimum(nearest, xp.where(bend > 0, fall / bend, 1))
+        length = xp.minimum(nearest, xp.where(second > 0, fall / second, 1))
         safe = xp.where(crossings <= length, 0, point + length * direction), length * image, length < nearest
         found = choose(last, safe, (moved, image, tries == 0))
-        return tries + 1, last | (bend < 1.8 * fall), *found
+        return tries + 1, last | (second < 1.8 * fall), *found
 
     first: Any = xp.int32(0), xp.array(False), point, point, xp.array(False)
     return xp.while_loop(lambda state: ~state[1], attempt, first)[2:]

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.display import Shown
 
 
 class Status(enum.IntEnum):
@@ -43,6 +44,17 @@ class ConvergenceWarning(UserWarning):
 def is_converged(status: Array | np.ndarray) -> Any:
     """Return whether a status stands for a usable optimum."""
     return status <= Status.BOUNDARY.value
+
+
+class Result(Shown):
+    """What every fit's result has."""
+
+    status: Any
+
+    @property
+    def converged(self) -> Any:
+        """Whether the fit reached an optimum."""
+        return is_converged(self.status)
 
 
 def as_status(status: Status) -> Array:

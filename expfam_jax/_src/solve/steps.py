@@ -13,7 +13,7 @@ from expfam_jax._src.solve.proximal import proximal_step, subgradient
 from expfam_jax._src.special.matrices import add_up
 
 
-class Fence(NamedTuple):
+class TrustRegion(NamedTuple):
     """Keeps steps short where A may be finite outside its domain, so that no value would show the fault."""
 
     fisher: Callable[[Array], Array] | None = None
@@ -45,17 +45,17 @@ class Problem(NamedTuple):
     """point → the value, the gradient and the Hessian."""
     noise: Array
     """A bound on the rounding error in each entry of the gradient."""
-    resistance: Callable[[Array], Array] | None = None
-    """step → from 0, if the objective never rises along it, to 1, if it plainly does.
+    recession_slope: Callable[[Array], Array] | None = None
+    """step → the slope at infinity along it, from 0 if the objective never rises to 1 if it plainly does.
 
     Without this, a fading decrement is taken for NO_MLE on trust.
     """
     unit: Array | float = 1.0
     """The weight of one observation, against which the decrement is judged."""
-    fence: Fence | None = None
-    convex: bool = True
+    trust_region: TrustRegion | None = None
+    exact_hessian: bool = True
     """If not, `expand` may stiffen the Hessian, so slow steps and fading curvature prove nothing."""
-    hills: bool = False
+    nonconvex: bool = False
     """Whether the objective may rise and fall again along a line, so that a slope proves no descent."""
     rows: int | None = None
     """If given, the Hessian is a `Curvature`, summed over this many rows."""
@@ -81,7 +81,7 @@ class Iterate(NamedTuple):
     log_pivots: Array
     """For a `Curvature`, one entry: the curvature along the step."""
     singular: Array
-    numb: Array
+    ill_conditioned: Array
     """Whether rounding in the gradient could hide a long step."""
     fisher: Array | None
     memory: Any
@@ -94,7 +94,7 @@ class Iterate(NamedTuple):
 def before_start(problem: Problem, start: Array, memory: Any) -> Iterate:
     """Return an iterate at `start` of which nothing is known."""
     zero, zeros, no = xp.zeros((), start.dtype), xp.zeros_like(start), xp.array(False)
-    fisher = _fisher(problem.fence, start, None)
+    fisher = _fisher(problem.trust_region, start, None)
     pivots = zeros if problem.rows is None else zero[None]
     fisher = None if fisher is None else xp.zeros_like(fisher)
     return Iterate(start, zero, zeros, zero, zero, pivots, no, no, fisher, memory)
@@ -112,8 +112,8 @@ def examine(problem: Problem, last: Iterate, fraction: Array) -> tuple[Iterate, 
         step, decrement, reached = _iterative_step(problem, point, gradient, hessian)
         diagonal, singular = hessian.scale, ~reached
         spread = 1 / diagonal if l1 is None else xp.where((point == 0) & (l1 > 0), 0, 1 / diagonal)
-        log_pivots = _log_bend(hessian, step)
-        shifts = xp.where(xp.any(last.step != 0), _log_bend(hessian, last.step) - last.log_pivots, 0)
+        log_pivots = _log_curvature(hessian, step)
+        shifts = xp.where(xp.any(last.step != 0), _log_curvature(hessian, last.step) - last.log_pivots, 0)
     else:
         inverse, pivots, singular = invert(hessian)
         step, diagonal, spread = -add_up(inverse * gradient[:, None]), xp.diag(hessian), xp.diag(inverse)
@@ -126,9 +126,11 @@ def examine(problem: Problem, last: Iterate, fraction: Array) -> tuple[Iterate, 
         slope = slope + l1 @ xp.where(point == 0, -xp.abs(last.step), xp.sign(point) * last.step)
     # Rounding in the gradient, and in the point itself.
     floor = add_up((4 * problem.noise) ** 2 * spread + (4 * eps * point) ** 2 * diagonal)
-    numb = xp.max(problem.noise * spread) > 1e-3 * (1 + xp.max(xp.abs(point)))
-    fisher = _fisher(problem.fence, point, hessian)
-    trial = Iterate(point, value, step, decrement, floor, log_pivots, singular, numb, fisher, memory)
+    ill_conditioned = xp.max(problem.noise * spread) > 1e-3 * (1 + xp.max(xp.abs(point)))
+    fisher = _fisher(problem.trust_region, point, hessian)
+    trial = Iterate(
+        point, value, step, decrement, floor, log_pivots, singular, ill_conditioned, fisher, memory
+    )
     return trial, slope, shifts
 
 
@@ -145,15 +147,15 @@ def _iterative_step(
     return step, -xp.sum(gradient * step + l1 * (xp.abs(point + step) - xp.abs(point))), reached
 
 
-def _log_bend(curvature: Curvature, step: Array) -> Array:
+def _log_curvature(curvature: Curvature, step: Array) -> Array:
     size = xp.max(xp.abs(step))
     direction = step / xp.where(size > 0, size, 1)
     return xp.log(xp.abs(direction @ curvature.times(direction)) + xp.finfo(step.dtype).tiny)[None]
 
 
-def _fisher(fence: Fence | None, point: Array, hessian: Any) -> Array | None:
-    if fence is None:
+def _fisher(trust_region: TrustRegion | None, point: Array, hessian: Any) -> Array | None:
+    if trust_region is None:
         return None
-    if fence.fisher is not None:
-        return fence.fisher(point)
+    if trust_region.fisher is not None:
+        return trust_region.fisher(point)
     return (xp.diag(point) if hessian is None else hessian)[None]

@@ -82,7 +82,7 @@ def _lanes_last(_: int, batched: list[bool], matrices: Array) -> tuple[tuple[Arr
     return tuple(xp.moveaxis(part, -1, 0) for part in found), (True, True)
 
 
-def _sweep(matrix: Array) -> tuple[Array, Array, Array]:
+def _sweep(matrix: Any) -> tuple[Any, Any, Any]:
     """Return the inverse, the pivots, and each row as it stood at its turn, with −1 for its pivot.
 
     Any axes after the first two are a batch.

@@ -117,7 +117,7 @@ def explore(surface: Surface, start: Point) -> tuple[list[Point], Finding]:
                 "FAIL",
                 f"∇²A has a negative eigenvalue {surface.where(ray[-1])}, and no variance is negative.",
             )
-    if surface.shape.folded:
+    if surface.shape.finite_outside:
         return points, Finding(
             "note",
             "it is within one region, but beyond that A is finite again, as log Γ is below 0. Fits stay "

@@ -21,7 +21,7 @@ from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.integration.measure import expectation, is_integrable
 from expfam_jax._src.core.support import Counts, Interval, Support
-from expfam_jax._src.solve.implicit import shield_row
+from expfam_jax._src.solve.implicit import stop_row_gradient_unless
 
 
 def transform(
@@ -85,7 +85,7 @@ def _transformed(bijection: Bijection) -> Family:
         """Return a log-density of x as one of y."""
         # A long sum over counts is taken as an integral, which passes between them.
         inside = bijection.reaches(jnp.round(y) if isinstance(support, Counts) else y, hyper)
-        (hyper, theta), y = shield_row(inside, (hyper, theta), y)
+        (hyper, theta), y = stop_row_gradient_unless(inside, (hyper, theta), y)
         value = function(part.form(hyper), *theta, bijection.to_x(y, hyper))
         return jnp.where(inside, value + bijection.log_jacobian(y, hyper), -jnp.inf)
 

@@ -20,7 +20,7 @@ from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.integration.measure import is_integrable
 from expfam_jax._src.core.support import Bound, Circle, Counts, Finite, Interval, Support
-from expfam_jax._src.solve.implicit import shield
+from expfam_jax._src.solve.implicit import stop_gradient_unless
 
 _SIDES = ("low", "high")
 
@@ -106,7 +106,9 @@ def _truncated(definition: Definition, sides: tuple[str, ...]) -> tuple[Family, 
 
     def log_h(x: Array, /, **hyper: Array) -> Array:
         inside = between(x, hyper, *ends.values()) & between(x, hyper, low, high)
-        return jnp.where(inside, Form.log_base(*shield(inside, (part.form(hyper), x))), -jnp.inf)
+        return jnp.where(
+            inside, Form.log_base(*stop_gradient_unless(inside, (part.form(hyper), x))), -jnp.inf
+        )
 
     def holds(x: Array, hyper: Mapping[str, Any]) -> Array:
         return part.form(hyper).in_support(x) & between(x, hyper, low, high)

@@ -10,9 +10,9 @@ from jax import Array, lax
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.core.definition import Function, scalar
 from expfam_jax._src.core.form import Form
+from expfam_jax._src.core.running import blend, total_of
 from expfam_jax._src.core.summary import Summary, displacement, mean_about
-from expfam_jax._src.core.tally import blend, total_of
-from expfam_jax._src.solve.implicit import mark_failure, shield
+from expfam_jax._src.solve.implicit import mark_failure, stop_gradient_unless
 from expfam_jax._src.special.products import inner
 from expfam_jax._src.special.sums import add_exactly
 
@@ -121,12 +121,12 @@ class Belief:
             centre = blend(self.centre, jnp.maximum(self.totals.n0, 0), summary._centre, count)
             belief = self.about(lax.stop_gradient(centre))
         return belief._plus(total_of(count, mean_about(summary, belief.centre)), count).only_if(
-            summary._tally.valid
+            summary._statistics.valid
         )
 
     def only_if(self, valid: Array) -> "Belief":
         """Return the belief, with τ and n₀ NaN unless `valid`."""
-        live, poison = shield(valid, self), jnp.where(valid, 0, jnp.nan)
+        live, poison = stop_gradient_unless(valid, self), jnp.where(valid, 0, jnp.nan)
         tau, n0, extra = live.totals
         return dataclasses.replace(
             live, totals=Totals(*mark_failure(valid, (tau + poison, n0 + poison), self), extra)

@@ -28,7 +28,7 @@ from expfam_jax._src.core.conjugacy.inputs import (
 )
 from expfam_jax._src.core.definition import Function, Natural, check_trailing_shape
 from expfam_jax._src.core.summary import Summary
-from expfam_jax._src.solve.implicit import mark_failure, shield, shielded
+from expfam_jax._src.solve.implicit import mark_failure, stop_gradient_if_invalid, stop_gradient_unless
 from expfam_jax._src.solve.status import warn
 
 if TYPE_CHECKING:
@@ -249,13 +249,13 @@ def _update(belief: Belief, summary: Summary, decay: Decay | None) -> Belief:
         belief, summary, decay = inputs
         return (belief if decay is None else belief.discounted(decay)).observe(summary)
 
-    found = shielded(updated, Belief.is_valid, inputs := (belief, summary, decay))
+    found = stop_gradient_if_invalid(updated, Belief.is_valid, inputs := (belief, summary, decay))
     return dataclasses.replace(found, totals=mark_failure(found.is_valid(), found.totals, inputs))
 
 
 def _of_each(function: Callable[[Belief], Any], belief: Belief) -> Any:
     def one(given: Belief) -> Any:
-        return mark_failure(given.is_valid(), function(shield(given.is_valid(), given)), given)
+        return mark_failure(given.is_valid(), function(stop_gradient_unless(given.is_valid(), given)), given)
 
     return map_lanes(one, belief, belief.totals.n0.ndim)
 

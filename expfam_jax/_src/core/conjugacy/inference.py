@@ -26,7 +26,7 @@ from expfam_jax._src.core.summary import (
     summarize,
     total_loglik,
 )
-from expfam_jax._src.solve.implicit import mark_failure, shield, shielded
+from expfam_jax._src.solve.implicit import mark_failure, stop_gradient_if_invalid, stop_gradient_unless
 from expfam_jax._src.special.quadrature import error_limit
 
 Law = Closed | Grid | Laplace
@@ -50,7 +50,7 @@ def _law(belief: Belief) -> Law:
 @full_precision
 def normalise(belief: Belief) -> Law:
     """Normalise a belief, or each of a batch. No derivative passes through one that is not valid."""
-    one = functools.partial(shielded, _law, lambda law: law.valid)
+    one = functools.partial(stop_gradient_if_invalid, _law, lambda law: law.valid)
     return map_lanes(one, belief, belief.totals.n0.ndim, belief.form.block)
 
 
@@ -136,10 +136,10 @@ def log_evidence(
     At the middle of the posterior no term is of the size of n₀, as each normaliser is.
     """
     valid = before.valid & after.valid
-    before, after, summary = shield(valid, (before, after, summary))
+    before, after, summary = stop_gradient_unless(valid, (before, after, summary))
     form, centre, theta = after.belief.form, after.belief.centre, lax.stop_gradient(after.anchor())
     likelihood = (
-        total_loglik(form, theta, summary.nobs, mean_about(summary, centre)) + summary._tally.log_base
+        total_loglik(form, theta, summary.nobs, mean_about(summary, centre)) + summary._statistics.log_base
     )
     if rows is not None and form.definition.hooks.log_prob is not None:
         likelihood = with_value(likelihood, log_likelihood(*lax.stop_gradient((form, theta, centre, *rows))))
@@ -156,10 +156,12 @@ def log_predictive(law: Law, given: Belief, x: Array) -> Array:
     def one(point: Array) -> Array:
         usable = is_usable(form, point)
         if isinstance(law, Closed) and law.hook.log_predictive is not None:
-            live, centred = shield(usable, (law, point if belief.centre is None else point - belief.centre))
+            live, centred = stop_gradient_unless(
+                usable, (law, point if belief.centre is None else point - belief.centre)
+            )
             value = live.apply(law.hook.log_predictive, centred)
         else:
-            rows = shield(usable, point)[None], usable.astype(x.dtype)[None]
+            rows = stop_gradient_unless(usable, point)[None], usable.astype(x.dtype)[None]
             summary = summarize(form, *rows)
             value = log_evidence(law, _law(belief.observe(summary)), summary, rows, belief)
         return jnp.where(usable, value, jnp.where(jnp.any(jnp.isnan(point)), jnp.nan, -jnp.inf))

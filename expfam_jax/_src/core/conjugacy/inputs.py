@@ -158,7 +158,7 @@ def read_data(belief: Belief, x: Any, weights: Any) -> tuple[Summary, Rows | Non
         x, weights = np.zeros((1, *event)), np.zeros(1)
     _, x, weights = read_sample(form, x, weights, dtype)
     summary = summarize(form, x, weights)
-    if is_false(summary._tally.valid):
+    if is_false(summary._statistics.valid):
         raise_for_sample(form, x, weights)
     return summary, (x, weights)
 
@@ -169,8 +169,8 @@ def _read_summary(form: Form, summary: Summary, weights: Any, dtype: np.dtype) -
     if jnp.ndim(summary.nobs):
         raise ValueError(f"This Summary is a batch of shape {summary.nobs.shape}. Map over it with jax.vmap.")
     check_same_family(form, summary._form)
-    if is_false(summary._tally.valid):
+    if is_false(summary._statistics.valid):
         raise ValueError("This Summary holds invalid data. Call summarize outside jit to see which row.")
     summary = checked_against(form, summary)
-    tally, rounding, centre = cast((summary._tally, summary._rounding, summary._centre), dtype)
-    return Summary(cast(form, dtype), tally._replace(valid=summary._tally.valid), rounding, centre)
+    tally, rounding, centre = cast((summary._statistics, summary._rounding, summary._centre), dtype)
+    return Summary(cast(form, dtype), tally._replace(valid=summary._statistics.valid), rounding, centre)

@@ -52,7 +52,7 @@ def follow(peak: Peak, direction: Array) -> tuple[Array, Array]:
         far = jnp.where(
             jnp.isinf(outer.distance), 4 * inner.distance + 1, (inner.distance + outer.distance) / 2
         )
-        return jnp.fmin(far, inner.distance + _SAFE_LENGTH * inner.scale) if shape.folded else far
+        return jnp.fmin(far, inner.distance + _SAFE_LENGTH * inner.scale) if shape.finite_outside else far
 
     def unfinished(state: tuple[_Probe, _Probe, Array]) -> Array:
         inner, outer, steps = state
@@ -63,7 +63,7 @@ def follow(peak: Peak, direction: Array) -> tuple[Array, Array]:
         inner, outer, steps = state
         trial = probe(next_distance(inner, outer))
         alive = jnp.isfinite(trial.height) & (trial.height > _NEGLIGIBLE)
-        if shape.folded:
+        if shape.finite_outside:
             # Rounding can carry the last step over a pole, where A is no longer convex along the ray.
             alive &= trial.slope >= mode_slope - 1e-3 * jnp.abs(mode_slope)
         return choose(alive, trial, inner), choose(alive, outer, trial), steps + 1

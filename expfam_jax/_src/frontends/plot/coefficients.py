@@ -14,9 +14,9 @@ from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.frontends.plot import canvas
 from expfam_jax._src.frontends.plot.canvas import Axes
 from expfam_jax._src.frontends.plot.fits import check_drawable, check_kind, check_single, find_column
-from expfam_jax._src.glm import printing
+from expfam_jax._src.glm.inference import printing
+from expfam_jax._src.glm.inference.wald import read_level
 from expfam_jax._src.glm.result import GLMFit
-from expfam_jax._src.glm.wald import read_level
 from expfam_jax._src.latent.mixtures import GLMMixtureFit
 from expfam_jax._src.solve.status import tally
 

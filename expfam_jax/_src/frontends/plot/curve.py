@@ -13,8 +13,8 @@ from expfam_jax._src.frontends.plot.fits import check_drawable, check_kind, chec
 from expfam_jax._src.frontends.plot.means import Means
 from expfam_jax._src.frontends.plot.slices import Columns, Table, read_table
 from expfam_jax._src.frontends.plot.surface import SIDE, draw_surface
+from expfam_jax._src.glm.inference.wald import read_level
 from expfam_jax._src.glm.result import GLMFit
-from expfam_jax._src.glm.wald import read_level
 from expfam_jax._src.kernel.result import KernelFit
 from expfam_jax._src.latent.mixtures import GLMMixtureFit
 

@@ -19,8 +19,8 @@ from expfam_jax._src.frontends.plot.fits import (
     on_host,
 )
 from expfam_jax._src.frontends.plot.laws import Law, counted_range, is_whole, law_of, listed_values
+from expfam_jax._src.glm.inference.wald import read_level
 from expfam_jax._src.glm.inputs import column_names
-from expfam_jax._src.glm.wald import read_level
 from expfam_jax._src.kernel.density_fit import DensityFit
 from expfam_jax._src.latent.result import FamilyFit
 

@@ -9,7 +9,7 @@ import numpy as np
 from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.frontends.plot.slices import Columns, Table, entry_names
-from expfam_jax._src.glm.classes import class_count
+from expfam_jax._src.glm.model import class_count
 from expfam_jax._src.kernel.result import KernelFit
 from expfam_jax._src.latent.mixtures import GLMMixtureFit
 

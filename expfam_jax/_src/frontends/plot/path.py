@@ -9,7 +9,7 @@ from expfam_jax._src.frontends.plot import canvas
 from expfam_jax._src.frontends.plot.canvas import GUIDE, Axes, plain
 from expfam_jax._src.frontends.plot.coefficients import flattened, intercepts
 from expfam_jax._src.frontends.plot.fits import check_kind
-from expfam_jax._src.glm import printing
+from expfam_jax._src.glm.inference import printing
 from expfam_jax._src.glm.path import Path
 
 _MOST_NAMED = 8

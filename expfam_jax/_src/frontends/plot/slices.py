@@ -12,8 +12,8 @@ from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.frontends.frames import WEIGHTS
 from expfam_jax._src.frontends.plot.fits import name_of, on_host
 from expfam_jax._src.frontends.syntax import names_in
-from expfam_jax._src.glm.classes import class_count
 from expfam_jax._src.glm.inputs import check_column_names, check_design_count, column_names
+from expfam_jax._src.glm.model import class_count
 from expfam_jax._src.kernel.result import KernelFit
 
 Columns = dict[str, np.ndarray]

@@ -10,14 +10,14 @@ from expfam_jax._src.bayesnet.node import Node
 from expfam_jax._src.bayesnet.result import BayesNetFit
 from expfam_jax._src.core.fit import Fit
 from expfam_jax._src.core.matching import Target
+from expfam_jax._src.core.running import RunningStatistics
 from expfam_jax._src.core.summary import Summary
-from expfam_jax._src.core.tally import Tally
 from expfam_jax._src.crf.field_result import FieldCRFFit
 from expfam_jax._src.crf.result import CRFFit
 from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.frontends.outcome import Outcome
 from expfam_jax._src.frontends.sample import Sample
-from expfam_jax._src.frontends.storage.codec import Kind, Reader, Writer, exactly, record
+from expfam_jax._src.frontends.storage.codec import Kind, Reader, Writer, Written, exactly, record
 from expfam_jax._src.frontends.storage.estimators import ESTIMATOR_PARTS, ESTIMATORS
 from expfam_jax._src.frontends.storage.formulas import FORMULA_PARTS
 from expfam_jax._src.frontends.storage.labels import PLAIN
@@ -46,7 +46,15 @@ _GLM = (
 )
 _CRF = "coef transition start end objective status steps _features _columns loss"
 _LATENT = "loglik objective nobs collapsed status steps restarts"
+_FORMULA = record(
+    "formula_fit", FormulaFit, "formula missing dropped _fit _outcome _design _sources _sample", host=True
+)
 _NET_TOTALS = ("loglik", "nobs", "status", "steps")
+
+
+def _split_formula(fit: FormulaFit, writer: Writer) -> dict[str, Any]:
+    """A formula's GLM has a tag of its own."""
+    return _FORMULA.split(fit, writer) | {"fit": Written(writer.write(fit._fit) | {"type": "formula_glm"})}
 
 
 def _split_net(fit: BayesNetFit, writer: Writer) -> dict[str, Any]:
@@ -68,15 +76,13 @@ def _join_net(_: Reader, names: list, nodes: list, fitted: list, states: list, *
 
 RESULTS = [
     record("fit", Fit, "family theta params loglik nobs status steps hyper_se _target _centred _joint_cov"),
-    record("summary", Summary, "_form _tally _rounding _centre"),
+    record("summary", Summary, "_form tally:_statistics _rounding _centre"),
     CONJUGATE,
     record("glm_fit", GLMFit, _GLM),
     record("named_glm_fit", NamedGLMFit, f"{_GLM} _places _labels"),
     record("glm_path", Path, "penalties fits cv_loss cv_se"),
     record("tuned_penalties", TunedPenalties, "l2 fit loss status steps"),
-    record(
-        "formula_fit", FormulaFit, "formula missing dropped _fit _outcome _design _sources _sample", host=True
-    ),
+    _FORMULA._replace(split=_split_formula),
     record(
         "kernel_fit",
         KernelFit,
@@ -101,9 +107,9 @@ RESULTS = [
 
 _RECORDS = [
     record("target", Target, "form mean nobs prior centre"),
-    record("tally", Tally, "nobs mean log_base low high valid"),
+    record("tally", RunningStatistics, "nobs mean log_base low high valid"),
     record("glm_model", Model, _MODEL),
-    record("formula_glm", GLMFit, _GLM)._replace(accepts=lambda _: False),  # Only older files have one.
+    record("formula_glm", GLMFit, _GLM)._replace(accepts=lambda _: False),
     record("outcome", Outcome, "encoding event_shape levels totals"),
     record("sample", Sample, "count dropped totals"),
     record("kernel_model", KernelModel, f"{_MODEL} rank tuned impute progress"),

@@ -21,20 +21,19 @@ from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.diagnosis import report
 from expfam_jax._src.glm.faults import BAD_INIT, raise_for_penalty
 from expfam_jax._src.glm.hyperparameters import JointLoss, search_jointly
-from expfam_jax._src.glm.model import ARRAYS, Model, Plan, Settings
+from expfam_jax._src.glm.model import ARRAYS
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.glm.start import choose_start, pooled_fit
 from expfam_jax._src.glm.streaming.batches import Batches
-from expfam_jax._src.glm.streaming.objective import FittedLens, Lens, ObservedLens, Streamed, StreamedFit
+from expfam_jax._src.glm.streaming.objective import BlockView, FittedView, ObservedView, Streamed, StreamedFit
 from expfam_jax._src.glm.streaming.passes import Passes, Request
 from expfam_jax._src.glm.streaming.start import nearest_coefficients, null_point
-from expfam_jax._src.glm.streaming.survey import StandIns, survey
+from expfam_jax._src.glm.streaming.survey import survey
 from expfam_jax._src.regression.links import Link
 from expfam_jax._src.regression.minimize import Limits, search
 from expfam_jax._src.regression.objective import Objective, expansion
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.curvature import Curvature
-from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.profile import Derivatives
 from expfam_jax._src.solve.status import is_converged
 
@@ -122,27 +121,22 @@ def _resumed(family: Family, init: Any, estimate: Any) -> tuple[Family, Any]:
     return family._replace({name: init[name] for name in free if name in init}, family._unset), init["coef"]
 
 
-def _set_up(model: Model, plan: Plan, few: StandIns, settings: Settings) -> tuple[Columns, Lens, Solution]:
-    response = few.likelihood.response
-    columns = prepare(model, plan, response, (few.X,), few.likelihood.weights(), settings)
-    lens = Lens.of(model, response, columns, xp.mean(few.X, axis=0))
-    return columns, lens, pooled_fit(few.likelihood, xp.array(True))
-
-
 def _estimate(passes: Passes, checkpoint: Callable | None) -> tuple[GLMFit, Array]:
-    model, plan, family, _, given, settings, _ = passes.batches.inputs
-    few = survey(passes)
-    columns, lens, pooled = _set_up(model, plan, few, settings)
-    keeper = functools.partial(_keeper, checkpoint, passes, columns, lens.response)
+    family, _, given, settings, _ = passes.batches.inputs
+    model, few = settings.model, survey(passes)
+    columns = prepare(few.likelihood.response, (few.X,), few.likelihood.weights(), settings)
+    view = BlockView.of(model, few.likelihood.response, columns, xp.mean(few.X, axis=0))
+    pooled = pooled_fit(few.likelihood, xp.array(True))
+    keeper = functools.partial(_keeper, checkpoint, passes, columns, view.response)
     objective = Streamed.of(
-        Objective(columns.design, few.likelihood, columns.penalty), lens, passes, keeper()
+        Objective(columns.design, few.likelihood, columns.penalty), view, passes, keeper()
     )
     limits, hyper_se = Limits(settings.max_steps, settings.tol), {}
 
     # Unless it depends on the result, the null model is fitted in the same passes.
-    independent = lens.response.size == lens.response.width and not model.estimate
-    null = functools.partial(null_point, objective, pooled, lens.shared)
-    with passes.carrying(null if independent else lambda: None):
+    independent = view.response.size == view.response.width and not model.estimate
+    null = functools.partial(null_point, objective, pooled, view.shared)
+    with passes.fusing(null if independent else lambda: None):
         start = choose_start(model, columns, objective, pooled, given.init, nearest_coefficients)
         solution = search(objective, start, limits)
     if model.estimate:
@@ -154,15 +148,15 @@ def _estimate(passes: Passes, checkpoint: Callable | None) -> tuple[GLMFit, Arra
 
     point = solution.point
     shared = assembly.shared_parameters(model, columns, point)
-    fitted = StreamedFit(FittedLens(objective.lens, point, null_point(objective, pooled, shared)), passes)
-    for call in goodness.foreseen_sums(model, lens.response, settings.dispersion):
+    fitted = StreamedFit(FittedView(objective.view, point, null_point(objective, pooled, shared)), passes)
+    for call in goodness.foreseen_sums(model, view.response, settings.dispersion):
         fitted.plan(*call)
     passes.plan(*[objective.request(expansion, point)] * (not objective.convex))
 
     def measure(df_resid: Array) -> goodness.Goodness:
         return goodness.measure(model, fitted, few.nobs, settings.dispersion, df_resid)
 
-    numbers, counts = assembly.fields(model, plan, columns, objective, solution, settings, few.nobs, measure)
+    numbers, counts = assembly.fields(columns, objective, solution, settings, few.nobs, measure)
     fit = assembly.build(model, family, solution, numbers | {"hyper_se": hyper_se}, counts)
     return fit, assembly.still_moving(model, columns, solution)
 
@@ -201,7 +195,7 @@ class _StreamedLoss(JointLoss):
         return self.objective.with_response(self.response_at(values))
 
     def across(self, function: Callable[..., Any], objective: Any, *args: Any) -> Any:
-        return objective.passes.total(Request(function, ObservedLens(objective.lens), args))
+        return objective.passes.total(Request(function, ObservedView(objective.view), args))
 
     def derivatives(self, point: Array, values: Array) -> Derivatives:
         self.at(values).expect(point)  # `divide` follows.
@@ -215,4 +209,4 @@ class _StreamedLoss(JointLoss):
         return xp.vmap(Curvature.of(hessian).solver(free), 1, 1)(columns) * self.count * self.spread(values)
 
     def fitted(self, objective: Any, point: Array) -> Any:
-        return StreamedFit(FittedLens(objective.lens, point), objective.passes)
+        return StreamedFit(FittedView(objective.view, point), objective.passes)

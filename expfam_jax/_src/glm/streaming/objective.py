@@ -21,11 +21,11 @@ from expfam_jax._src.regression.likelihood import Likelihood
 from expfam_jax._src.regression.objective import Objective, expansion
 from expfam_jax._src.regression.penalty import Penalty
 from expfam_jax._src.regression.response import Response
-from expfam_jax._src.solve.steps import Fence, Iterate, Problem, stride
+from expfam_jax._src.solve.steps import Iterate, Problem, TrustRegion, stride
 
 
 @pytree
-class Lens:
+class BlockView:
     """Shows a block as an objective with no penalty."""
 
     model: Model = static()
@@ -39,7 +39,7 @@ class Lens:
     barrier: tuple[Array, Array] | None = None
 
     @classmethod
-    def of(cls, model: Model, response: Response, columns: Columns, mean: Array) -> "Lens":
+    def of(cls, model: Model, response: Response, columns: Columns, mean: Array) -> "BlockView":
         basis, centre = columns.blocks[0].basis, mean * model.intercepts[0]
         mix = basis.transform.apply(xp.eye(len(basis.aliased), dtype=mean.dtype))
         mix = xp.add_at(mix, 0, centre @ mix[1:]) if model.intercepts[0] else mix
@@ -65,23 +65,23 @@ class Lens:
 class Streamed(Objective):
     """Its own design and likelihood are those of the survey's few rows, and only give the shapes."""
 
-    lens: Any = None
+    view: Any = None
     passes: Any = static(default=None)
     checkpoint: Callable[[Array, Array], None] | None = static(default=None)
 
     @classmethod
-    def of(cls, few: Objective, lens: Lens, passes: Passes, checkpoint: Any = None) -> "Streamed":
-        return cls(few.design, few.likelihood, few.penalty, lens=lens, passes=passes, checkpoint=checkpoint)
+    def of(cls, few: Objective, view: BlockView, passes: Passes, checkpoint: Any = None) -> "Streamed":
+        return cls(few.design, few.likelihood, few.penalty, view=view, passes=passes, checkpoint=checkpoint)
 
     def request(self, function: Callable[..., Any], *args: Any, largest: bool = False) -> Request:
-        return Request(function, self.lens, args, largest)
+        return Request(function, self.view, args, largest)
 
     def across(self, function: Callable[..., Any], *args: Any, largest: bool = False) -> Any:
         return self.passes.total(self.request(function, *args, largest=largest))
 
     def local_model(self, coef: Array, unit: Array | float) -> tuple[Array, Array, Any]:
         found = super().local_model(coef, unit)
-        if self.checkpoint is not None and self.lens.barrier is None:
+        if self.checkpoint is not None and self.view.barrier is None:
             self.checkpoint(coef, found[0] + (0 if self.penalty.l1 is None else self.penalty.l1 @ abs(coef)))
         return found
 
@@ -93,22 +93,22 @@ class Streamed(Objective):
             nonlocal latest
             return problem.expand(latest := point)
 
-        def resistance(step: Array) -> Array:
+        def recession_slope(step: Array) -> Array:
             self.expect(latest + step)
-            return problem.resistance(step)
+            return problem.recession_slope(step)
 
-        return problem._replace(expand=expand, resistance=resistance)
+        return problem._replace(expand=expand, recession_slope=recession_slope)
 
     def expect(self, point: Array) -> None:
         """Have the next pass also expand the loss at a point that is likely to be tried next."""
         self.passes.guess(self.request(expansion, point))
 
-    def fence(self) -> Fence:
+    def trust_region(self) -> TrustRegion:
         def measure(here: Iterate, trial: Iterate) -> Any:
             self.expect(trial.point + trial.step)
             return self.across(_stride, here.point, here.step, trial.point, trial.step, largest=True)
 
-        return Fence(lambda point: point, measure=measure)
+        return TrustRegion(lambda point: point, measure=measure)
 
     def inward(self, start: Array, share: Array) -> Objective:
         return self._through(barrier=(start, share)) if share else self
@@ -118,56 +118,56 @@ class Streamed(Objective):
         return dataclasses.replace(self._through(response=response), likelihood=likelihood, checkpoint=None)
 
     def _through(self, **changes: Any) -> "Streamed":
-        return dataclasses.replace(self, lens=dataclasses.replace(self.lens, **changes))
+        return dataclasses.replace(self, view=dataclasses.replace(self.view, **changes))
 
 
 def _stride(block: Objective, here: Array, step: Array, trial: Array, onward: Array) -> Any:
-    fence: Any = block.fence()
-    return stride(fence.moves, step, fence.fisher(here), onward, fence.fisher(trial))
+    trust_region: Any = block.trust_region()
+    return stride(trust_region.moves, step, trust_region.fisher(here), onward, trust_region.fisher(trial))
 
 
 @pytree
-class FittedLens:
+class FittedView:
     """Shows a block at the fit, and at the null model's predictor."""
 
-    lens: Lens
+    view: BlockView
     point: Array
     null: Array | None = None
 
     def open(self, data: Data) -> Fitted:
-        block, response = self.lens.open(data), self.lens.response
+        block, response = self.view.open(data), self.view.response
         held = block.likelihood.holding(self.point[len(self.point) - response.size + response.width :])
         z = held.through_link(block.design.matvec(self.point)[:, : response.width])
         null = z if self.null is None else xp.broadcast_to(self.null, z.shape)
-        return Fitted(held.without_link(), z, for_null(self.lens.model, held).through_link(null), data.y)
+        return Fitted(held.without_link(), z, for_null(self.view.model, held).through_link(null), data.y)
 
 
 @pytree
-class ObservedLens:
+class ObservedView:
     """Shows a block together with its y."""
 
-    lens: Lens
+    view: BlockView
 
     def open(self, data: Data) -> Observed:
-        return Observed(self.lens.open(data), data.y)
+        return Observed(self.view.open(data), data.y)
 
 
 @pytree
 class StreamedFit:
     """What `goodness.measure` needs of a `Fitted`."""
 
-    view: FittedLens
+    fitted: FittedView
     passes: Passes = static()
 
     @property
     def response(self) -> Response:
-        return self.view.lens.response
+        return self.fitted.view.response
 
     def across(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self.passes.total(Request(function, self.view, args))
+        return self.passes.total(Request(function, self.fitted, args))
 
     def plan(self, function: Callable[..., Any], *args: Any) -> None:
-        self.passes.plan(Request(function, self.view, args))
+        self.passes.plan(Request(function, self.fitted, args))
 
     def differentiable(self, _: Callable[..., Expansion], point: Array, converged: Array) -> Array:
         return point

@@ -34,17 +34,17 @@ class Request(NamedTuple):
 
 
 class _Wanted(Exception):
-    """Ends a rider's run at the first request that no pass has answered yet."""
+    """Ends a fused fit's run at the first request that no pass has answered yet."""
 
 
 class Passes:
-    """Answers requests. Each pass also answers those that were planned, and the next of each rider."""
+    """Answers requests. Each pass also answers those that were planned, and the next of each fused fit."""
 
     def __init__(self, batches: Batches, progress: bool) -> None:
         self.batches, self.count = batches, 0
         self._bar = require("tqdm.auto", "progress").tqdm(unit=" rows", unit_scale=True) if progress else None
         self._planned: list[Request] = []
-        self._riders: list[Callable[[], Any]] = []
+        self._fused: list[Callable[[], Any]] = []
         self._answers: dict[Any, Any] = {}
         self._guessed: Any = None
         self._listening = False
@@ -61,7 +61,7 @@ class Passes:
     def guess(self, request: Request) -> None:
         """Like `plan`, for a request that may never be made. Only the latest guess's answer is kept.
 
-        A rider's are all kept, since it starts again on each pass.
+        A fused fit's are all kept, since it starts again on each pass.
         """
         if not self._listening and (key := request.key()) not in (self._guessed, *self._answers):
             self._answers.pop(self._guessed, None)
@@ -70,28 +70,28 @@ class Passes:
         self.plan(request)
 
     @contextlib.contextmanager
-    def carrying(self, rider: Callable[[], Any]) -> Iterator[None]:
-        """Let `rider` get one request further with each pass, so that calling it afterwards needs few."""
-        self._riders.append(rider)
+    def fusing(self, fit: Callable[[], Any]) -> Iterator[None]:
+        """Let another `fit` get one request further with each pass, so that it needs few afterwards."""
+        self._fused.append(fit)
         yield
-        self._riders.remove(rider)
+        self._fused.remove(fit)
 
     def total(self, request: Request) -> Any:
         if (key := request.key()) in self._answers:
             return self._answers[key]
         if self._listening:
             raise _Wanted(request)
-        others, self._planned = [*self._of_riders(), *self._planned], []
+        others, self._planned = [*self._of_fused(), *self._planned], []
         extra = {own: other for other in others if (own := other.key()) not in (key, *self._answers)}
         found, *rest = self._answer([request, *extra.values()])
         self._answers.update(zip(extra, rest, strict=True))
         return found
 
-    def _of_riders(self) -> list[Request]:
+    def _of_fused(self) -> list[Request]:
         wanted, self._listening = [], True
-        for rider in self._riders:
+        for fit in self._fused:
             try:
-                rider()
+                fit()
             except _Wanted as stop:
                 wanted.append(stop.args[0])
         self._listening = False

@@ -44,13 +44,13 @@ def _outside(block: Objective, target: Array, coef: Array) -> tuple[Array, tuple
 
 def null_point(objective: Streamed, pooled: Solution, shared: Array) -> Array:
     """Return the null model's predictor, which `start.null_fit` finds for rows in memory."""
-    model, held = objective.lens.model, objective.likelihood.holding(shared)
+    model, held = objective.view.model, objective.likelihood.holding(shared)
     if not model.intercepts[0]:
         return xp.zeros(held.response.width, shared.dtype)
     if start.is_null_pooled(held):
         return pooled.point
-    held, lens = start.for_null(model, held), dataclasses.replace(objective.lens, columns=None, shared=shared)
-    null = Streamed.of(start.without_columns(held), lens, objective.passes)
+    held, view = start.for_null(model, held), dataclasses.replace(objective.view, columns=None, shared=shared)
+    null = Streamed.of(start.without_columns(held), view, objective.passes)
     first = nearest_coefficients(null, start.pooled_predictor(held, pooled))
     found = search(null, first, Limits(start.POOLED_STEPS))
     return xp.where(found.status <= Status.NO_MLE.value, found.point, xp.nan)

@@ -30,7 +30,7 @@ def survey(passes: Passes) -> StandIns:
     model, response, dtype = passes.batches.inputs.model, passes.batches.inputs.response, np.dtype(float)
     quasi, shift = model.is_quasi(response), None
     # Merging in pairs, as a binary counter carries, keeps rounding from hiding an aliased column.
-    roots: list[np.ndarray] = []
+    roots: list[Any] = []
     sums: Any = 0
     for number, chunk in enumerate(passes.chunks(), 1):
         shift = _typical(chunk.data) if shift is None else shift

@@ -1,7 +1,7 @@
 """Predictions of a fitted GLM, and their intervals."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,25 +15,23 @@ from expfam_jax._src.base.meshes import on_any_mesh
 from expfam_jax._src.base.precision import keeps_float64
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.core import distribution
+from expfam_jax._src.glm.inference.fields import GLMFields
+from expfam_jax._src.glm.inference.rows import Cases, over_rows
+from expfam_jax._src.glm.inference.wald import critical_value, read_level
 from expfam_jax._src.glm.model import Data
-from expfam_jax._src.glm.rows import Cases, over_rows
-from expfam_jax._src.glm.wald import critical_value, read_level
 from expfam_jax._src.regression.response import Response, at_dispersion
 from expfam_jax._src.regression.sparse import SparseMatrix
 from expfam_jax._src.solve.status import warn
 
-if TYPE_CHECKING:
-    from expfam_jax._src.glm.result import GLMFit
 
-
-def predict(fit: "GLMFit", given: Data, kind: str) -> Any:
+def predict(fit: GLMFields, given: Data, kind: str) -> Any:
     check_choice("kind", kind, ("mean", "link", "natural"))
     dispersed = fit._model.response(fit.family).dispersed
     needs = ["offset"] + ["trials"] * (kind == "mean") + ["weights"] * (kind == "natural" and dispersed)
     return _with_warning(fit, *over_rows(_predict, fit, given, needs, kind=kind))
 
 
-def interval(fit: "GLMFit", given: Data, level: Any, kind: str) -> Any:
+def interval(fit: GLMFields, given: Data, level: Any, kind: str) -> Any:
     check_choice("kind", kind, ("mean", "link"))
     needs = ["offset"] + ["trials"] * (kind == "mean")
     return _with_warning(fit, *over_rows(_interval, fit, given, needs, read_level(level), kind=kind))
@@ -41,12 +39,12 @@ def interval(fit: "GLMFit", given: Data, level: Any, kind: str) -> Any:
 
 @keeps_float64
 @on_any_mesh
-def draw(fit: "GLMFit", key: Array, given: Data) -> Array:
+def draw(fit: GLMFields, key: Array, given: Data) -> Array:
     """Draw a y for each row. The models of a batch share the random numbers."""
     return _with_warning(fit, *over_rows(_draw, fit, given, ["offset", "trials"], key))
 
 
-def _with_warning(fit: "GLMFit", result: Any, outside: Array) -> Any:
+def _with_warning(fit: GLMFields, result: Any, outside: Array) -> Any:
     for index in first_true(outside):
         warn(
             f"{int(outside.sum()):,} predictions are NaN, the first at row {index[-1]}: the "

@@ -17,7 +17,7 @@ from expfam_jax._src.special.sums import add_exactly
 BLOCK_ENTRIES = 2**18
 
 
-class Tally(NamedTuple):
+class RunningStatistics(NamedTuple):
     """Running statistics of T over weighted rows."""
 
     nobs: Array
@@ -31,12 +31,12 @@ class Tally(NamedTuple):
     valid: Array
 
 
-Exact = tuple[Tally, tuple[Array, Array, Array]]
-"""A tally and its rounding."""
+Exact = tuple[RunningStatistics, tuple[Array, Array, Array]]
+"""Running statistics and their rounding."""
 
 
 def column_bounds(table: Array, live: Array | None) -> Array:
-    """Return the `low` and the `high` of a tally."""
+    """Return the `low` and the `high` of running statistics."""
     return _by_column(functools.partial(_bounds, live), table).T
 
 
@@ -106,7 +106,7 @@ def _share(part: Array, whole: Array) -> Array:
 
 
 def total_of(count: Array | float, mean: Array) -> Array:
-    """Return the sum that a tally's mean stands for."""
+    """Return the sum that a running mean stands for."""
     return xp.where(count > 0, count, 1) * mean
 
 
@@ -119,10 +119,10 @@ def blend(a: Array, a_count: Array, b: Array, b_count: Array) -> Array:
 
 
 def merge(first: Exact, second: Exact) -> Exact:
-    """Add the lighter tally to the heavier, so that a million small steps lose no digits."""
+    """Add the lighter statistics to the heavier, so that a million small steps lose no digits."""
     (a, lost), (b, missing) = choose(first[0].nobs >= second[0].nobs, (first, second), (second, first))
     gap = (b.mean - a.mean) + (missing[1] - lost[1])
-    # An empty tally adds nothing but its derivatives.
+    # Statistics of no rows add nothing but their derivatives.
     count, idle = a.nobs + b.nobs, b.mean - xp.where(a.nobs > 0, b.nobs, 0) * a.mean
     move = xp.where(b.nobs > 0, _share(b.nobs, count) * gap, _share(idle, count))
     sums, rounding = zip(
@@ -131,4 +131,6 @@ def merge(first: Exact, second: Exact) -> Exact:
         add_exactly(a.log_base, lost[2] + missing[2], b.log_base),
         strict=True,
     )
-    return Tally(*sums, xp.minimum(a.low, b.low), xp.maximum(a.high, b.high), a.valid & b.valid), rounding
+    return RunningStatistics(
+        *sums, xp.minimum(a.low, b.low), xp.maximum(a.high, b.high), a.valid & b.valid
+    ), rounding

@@ -1,7 +1,7 @@
 """A fitted GLM as text, or as a data frame."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,16 +12,15 @@ from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.precision import run_on_host
 from expfam_jax._src.base.text import number
 from expfam_jax._src.core.multiplicity import adjusted, check_adjustment
+from expfam_jax._src.glm.inference.fields import GLMFields
+from expfam_jax._src.glm.inference.wald import pvalues
 from expfam_jax._src.solve.status import Status, tally
-
-if TYPE_CHECKING:
-    from expfam_jax._src.glm.result import GLMFit
 
 _MOST_LINES = 200
 _STARS = ((0.001, "***"), (0.01, "** "), (0.05, "*  "), (0.1, ".  "))
 
 
-def on_host(function: Callable[..., Any], fit: "GLMFit", *args: Any) -> Any:
+def on_host(function: Callable[..., Any], fit: GLMFields, *args: Any) -> Any:
     """Return `function(fit, *args)` in float64 whatever the fit's precision, so no p-value rounds to 0."""
     if is_traced(fit := jax.tree.map(untracked, fit)):
         raise TypeError(
@@ -30,12 +29,12 @@ def on_host(function: Callable[..., Any], fit: "GLMFit", *args: Any) -> Any:
     return run_on_host(function, fit, *args)
 
 
-def _title(fit: "GLMFit") -> str:
+def _title(fit: GLMFields) -> str:
     name = fit.family._form.definition.name
     return f"{f'of {name} ' if name else ''}with the {fit.link} link"
 
 
-def terms(fit: "GLMFit") -> list[str]:
+def terms(fit: GLMFields) -> list[str]:
     """Label each coefficient. A vector statistic adds the index of its entry, such as a class."""
     model, labels = fit._model, []
     response = model.response(fit.family)
@@ -53,17 +52,17 @@ def terms(fit: "GLMFit") -> list[str]:
     return labels
 
 
-def _flat(fit: "GLMFit", values: Any) -> np.ndarray:
+def _flat(fit: GLMFields, values: Any) -> np.ndarray:
     """Return something shaped like `coef` with a row for each model."""
     return np.hstack([np.reshape(part, (fit.status.size, -1)) for part in jax.tree.leaves(values)])
 
 
-def _tests(fit: "GLMFit") -> dict[str, np.ndarray]:
+def _tests(fit: GLMFields) -> dict[str, np.ndarray]:
     coef, se = _flat(fit, fit.coef), _flat(fit, fit.se)
-    return {"coef": coef, "se": se, "statistic": coef / se, "pvalue": _flat(fit, fit.pvalues)}
+    return {"coef": coef, "se": se, "statistic": coef / se, "pvalue": _flat(fit, pvalues(fit))}
 
 
-def _coefficient_table(fit: "GLMFit") -> Parts:
+def _coefficient_table(fit: GLMFields) -> Parts:
     test, tests = "z" if fit._model.dispersion == "fixed" else "t", _tests(fit)
     lines = list(zip(terms(fit), np.asarray(fit._is_aliased), *(v[0] for v in tests.values()), strict=True))
     notes = []
@@ -90,7 +89,7 @@ def _coefficient_table(fit: "GLMFit") -> Parts:
     return [Table(header, [row(*line) for line in lines[:_MOST_LINES]]), legend, *notes]
 
 
-def describe(fit: "GLMFit") -> Parts:
+def describe(fit: GLMFields) -> Parts:
     """Return the coefficient table of one fit, and its measures of fit."""
     model, status = fit._model, Status(int(fit.status))
     heading = f"GLM {_title(fit)}, on {fit.nobs:,.10g} rows: {status.name} after {fit.steps} step"
@@ -123,7 +122,7 @@ def describe(fit: "GLMFit") -> Parts:
     return [*lines, f"Log-likelihood: {number(fit.loglik)}, AIC: {number(fit.aic)}"]
 
 
-def describe_batch(fits: "GLMFit") -> Parts:
+def describe_batch(fits: GLMFields) -> Parts:
     """Return the statuses of a batch, and the spread of each coefficient over the converged fits."""
     heading = f"{fits.status.size:,} GLMs {_title(fits)}: {tally(np.asarray(fits.status))}"
     if not np.any(fits.converged):
@@ -134,7 +133,7 @@ def describe_batch(fits: "GLMFit") -> Parts:
     return [heading, "", Table(["Converged estimates", "5%", "Median", "95%"], rows)]
 
 
-def frame(fits: "GLMFit", adjust: str | None) -> Any:
+def frame(fits: GLMFields, adjust: str | None) -> Any:
     """Return a data frame with a row for each model and coefficient."""
     check_adjustment(adjust)
     pandas = require("pandas", "formula")

@@ -1,7 +1,7 @@
 """Apply a fit, or each fit of a batch, to rows that the user supplies. A fit stores none of its own."""
 
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.faults import explain
+from expfam_jax._src.glm.inference.fields import GLMFields
 from expfam_jax._src.glm.inputs import (
     check_alignment,
     check_column_names,
@@ -31,10 +32,7 @@ from expfam_jax._src.glm.screening import screen
 from expfam_jax._src.regression.likelihood import Likelihood
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.regression.sparse import SparseMatrix
-from expfam_jax._src.solve.implicit import mark_failure, shield
-
-if TYPE_CHECKING:
-    from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.solve.implicit import mark_failure, stop_gradient_unless
 
 _NEUTRAL = {
     "offset": "offset=0 for none",
@@ -48,7 +46,7 @@ _BLOCK_ENTRIES = 2**20
 class Cases(NamedTuple):
     """One fit and its rows, in one precision."""
 
-    fit: "GLMFit"
+    fit: GLMFields
     data: Data
 
     @property
@@ -104,7 +102,7 @@ class Cases(NamedTuple):
 
 def over_rows(
     function: Callable[..., tuple[Any, Array]],
-    fit: "GLMFit",
+    fit: GLMFields,
     given: Data,
     needs: Collection[str],
     *more: Any,
@@ -137,7 +135,7 @@ def over_rows(
     return result, flag
 
 
-def _read_designs(fit: "GLMFit", given: Data) -> tuple:
+def _read_designs(fit: GLMFields, given: Data) -> tuple:
     model, count = fit._model, len(fit._model.intercepts)
     if model.natural:
         check_design_count(given.X, count)
@@ -172,12 +170,12 @@ def _read_designs(fit: "GLMFit", given: Data) -> tuple:
 @program("function", "options", "dtype")
 @full_precision
 def _apply(
-    function: Any, options: tuple, dtype: np.dtype, fits: "GLMFit", own: Data, shared: Data, more: tuple
+    function: Any, options: tuple, dtype: np.dtype, fits: GLMFields, own: Data, shared: Data, more: tuple
 ) -> Any:
-    def one_model(fit: "GLMFit", own: Data) -> tuple[Any, Array]:
+    def one_model(fit: GLMFields, own: Data) -> tuple[Any, Array]:
         fit = jax.tree.map(lambda a: cast(a, dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a, fit)
         data = merge(own, shared, dtype)
-        result, flag = function(shield(fit.converged, Cases(fit, data)), *more, **dict(options))
+        result, flag = function(stop_gradient_unless(fit.converged, Cases(fit, data)), *more, **dict(options))
         known = xp.all(xp.isfinite(fit._point)) & (True if data.y is None else flag)
         result = jax.tree.map(lambda part: xp.where(known, part, xp.nan), result)
         return mark_failure(fit.converged, result, (fit.coef, data)), flag & (known | (data.y is not None))

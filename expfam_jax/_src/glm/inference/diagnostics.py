@@ -1,6 +1,6 @@
 """How a fitted GLM meets each row: its log-probability, its residuals and its influence."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,15 +14,14 @@ from expfam_jax._src.base.display import Table, Text
 from expfam_jax._src.base.precision import eager
 from expfam_jax._src.base.text import check_choice, number
 from expfam_jax._src.core.observations import read_observations
+from expfam_jax._src.glm.goodness import log_likelihood
+from expfam_jax._src.glm.inference.fields import GLMFields
+from expfam_jax._src.glm.inference.rows import Cases, over_rows
 from expfam_jax._src.glm.model import Data
-from expfam_jax._src.glm.rows import Cases, over_rows
 from expfam_jax._src.glm.saturation import saturate
 from expfam_jax._src.regression.likelihood import Likelihood, expand_loss
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.special.matrices import factorise
-
-if TYPE_CHECKING:
-    from expfam_jax._src.glm.result import GLMFit
 
 _ROWS_SHOWN = 10
 
@@ -55,14 +54,14 @@ class Influence(NamedTuple):
         return self._text()._repr_html_()
 
 
-def log_prob(fit: "GLMFit", given: Data) -> Array:
+def log_prob(fit: GLMFields, given: Data) -> Array:
     dispersed = fit._model.response(fit.family).dispersed
     given = given if dispersed else given._replace(weights=None)
     return over_rows(log_prob_of, fit, given, ["offset", "trials"] + ["weights"] * dispersed)[0]
 
 
 @eager("fit", "given")
-def log_prob_or_missing(fit: "GLMFit", given: Data) -> Array:
+def log_prob_or_missing(fit: GLMFields, given: Data) -> Array:
     """Return log p(y), which is 0 where y is wholly NaN. Even a batch of fits raises for an invalid row."""
     y = read_observations(fit.family._form, given.y, "y")
     given = given._replace(freq_weights=~xp.all(xp.isnan(y).reshape(len(y), -1), axis=1))
@@ -72,7 +71,7 @@ def log_prob_or_missing(fit: "GLMFit", given: Data) -> Array:
     return values
 
 
-def residuals(fit: "GLMFit", given: Data, kind: str) -> Array:
+def residuals(fit: GLMFields, given: Data, kind: str) -> Array:
     check_choice("kind", kind, ("deviance", "pearson", "response", "working"))
     if kind == "deviance" and fit._model.natural:
         raise ValueError("fit_natural has no saturated model, and so no deviance. Pass kind='pearson'.")
@@ -80,7 +79,7 @@ def residuals(fit: "GLMFit", given: Data, kind: str) -> Array:
     return over_rows(_residuals, fit, given, needs, kind=kind)[0]
 
 
-def influence(fit: "GLMFit", given: Data) -> Influence:
+def influence(fit: GLMFields, given: Data) -> Influence:
     return over_rows(_influence, fit, given._replace(freq_weights=None), ["offset", "trials", "weights"])[0]
 
 
@@ -161,3 +160,21 @@ def _influence(cases: Cases) -> tuple[Influence, Array]:
     fit, eta, (hat, distance, shift) = cases.fit, cases.predictors(), leave_one_out(cases, likelihood)
     found = Influence(hat, distance / (fit.dispersion * fit.edf), _log_probs(cases, likelihood, eta + shift))
     return jax.tree.map(lambda part: xp.where(fit.converged, part, xp.nan), found), valid
+
+
+def has_dispersion(fit: GLMFields) -> bool:
+    return fit._model.response(fit.family).dispersed or fit._model.dispersion != "fixed"
+
+
+def held_out_loss(fit: GLMFields, data: Data, fitted: bool = False) -> Array:
+    """Return the deviance if there is a dispersion, and else −2 log p.
+
+    If these are the `fitted` rows, each observation is judged by the approximate fit without it.
+    """
+    cases, likelihood, _ = Cases(fit, data).screened()
+    eta, likelihood = cases.predictors(), likelihood.without_idle_rows()
+    if fitted:
+        eta = eta + leave_one_out(*Cases(fit, data._replace(freq_weights=None)).screened()[:2])[2]
+    if has_dispersion(fit):
+        return xp.sum(deviances(cases, likelihood, eta))
+    return -2 * log_likelihood(likelihood, eta, data.y)

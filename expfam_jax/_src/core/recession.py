@@ -25,7 +25,7 @@ def _far_means(cumulant: Derivatives, origin: Array, direction: Array) -> tuple[
     return xp.scan(advance, (unknown, unknown), xp.array(_DISTANCES, origin.dtype))[0]
 
 
-def resistance(cumulant: Derivatives, origin: Array, statistic: Array, move: Array) -> Array:
+def recession_slope(cumulant: Derivatives, origin: Array, statistic: Array, move: Array) -> Array:
     """Return how much A(θ) − ⟨θ, statistic⟩ rises far along `move`: from 0 up to about the size of `move`."""
     size = xp.max(xp.abs(move))
     _, mean = _far_means(cumulant, origin, move / xp.where(size > 0, size, 1))

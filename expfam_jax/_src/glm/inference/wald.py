@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,9 +11,7 @@ from scipy.special import stdtr, stdtrit
 
 from expfam_jax._src.base.arrays import as_numbers, concrete
 from expfam_jax._src.base.backend import xp
-
-if TYPE_CHECKING:
-    from expfam_jax._src.glm.result import GLMFit
+from expfam_jax._src.glm.inference.fields import GLMFields
 
 
 def read_level(level: Any) -> Any:
@@ -23,7 +21,11 @@ def read_level(level: Any) -> Any:
     return level
 
 
-def pvalue(fit: "GLMFit", coef: Array, se: Array) -> Array:
+def pvalues(fit: GLMFields) -> Any:
+    return jax.tree.map(functools.partial(_pvalue, fit), fit.coef, fit.se)
+
+
+def _pvalue(fit: GLMFields, coef: Array, se: Array) -> Array:
     """Return the chance of an estimate as far from 0."""
     # Where the standard error is NaN, no NaN may enter the arithmetic that a masked gradient passes through.
     known = ~xp.isnan(se)
@@ -32,13 +34,13 @@ def pvalue(fit: "GLMFit", coef: Array, se: Array) -> Array:
     return xp.where(known, 2 * tail, se)
 
 
-def critical_value(fit: "GLMFit", level: Any) -> Array:
+def critical_value(fit: GLMFields, level: Any) -> Array:
     """Return, for each model, how many standard errors an interval extends to each side."""
     tail = xp.full(fit.status.shape, (1 - level) / 2, fit.dispersion.dtype)
     return -quantile(degrees_of_freedom(fit), tail)
 
 
-def degrees_of_freedom(fit: "GLMFit") -> Array | None:
+def degrees_of_freedom(fit: GLMFields) -> Array | None:
     """Return those of Student's t, or None for the normal."""
     return None if fit._model.dispersion == "fixed" else xp.where(fit._spare > 0, fit._spare, 1)
 

@@ -3,7 +3,7 @@
 All sums are taken in the coordinates of the fit's covariance root, in which the expected information is I.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax import Array
@@ -13,14 +13,12 @@ from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_blocks, reduce_blocks
 from expfam_jax._src.base.compiling import FACTORISATION_BLOCK
 from expfam_jax._src.base.text import check_choice, number
+from expfam_jax._src.glm.inference.fields import GLMFields
+from expfam_jax._src.glm.inference.rows import Cases, over_rows
 from expfam_jax._src.glm.inputs import read_labels
 from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data
-from expfam_jax._src.glm.rows import Cases, over_rows
 from expfam_jax._src.regression.likelihood import Likelihood
 from expfam_jax._src.special.matrices import inverse_and_logdet
-
-if TYPE_CHECKING:
-    from expfam_jax._src.glm.result import GLMFit
 
 # The power of (1 − leverage) that divides each score.
 _POWERS = {"HC0": 0.0, "HC1": 0.0, "HC2": 0.5, "HC3": 1.0}
@@ -28,7 +26,7 @@ _MOST_ENTRIES = 2**28
 _SLACK = 1e-5
 
 
-def robust_cov(fit: "GLMFit", given: Data, kind: str, cluster: Any, bread: str) -> Array:
+def robust_cov(fit: GLMFields, given: Data, kind: str, cluster: Any, bread: str) -> Array:
     check_choice("kind", kind, (*_POWERS, "observed"))
     check_choice("bread", bread, ("expected", "observed"))
     codes, groups = None, 0

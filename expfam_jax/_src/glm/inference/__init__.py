@@ -1,0 +1,1 @@
+"""What follows from a fitted GLM: predictions, tests, diagnostics and tables."""
