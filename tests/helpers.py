@@ -33,13 +33,13 @@ def finite_differences(function, point, step=1e-5):
 
 
 @contextlib.contextmanager
-def no_compilation():
-    """Fail if anything is traced or compiled inside."""
+def no_compilation(may_trace=False):
+    """Fail if anything is compiled inside, or unless it `may_trace`, even traced."""
     events = []
 
-    def listen(event, *_, **__):
-        if "/compile/" in event:
-            events.append(event)
+    def listen(event, *_, **details):
+        if "backend_compile" in event or ("/compile/" in event and not may_trace):
+            events.append((event, details))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:

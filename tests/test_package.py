@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import graphlib
 import re
 import subprocess
 import sys
@@ -50,6 +51,31 @@ def test_imports_point_up_the_layers():
                 assert name.startswith("expfam_jax._src."), f"{path} imports the public module {name}"
                 other = name.split(".")[2]
                 assert other == own or LEVEL[other] < LEVEL[own], f"{path} imports {name}"
+
+
+def test_the_regression_code_has_no_import_circle():
+    """Imports for annotations alone count too."""
+    paths = [
+        path
+        for name in ("base", "solve", "regression", "glm")
+        for path in (PACKAGE / "_src" / name).rglob("*.py")
+    ]
+    modules = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in paths}
+    needs = {
+        name: {own for full in imported(path) for own in (full, full.rpartition(".")[0])} & modules.keys()
+        for name, path in modules.items()
+    }
+    assert len([*graphlib.TopologicalSorter(needs).static_order()]) == len(paths)
+
+
+def test_code_for_both_backends_updates_no_array_in_place():
+    """In NumPy, `+=` would change every other name for the array."""
+    for path in (PACKAGE / "_src").rglob("*.py"):
+        if "expfam_jax._src.base.backend.xp" in imported(path):
+            tree = ast.parse(path.read_text(encoding="utf-8"))
+            updates = [node for node in ast.walk(tree) if isinstance(node, ast.AugAssign)]
+            lines = [node.lineno for node in updates if not isinstance(node.value, ast.Dict | ast.List)]
+            assert not lines, path
 
 
 @pytest.mark.parametrize(

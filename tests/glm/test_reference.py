@@ -3,13 +3,16 @@
 import contextlib
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 import users
 from helpers import SHARED, close, needs_shared
+from regressions import assert_backends_agree
 
 import expfam_jax as ef
+from expfam_jax._src.frontends import formula
 
 pytestmark = needs_shared
 CASES = SHARED / "reference/glm"
@@ -78,9 +81,46 @@ def check(fit, frame, case):
         agree(derived[key]() if key in derived else getattr(fit, key), expected, key)
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in CASES.glob("*.json")))
+NAMES = sorted(path.stem for path in CASES.glob("*.json"))
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_agrees_with_r(name):
     check(*fit_case(name))
+
+
+def as_arrays(name, monkeypatch):
+    """Return the array call that a case's formula makes, its labels, and the case."""
+    calls = []
+    monkeypatch.setattr(
+        formula, "fit", lambda *args, **kwargs: calls.append((args, kwargs)) or ef.glm.fit(*args, **kwargs)
+    )
+    fit, _, case = fit_case(name)
+    (family, X), options = calls[0]
+    return family, np.asarray(X), options.pop("y"), options, fit.columns, case
+
+
+@pytest.mark.filterwarnings("ignore::expfam_jax.ConvergenceWarning", "ignore::expfam_jax.AliasingWarning")
+@pytest.mark.parametrize("name", NAMES)
+def test_plain_arrays_agree_with_r_without_x64(name, monkeypatch):
+    family, X, y, options, columns, case = as_arrays(name, monkeypatch)
+    with jax.enable_x64(False):
+        fit = ef.glm.fit(family, X, y, **options)
+    assert isinstance(fit.coef, np.ndarray)
+    assert fit.status == (ef.Status.NO_MLE if case["expect"].get("separation") else ef.Status.CONVERGED)
+    levels = case["expect"].get("levels", [])[1:]
+    for key in {"coef", "se", "deviance", "null_deviance", "dispersion"} & case["expect"].keys():
+        found = getattr(fit, key)
+        if found.ndim:
+            found = pd.Series(found, columns) if found.ndim == 1 else pd.DataFrame(found, columns, levels)
+        agree(found, case["expect"][key], key)
+
+
+@pytest.mark.filterwarnings("ignore::expfam_jax.ConvergenceWarning", "ignore::expfam_jax.AliasingWarning")
+@pytest.mark.parametrize("name", NAMES)
+def test_both_backends_agree(name, monkeypatch):
+    family, X, y, options, *_ = as_arrays(name, monkeypatch)
+    assert_backends_agree(family, X, y, **options)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 import scipy.sparse
 import users
 from helpers import D_COEF, D_SE, D_X, D_Y, close, flat
+from regressions import assert_backends_agree
 from scipy.special import rel_entr
 
 import expfam_jax as ef
@@ -238,3 +239,43 @@ def test_a_pooled_fit_on_the_edge_of_the_domain_is_left(link):
     fit = ef.glm.fit(ef.families.ConwayMaxwellPoisson(), x, y, link=link)
     assert fit.status == ef.Status.CONVERGED
     assert 0 < fit.loglik - ef.glm.fit(ef.families.Poisson(), x, y).loglik < 1
+
+
+SPLIT, HALVES = np.array([-2.0, -1, 0, 0, 1, 2]), np.repeat([0.0, 1], 3)
+TRAPS = {
+    "separation": (F.Bernoulli(), SPLIT, HALVES, {}),
+    "one class": (F.Bernoulli(), SPLIT, np.ones(6), {"l2": 1.0}),
+    "separation under probit": (F.Bernoulli(), SPLIT, HALVES, {"link": "probit"}),
+    "firth": (F.Bernoulli(), SPLIT, HALVES, {"firth": True}),
+    "a group of zeros": (users.poisson, HALVES, HALVES * [0, 0, 0, 3e4, 1e4, 4e4], {}),
+    "a mean on the edge": (F.Poisson(), D_X, np.array([0.0, 0, 0, 6, 13]), {"link": "identity"}),
+    "a mean near the edge": (F.Poisson(), D_X, D_Y, {"link": "identity"}),
+    "rounds to one": (
+        users.naive_bernoulli,
+        np.array([-2.0, -1, 0, 1, 2, 900]),
+        np.array([0, 1, 0, 1, 1, 1]),
+        {},
+    ),
+    "a perfect fit": (F.Poisson(), D_X[:2], np.array([3, 7]), {}),
+    "shifted": (F.Poisson(), D_X + 1.7e9, D_Y, {}),
+    "huge": (F.Poisson(), D_X * 1e200, D_Y, {"weights": np.full(5, 1e20)}),
+    "a wild offset": (
+        F.Poisson(),
+        D_X[:4],
+        D_Y[:4],
+        {"offset": np.array([0, 100, -100, 50]), "max_steps": 300},
+    ),
+    "out of steps": (F.Poisson(), D_X, D_Y, {"max_steps": 1}),
+    "a bounded domain": (F.Gamma(), D_X, GAMMA_Y, {"offset": np.array([0, -30, 5, -20, 0])}),
+    "no start": (F.Gamma(), D_X - 2, GAMMA_Y, {"intercept": False}),
+    "weight zero": (users.poisson, spoil(D_X, np.nan), spoil(D_Y, -1), {"weights": spoil(1, 0)}),
+    "aliased": (F.Poisson(), np.c_[np.full(5, 0.1), D_X, 0.3 * D_X - 7], D_Y, {}),
+    "lasso": (F.Poisson(), np.c_[D_X, D_X % 2], D_Y, {"l1": 2.0, "solver": "lbfgs"}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::expfam_jax.ConvergenceWarning", "ignore::expfam_jax.AliasingWarning")
+@pytest.mark.parametrize("name", TRAPS)
+def test_both_backends_agree(name):
+    *data, options = TRAPS[name]
+    assert_backends_agree(*data, **options)

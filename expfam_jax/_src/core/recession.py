@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from jax import Array
 
+from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import choose
 
@@ -30,6 +31,8 @@ def recession_slope(cumulant: Derivatives, origin: Array, statistic: Array, move
     size = xp.max(xp.abs(move))
     _, mean = _far_means(cumulant, origin, move / xp.where(size > 0, size, 1))
     slope, magnitude = xp.sum((mean - statistic) * move), xp.max(xp.abs(mean) + xp.abs(statistic))
+    if len(move) == 1:  # No error in the direction needs to be forgiven, but only rounding.
+        slope = xp.where(slope > 16 * epsilon(move) * magnitude * size, xp.inf, slope)
     return xp.where(slope <= 0, 0, xp.fmin(size, slope / magnitude))
 
 

@@ -122,7 +122,7 @@ def estimate_many(
         def one_block(block: Data) -> GLMFit:
             if settings.progress:
                 progress.tick("models", total or len(own.y), len(block.y))
-            return function(block, *columns)
+            return function(jax.tree.map(np.ascontiguousarray, block) if xp.on_host else block, *columns)
 
         fits = _in_like_blocks(one_block, own, batch_size)
         if settings.progress:

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from expfam_jax._src.base import progress
 from expfam_jax._src.base.backend import xp
 from expfam_jax._src.core.family import Family
+from expfam_jax._src.core.running import centre_of
 from expfam_jax._src.glm import assembly, goodness
 from expfam_jax._src.glm.columns import Columns, prepare
 from expfam_jax._src.glm.hyperparameters import estimate_jointly
@@ -47,6 +49,12 @@ def estimate(
 ) -> tuple[GLMFit, Solved]:
     """Fit one GLM. `warm` holds coefficients that replace the start if they are finite."""
     model, response = settings.model, settings.model.response(family)
+    centre = None
+    if data.y.dtype == np.float32 and model.intercepts == (True,) and response.is_least_squares:
+        # A large intercept would round away what the columns add to it.
+        centre = centre_of(*xp.stop_gradient((data.y, effective_weights(data))))
+        init, warm = _add_to_intercept((data.init, warm), -centre)
+        data = data._replace(y=data.y - centre, init=init)
     if sample is not None:
         columns = sample.all_columns(*data.X)
     elif columns is None:
@@ -105,10 +113,16 @@ def estimate(
         goodness.measure, model, *stop_gradient_unless(is_converged(solution.status), measured)
     )
     numbers, counts = assembly.fields(columns, objective, solution, settings, nobs, measure)
+    if centre is not None:
+        numbers["coef"] = _add_to_intercept(numbers["coef"], centre)
     numbers = jax.tree.map(lambda value: xp.where(valid, value, xp.nan), numbers | {"hyper_se": hyper_se})
     if settings.differentiable:
         numbers = mark_failure(is_converged(solution.status) & smooth, numbers, (family, data, settings))
     return assembly.build(model, family, solution, numbers, counts), Solved(columns, objective, solution)
+
+
+def _add_to_intercept(coefs: Any, shift: Array) -> Any:
+    return jax.tree.map(lambda coef: xp.add_at(coef, 0, shift), coefs)
 
 
 def _fitted(

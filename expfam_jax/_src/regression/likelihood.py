@@ -144,8 +144,11 @@ def expand_loss(response: Response, eta: Array, statistic: Array, observed: bool
     z, slope, second = eta, None, None
     if response.link is not None:
         z, slope, second, *_ = *response.link_derivatives(eta, statistic, 2 if observed else 1), None
+    sign, statistic = response.reflected(statistic)
+    z = z if sign is None else sign * z
     value, mean, variance, *_ = *response.derivatives(z, 1 if observed is None else 2), None
     value, residual = value - add_up(z * statistic), mean - statistic
+    residual = residual if sign is None else sign * residual
     if slope is None:
         return Expansion(value, residual, variance)
     if variance is not None:

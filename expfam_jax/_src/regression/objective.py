@@ -260,16 +260,15 @@ def _information(objective: Objective, coef: Array) -> Array:
 def _sizes(objective: Objective, start: Array) -> tuple[Array, Array, Array]:
     """Return the rounding error in the gradient, and the `total_weight`."""
     design, likelihood = objective.design, objective.likelihood
-    weights = likelihood.weights()
 
     def magnitude(response: Response, eta: Array, statistic: Array) -> Array:
-        slope = response.link_derivatives(eta, statistic, 1)[1]
-        return xp.abs(statistic) @ xp.abs(slope)
+        size = xp.abs(response.reflected(statistic)[1])
+        return (
+            size if response.link is None else size @ xp.abs(response.link_derivatives(eta, statistic, 1)[1])
+        )
 
-    if likelihood.response.link is None:
-        sizes = weights[:, None] * xp.abs(likelihood.rows.statistic)
-    else:
-        sizes = likelihood.each(magnitude, design.matvec(start), weighted=True)
+    eta = likelihood.rows.statistic if likelihood.response.link is None else design.matvec(start)
+    sizes = likelihood.each(magnitude, eta, weighted=True)
     if objective.factorised and isinstance(design, tall.Tall):
         noise = design.magnitudes(sizes)
     elif objective.factorised and isinstance(design, Dense):

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
-from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.backend import host, xp
 from expfam_jax._src.base.compiling import row_function
 from expfam_jax._src.base.derivatives import derivatives
 from expfam_jax._src.base.pytree import pytree, static
@@ -93,6 +93,11 @@ class Response:
         return self.link is None and inversion.canonical_link(self.base.definition) == "identity"
 
     @property
+    def is_least_squares(self) -> bool:
+        """Whether y itself is normal about η, so that moving both alike changes nothing."""
+        return self.link is None and _is_normal(self.base.definition)
+
+    @property
     def redundant(self) -> np.ndarray:
         """Columns that span the moves of the first statistic's θ that change nothing: for classes, ones."""
         null = self.geometry.null[: self.base.layout.sizes[0]]
@@ -120,9 +125,18 @@ class Response:
 
     def link_derivatives(self, eta: Array, statistic: Array | None, order: int) -> tuple[Array, ...]:
         """Return `through_link`, and its derivatives in η up to this order."""
-        if statistic is None and xp.on_host:  # NaN equals no mean, and needs no other program.
-            statistic = xp.full(len(eta), np.nan)
+        if xp.on_host:
+            return tuple(part[: len(eta)] for part in self._link_on_host(eta, statistic, order))
         return derivatives(Response._through_link, (self, statistic), eta, order, vector=True)
+
+    def _link_on_host(self, eta: Array, statistic: Array | None, order: int) -> tuple[Array, ...]:
+        """Return z and then the mean, so that one program serves a fit and its predictions."""
+        statistic = xp.full(len(eta), np.nan) if statistic is None else statistic  # NaN equals no mean.
+        return derivatives(Response._with_link_mean, (self, statistic), eta, order, vector=True)
+
+    @staticmethod
+    def _with_link_mean(row: tuple["Response", Array], eta: Array) -> Array:
+        return xp.concatenate([Response._through_link(row, eta), row[0].link_mean(eta)])
 
     @staticmethod
     def _through_link(row: tuple["Response", Array | None], eta: Array) -> Array:
@@ -150,6 +164,8 @@ class Response:
 
     def link_mean_derivatives(self, eta: Array, order: int) -> tuple[Array, ...]:
         assert self.link is not None
+        if xp.on_host and len(eta) == self.size == self.width:
+            return tuple(part[len(eta) :] for part in self._link_on_host(eta, None, order))
         return inversion.mean_of(self.base, self.link, eta[: self.width], order)
 
     def predictor_near(self, z: Array, otherwise: Array | float) -> Array:
@@ -216,6 +232,16 @@ class Response:
     def shortfall(self, statistic: Array) -> Array:
         """Return how far a statistic is below the number of trials: for successes, the failures."""
         return self._trials - statistic / self.scale
+
+    def reflected(self, statistic: Array) -> tuple[Array | None, Array]:
+        """Return a sign for z, or None, and a statistic that give the same loss with less cancellation.
+
+        Where most of a row's trials succeed, its failures are counted.
+        """
+        if "trials" not in self.form.hyper or not inversion.is_logistic(self.base.definition):
+            return None, statistic
+        reflects = statistic > (failures := self.shortfall(statistic))
+        return xp.where(reflects, -1, xp.ones_like(statistic)), xp.where(reflects, failures, statistic)
 
     def exact_match(self, statistic: Array, shortfall: Array, far: float) -> tuple[Array, Array] | None:
         """Return the z whose mean is `statistic`, and whether it is finite, if A is one of the usual few.
@@ -295,3 +321,12 @@ def _at_unit_dispersion(definition: Definition) -> Definition:
         return form.cumulant(_disperse(form, eta, 1.0))
 
     return dataclasses.replace(definition, T=statistic, A=cumulant, domain=None, init=None, hooks=Hooks())
+
+
+@per_definition
+@host()
+def _is_normal(definition: Definition) -> bool:
+    if definition.event_shape or inversion.exact_inverse(definition) is not inversion.CANONICAL["identity"]:
+        return False
+    form, y = Form(dict(definition.example_hyper), definition), np.linspace(-3.3, 5, 7)
+    return np.array_equal(xp.vmap(form.statistic)(y)[:, 0], y)

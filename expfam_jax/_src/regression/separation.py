@@ -15,7 +15,10 @@ def worst_and_longest(likelihood: Likelihood, moves: Array) -> tuple[Array, Arra
 
     def of_row(response: Response, _: Array, statistic: Array, move: Array) -> Array:
         if response.link is None:
-            return recession_slope(response.derivatives, likelihood.anchor, statistic, move)
+            sign, statistic = response.reflected(statistic)
+            return recession_slope(
+                response.derivatives, likelihood.anchor, statistic, move if sign is None else sign * move
+            )
         return _through_link(response, likelihood.anchor, statistic, move)
 
     worst = xp.max(likelihood.each(of_row, moves, moves / longest))

@@ -29,12 +29,14 @@ def shortened(problem: Problem, design: Shared, likelihood: Likelihood, penalty:
     sums, gram, first = design.rmatvec(weights), design.gram(weights[:, None]), design.matrix[:, 0]
 
     def at_level(coef: Array) -> tuple[Array, Array, Array]:
-        value, mean, variance, skew = likelihood.response.derivatives(coef[:1] * first[0], 3)
+        value, mean, variance = likelihood.response.derivatives(level := coef[:1] * first[0], 2)
         pull = penalty.times(coef)
         value = xp.sum(weights) * value + coef @ (pull / 2 - seen)
         value = xp.where(xp.all(coef[1:] == 0) & xp.all(first == first[0]), value, xp.nan)
         gradient, hessian = mean * sums - seen + pull, variance * gram + penalty.matrix(len(coef))
         if rows.weights is None:
+            nudge = 1e-3 * xp.rsqrt(variance[0])  # A difference is enough, and needs no further program.
+            skew = (likelihood.response.derivatives(level + nudge, 2)[2] - variance)[0, 0] / nudge[0]
             gradient = gradient + _third_order(design, skew, gradient, xp.diag(hessian))
         return value, gradient, hessian
 
@@ -48,5 +50,5 @@ def _third_order(design: Shared, skew: Array, gradient: Array, diagonal: Array) 
     """
     third = xp.vmap(design.gram, 1)(design.matrix[:, :, None, None])
     step = gradient / diagonal
-    correction = skew[0, 0, 0] / 2 * (third @ step) @ step
+    correction = skew / 2 * (third @ step) @ step
     return xp.where(xp.sum(correction**2 / diagonal) <= xp.sum(gradient * step) / 4, correction, 0)
