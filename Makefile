@@ -33,6 +33,7 @@ notebooks: $(VENV)/.has-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter-execute --timeout=300 notebooks/*.ipynb
 
 bench: $(VENV)/.has-bench
+	$(BIN)/python bench/cold.py
 	$(BIN)/python bench/run.py
 	$(BIN)/python bench/memory.py
 	$(BIN)/python bench/pasilla.py

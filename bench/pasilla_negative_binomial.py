@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import report
 import statsmodels.api as sm
 from pasilla import DATA, read
 from timing import timed
@@ -36,7 +37,8 @@ def main(folder):
     assert np.nanmin(gain) > -1e-6
     print(fits.summary())
     print(f"\nLog-likelihood less statsmodels': least {np.nanmin(gain):.0e}, median {np.nanmedian(gain):.0e}")
-    print(f"fit_many {warm:.2f} s, first call {cold:.1f} s; statsmodels {peer:.1f} s: {peer / warm:.0f}x")
+    print(f"fit_many takes {cold:.1f} s cold and {warm:.1f} s warm; statsmodels {peer:.1f} s")
+    print(f"Cold, that is {report.ratio(peer / cold, 15)}")
 
 
 if __name__ == "__main__":

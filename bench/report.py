@@ -1,4 +1,4 @@
-"""Write what `run.py` measured into docs/performance.md, as a table and a plot."""
+"""Write what `run.py` and `cold.py` measured into docs/performance.md, as tables and a plot."""
 
 import os
 import platform
@@ -8,8 +8,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-MARKED = re.compile(r"(?<=<!-- bench/run.py -->\n).*?(?=<!-- end -->)", re.DOTALL)
-HEADER = "Workload", "Warm", "Cold", "Peak", "Growth", "Peer", "Warm", "Cold", "Peak", "Ratio", "Target"
+HEADER = (
+    "Workload",
+    "Cold",
+    "Warm",
+    "Peak",
+    "Growth",
+    "Peer",
+    "Cold",
+    "Warm",
+    "Peak",
+    "Cold ratio",
+    "Warm ratio",
+)
 PACKAGES = "jax", "statsmodels", "glum", "scikit-learn", "python-crfsuite"
 
 
@@ -20,31 +31,37 @@ class Result(NamedTuple):
     growth: float
     peer: str
     theirs: tuple[float, float, float]
-    floor: float
+    floors: tuple[float | None, float]
+    """The least ratios to reach, cold and warm."""
 
     @property
-    def ratio(self):
-        return self.theirs[1] / self.ours[1]
+    def ratios(self):
+        return self.theirs[0] / self.ours[0], self.theirs[1] / self.ours[1]
 
 
-def _seconds(value):
+def seconds(value):
     return f"{value:.3g} s" if value >= 1 else f"{1e3 * value:.3g} ms"
 
 
 def _cells(cold, warm, peak):
-    return _seconds(warm), _seconds(cold), f"{peak / 1e9:.2f} GB"
+    return seconds(cold), seconds(warm), f"{peak / 1e9:.2f} GB"
 
 
-def _row(cells):
+def row(cells):
     return f"| {' | '.join(cells)} |"
 
 
+def ratio(value, floor):
+    return f"{value:.3g}×" + ("" if floor is None else f" ({'missed ' * (value < floor)}target {floor:g})")
+
+
 def line(result):
-    ratio = f"{result.ratio:.3g}×" + " (missed)" * (result.ratio < result.floor)
-    ours, theirs = _cells(*result.ours), _cells(*result.theirs)
-    return _row(
-        [result.label, *ours, f"{result.growth:.1f}×", result.peer, *theirs, ratio, f"{result.floor:g}×"]
+    ours, theirs, ratios = (
+        _cells(*result.ours),
+        _cells(*result.theirs),
+        map(ratio, result.ratios, result.floors),
     )
+    return row([result.label, *ours, f"{result.growth:.1f}×", result.peer, *theirs, *ratios])
 
 
 def _hardware():
@@ -69,15 +86,13 @@ def plot(results, path):
     for result in results:
         workload = workload if result.label == "The same" else result.label
         labels.append(f"{workload}\nagainst {result.peer}")
-    axes.barh(
-        places, [result.ratio - 1 for result in results], 0.5, left=1, color="#3b75af", label="measured"
-    )
-    axes.plot([result.floor for result in results], places, "k|", markersize=18, label="target")
-    for place, result in enumerate(results):
-        axes.text(1.08 * max(result.ratio, result.floor, 1), place, f"{result.ratio:.3g}×", va="center")
-    axes.set(xscale="log", xlim=(0.7, 2 * max(max(result.ratio, result.floor) for result in results)))
+    for side, (name, colour) in enumerate({"cold": "#3b75af", "warm": "#ef8636"}.items()):
+        at, ratios = [place + 0.36 * side - 0.18 for place in places], [own.ratios[side] for own in results]
+        axes.barh(at, [value - 1 for value in ratios], 0.34, left=1, color=colour, label=name)
+        axes.plot([own.floors[side] for own in results], at, "k|", markersize=10, label="target" * side)
+    axes.set(xscale="log")
     axes.set_xlabel("times as fast as the peer")
-    axes.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
+    axes.set_xticks([0.1, 1, 10, 100], ["0.1", "1", "10", "100"])
     axes.set_yticks(places, labels, fontsize=8)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
@@ -86,11 +101,21 @@ def plot(results, path):
         axes.figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
+def replace(script, lines):
+    """Replace the part of the page that this script writes."""
+    page, marked = (
+        DOCS / "performance.md",
+        re.compile(rf"(?<=<!-- {script} -->\n).*?(?=<!-- end -->)", re.DOTALL),
+    )
+    page.write_text(
+        marked.sub(lambda _: "\n".join([*lines, ""]), page.read_text(encoding="utf-8")), encoding="utf-8"
+    )
+
+
 def write(results):
     plot(results, DOCS / "speed.svg")
-    table = [_row(HEADER), _row(["---"] * len(HEADER)), *map(line, results)]
-    text = "\n".join(
-        [_hardware(), "", *table, "", "![The ratios of the table, beside their targets](speed.svg)", ""]
+    table = [row(HEADER), row(["---"] * len(HEADER)), *map(line, results)]
+    replace(
+        "bench/run.py",
+        [_hardware(), "", *table, "", "![The ratios of the table, beside their targets](speed.svg)"],
     )
-    page = DOCS / "performance.md"
-    page.write_text(MARKED.sub(lambda _: text, page.read_text(encoding="utf-8")), encoding="utf-8")

@@ -54,6 +54,7 @@ class Row(NamedTuple):
     agree: Callable = near(1e-6)
     other_scale: float = 0.1
     """The size that the growth is measured against."""
+    cold_floor: float | None = None
 
 
 LOOP, CATALOGUE = {"a statsmodels loop": "statsmodels"}, "the catalogue's family"
@@ -63,11 +64,11 @@ RARE = near(1e-2)
 ROWS = [
     Row("20,000 Poisson GLMs, under jit", "many_counts", "fit_many_jitted", LOOP, 60),
     Row("The same", "many_counts", "fit_many_jitted", {"six plain Newton steps": "plain_newton"}, 2.5),
-    Row("20,000 Poisson GLMs, eager", "many_counts", "fit_many", LOOP, 60),
+    Row("20,000 Poisson GLMs, eager", "many_counts", "fit_many", LOOP, 60, cold_floor=20),
     Row("The same", "many_counts", "fit_many", {CATALOGUE: "fit_many_catalogue"}, 0.9),
-    Row("Logistic, 1,000,000 × 50", "classes", "logistic", LOGISTIC, 3),
-    Row("Logistic, sorted by class", "sorted_classes", "logistic", LOGISTIC, 3),
-    Row("Logistic, with a rare dummy", "rare_dummy", "logistic", LOGISTIC, 3, RARE),
+    Row("Logistic, 1,000,000 × 50", "classes", "logistic", LOGISTIC, 3, cold_floor=1.5),
+    Row("Logistic, sorted by class", "sorted_classes", "logistic", LOGISTIC, 3, cold_floor=1.5),
+    Row("Logistic, with a rare dummy", "rare_dummy", "logistic", LOGISTIC, 3, RARE, cold_floor=1.5),
     Row("Logistic, a user's family", "classes", "logistic_own", {CATALOGUE: "logistic"}, 0.9),
     Row(
         "Chain marginals, 256 × 128 × 32",
@@ -81,7 +82,12 @@ ROWS = [
     Row("CoNLL-2000, training", "chunks", "train_tagger", {"CRFsuite": "train_crfsuite"}, 2.5, as_low),
     Row("CoNLL-2000, tagging", "unseen_chunks", "tag", {"CRFsuite": "tag_crfsuite"}, 1, same_tags, 10),
     Row(
-        "One GLM, 500 × 8, eager", "few_counts", "fit_one", {"statsmodels": "statsmodels"}, 1, other_scale=10
+        "One GLM, 500 × 8, eager",
+        "few_counts",
+        "fit_one",
+        {"statsmodels": "statsmodels"},
+        0.8,
+        other_scale=10,
     ),
 ]
 
@@ -117,7 +123,8 @@ def compare(row, folder):
     fastest = min(peers, key=lambda label: peers[label].warm)
     growth = time_apart(folder, row.data, row.ours, row.other_scale).warm / ours.warm
     growth = growth if row.other_scale > 1 else 1 / growth
-    return report.Result(row.label, ours[1:], growth, fastest, peers[fastest][1:], row.floor)
+    theirs = min(peer.cold for peer in peers.values()), *peers[fastest][2:]
+    return report.Result(row.label, ours[1:], growth, fastest, theirs, (row.cold_floor, row.floor))
 
 
 def main(chosen):

@@ -126,6 +126,9 @@ def _reduction(ufunc: np.ufunc) -> Callable[..., Any]:
 def _where(condition: Any, yes: Any, no: Any) -> Any:
     if type(condition) is np.bool_ and type(yes) is type(no) and isinstance(yes, np.generic):
         return yes if condition else no
+    of_rows = type(condition) is type(yes) is np.ndarray and type(no) is int and yes.ndim == 2
+    if of_rows and condition.shape == (len(yes), 1) and yes.dtype == float and condition.all():
+        return yes  # Every row of a matrix is kept, so it need not be copied.
     return np.where(condition, yes, no)
 
 
@@ -210,9 +213,16 @@ def _using(names: dict[str, Any]) -> Iterator[None]:
         vars(xp).update(before)
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Free one large array. Until then glibc returns each temporary to the system, which is slow."""
+    np.empty(30 * 2**20, np.uint8)
+
+
 @contextlib.contextmanager
 def host() -> Iterator[None]:
     """Compute with NumPy in float64. As in JAX, overflow and NaN give no warning."""
+    _keep_freed_memory()
     with _using(_HOST), np.errstate(all="ignore"), jax.enable_x64(True):
         yield
 

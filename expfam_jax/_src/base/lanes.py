@@ -115,6 +115,8 @@ class Lanes(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "reduce":
             return _reduce(ufunc, *args, **kwargs)
+        if ufunc is np.bitwise_and and (args[0] is np.True_ or args[1] is np.True_) and self.dtype == bool:
+            return self  # NumPy is slow to combine flags with a scalar.
         return _matmul(*args) if ufunc is np.matmul else _elementwise(ufunc, *args, **kwargs)
 
     def __array_function__(self, function: Any, _: Any, args: tuple, kwargs: dict) -> Any:
@@ -249,6 +251,8 @@ def take(array: Any, index: Any) -> Any:
     if not isinstance(index, Lanes):
         return array[index]
     scope = active.scope
+    if not isinstance(array, Lanes):
+        return scope.wrap(np.take(array, scope.data(index), axis=0))
     data, places = scope.data(array), scope.data(index)
     lanes = np.indices(data.shape[: scope.rank] + (1,) * index.ndim, sparse=True)[: scope.rank]
     return scope.wrap(data[(*lanes, places)])
@@ -293,7 +297,8 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: int = 0) -> C
 
         def enter(leaf: Any, axis: int) -> Any:
             data = outer.data(leaf)
-            return inner.wrap(np.moveaxis(data, axis + rank * (axis > 0), rank) if axis else data)
+            data = np.moveaxis(data, axis + rank * (axis > 0), rank) if axis else data
+            return inner.wrap(data if data.strides[rank] else data[(slice(None),) * rank + (slice(1),)])
 
         def leave(leaf: Any) -> Any:
             if (data := inner.data(leaf)).shape[rank] != size:

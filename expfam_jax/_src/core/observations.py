@@ -116,8 +116,8 @@ def _is_attainable(form: Form, statistic: Array) -> Array:
             limit = mean_limit(
                 functools.partial(shape.derivatives, form), shape.start(form, statistic.dtype), sign
             )
-            excess = sign * (shape.restrict(statistic)[0] - limit)
-            attainable = attainable & ~(excess > 1e-5 * xp.maximum(1, xp.abs(limit)))
+            bound, value = limit + sign * 1e-5 * xp.maximum(1, xp.abs(limit)), shape.restrict(statistic)[0]
+            attainable = attainable & ~(value > bound if sign > 0 else value < bound)
     return attainable
 
 

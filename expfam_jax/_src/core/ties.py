@@ -48,7 +48,7 @@ def ties(definition: Definition) -> Ties:
     """Return the ties among a family's statistics."""
     size, event = definition.layout.size, definition.event_shape
     if size < 4 or not event or definition.hooks.indicators is not None:
-        return Ties(np.arange(size))
+        return Ties(np.arange(size, dtype=np.int32))
     if isinstance(definition.support, PositiveDefinite):
         return _observed_ties(definition, symmetric=True)
     found = _observed_ties(definition, symmetric=False)
@@ -98,4 +98,4 @@ def _observed_ties(definition: Definition, symmetric: bool) -> Ties:
         ):
             leader[after] = leader[before]
     _, first, group = np.unique(leader, return_index=True, return_inverse=True)
-    return Ties(np.argsort(np.argsort(first))[group])
+    return Ties(np.argsort(np.argsort(first))[group].astype(np.int32))

@@ -29,7 +29,7 @@ def _draw(rng: np.random.Generator, theta: np.ndarray) -> np.ndarray:
 def main() -> None:
     """Define a family, derive its moments, fit it, regress with it, and differentiate a fit."""
     began, rng, device = time.perf_counter(), np.random.default_rng(0), jax.devices()[0]
-    print(f"expfam_jax on {device.platform} ({device.device_kind}), in {jnp.result_type(float)}\n")
+    print(f"expfam_jax on {device.platform} ({device.device_kind})\n")
     print(_DEFINITION)
     family = Family(T=lambda x: x, A=lambda theta: jnp.log(1 + 4 * jnp.cosh(theta)), h=lambda x: 1 + x**2)
 
@@ -47,20 +47,11 @@ def main() -> None:
     X, truth = rng.normal(size=(_ROWS, 3)), rng.normal(0.2, 0.2, (_MODELS, 4))
     Y = _draw(rng, truth[:, :1] + truth[:, 1:] @ X.T)
 
-    @jax.jit  # It compiles only what is returned.
-    def regress(Y: np.ndarray) -> tuple[Array, Array, Array]:
-        fits = fit_many(family, X, Y)
-        return fits.coef, fits.se, fits.converged
-
-    seconds = []
-    for _ in range(2):
-        start = time.perf_counter()
-        coef, se, converged = jax.device_get(regress(Y))
-        seconds.append(time.perf_counter() - start)
-    covered = np.mean(np.abs(coef - truth) < 1.96 * se)
+    start = time.perf_counter()
+    fits = fit_many(family, X, Y)
+    seconds, covered = time.perf_counter() - start, np.mean(np.abs(fits.coef - truth) < 1.96 * fits.se)
     print(f"4. One call fits {_MODELS:,} GLMs of {_ROWS} rows and 4 coefficients.")
-    print(f"     {converged.sum():,} of {_MODELS:,} converged in {seconds[1]:.2f} s", end=" ")
-    print(f"({seconds[0]:.1f} s the first time, with compilation)")
+    print(f"     {fits.converged.sum():,} of {_MODELS:,} converged in {seconds:.2f} s, compilation included")
     print(f"     their 95% intervals hold {covered:.1%} of the true coefficients\n")
 
     @jax.jit

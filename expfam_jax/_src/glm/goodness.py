@@ -12,7 +12,7 @@ from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import only_if
 from expfam_jax._src.base.derivatives import Expansion
 from expfam_jax._src.base.pytree import pytree, static
-from expfam_jax._src.core.divergence import difference, with_value
+from expfam_jax._src.core.divergence import with_value
 from expfam_jax._src.glm.model import Model
 from expfam_jax._src.glm.saturation import saturate
 from expfam_jax._src.glm.screening import SMALL_COUNTS, are_small_counts
@@ -23,7 +23,7 @@ from expfam_jax._src.solve.implicit import implicit, stop_gradient_unless
 from expfam_jax._src.solve.newton import newton
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Problem
-from expfam_jax._src.special.matrices import sum_rows
+from expfam_jax._src.special.matrices import add_up, sum_rows
 
 _MAX_STEPS = 50
 
@@ -98,9 +98,20 @@ def foreseen_sums(model: Model, response: Response, given: Array) -> list[tuple]
 
 
 def _deviances(fitted: Fitted) -> tuple[Array, Array]:
+    """Return twice the loss in excess of the saturated model's, at the fit and at the null model."""
     held, z, null = fitted.held, fitted.z, xp.broadcast_to(fitted.null, fitted.z.shape)
-    best = held.each(functools.partial(saturate, anchor=held.anchor), z)
-    return deviance(held, z, best), deviance(held.without_overflow(xp.stop_gradient(null)), null, best)
+
+    def saturated(response: Response, z: Array, statistic: Array) -> tuple[Array, Array, Array]:
+        """Return the best z, its loss, and the size of that loss's terms."""
+        best = saturate(response, z, statistic, held.anchor)
+        if not xp.on_host and held.rows.live is not None:  # A row that does not count may have none.
+            response, best, statistic = stop_gradient_unless(~xp.isnan(best[0]), (response, best, statistic))
+        cumulant, products = response.cumulant(best), best * statistic
+        return best, cumulant - add_up(products), xp.abs(cumulant) + add_up(xp.abs(products))
+
+    best, *least = held.each(saturated, z)
+    tame = held.without_overflow(xp.stop_gradient(null))
+    return _deviance(held, z, best, *least), _deviance(tame, null, best, *least)
 
 
 def _count_outside(fitted: Fitted) -> Array:
@@ -112,18 +123,19 @@ def total_log_prob(fitted: Fitted, dispersion: Array | float) -> Array:
     return log_likelihood(fitted.held, fitted.z, fitted.y, dispersion)
 
 
-def deviance(likelihood: Likelihood, eta: Array, best: Array) -> Array:
-    """Return twice the loss at `eta` in excess of that at the saturated predictors `best`."""
-    live = likelihood.rows.live
-    best = best if live is None else xp.where(live[:, None], best, likelihood.anchor[None])
+def _deviance(likelihood: Likelihood, z: Array, best: Array, least: Array, sizes: Array) -> Array:
+    """Subtract the `least` losses. Where that cancels, take the divergence from the `best` predictors."""
 
-    def total(excess: Callable[..., Any], likelihood: Likelihood, eta: Array, best: Array) -> Any:
-        return likelihood.total(lambda row, eta, t, best: excess(row, best, eta, t), eta, best)
+    def excess(response: Response, z: Array, statistic: Array, least: Array, size: Array) -> Any:
+        return response.cumulant(z) - add_up(z * statistic) - least, size
 
-    plain, rounding = total(lambda row, *rest: difference(row.cumulant, *rest), likelihood, eta, best)
-    fixed, value = xp.stop_gradient(((likelihood, eta, best), plain))
-    cancelled = rounding > epsilon(eta) ** 0.7 * value
-    return 2 * with_value(plain, only_if(cancelled, lambda: total(Response.divergence, *fixed), value))
+    def precise() -> Array:
+        rows, fit, saturated = xp.stop_gradient((likelihood, z, best))
+        return rows.total(lambda response, z, t, best: response.divergence(best, z, t), fit, saturated)
+
+    plain, size = likelihood.total(excess, z, least, sizes)
+    value, size = xp.stop_gradient((plain, 2 * size + xp.sum(likelihood.weights())))
+    return 2 * with_value(plain, only_if(epsilon(z) ** 0.3 * size > value, precise, value))
 
 
 def pearson(fitted: Fitted) -> Array:

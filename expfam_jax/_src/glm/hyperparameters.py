@@ -16,6 +16,7 @@ from expfam_jax._src.core.definition import Layout, accepts
 from expfam_jax._src.core.observations import where_possible
 from expfam_jax._src.glm import goodness
 from expfam_jax._src.glm.model import Model
+from expfam_jax._src.regression.likelihood import expand_loss
 from expfam_jax._src.regression.minimize import Limits, search
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
@@ -43,12 +44,16 @@ class Observed(NamedTuple):
     y: Array
 
 
-def _log_prob(row: tuple[Response, Array, Array], point: Array, layout: Layout) -> Array:
-    """Return log p(y) at a point that holds η, the hyperparameters and any factor of the dispersion."""
-    response, y, spread = row
-    eta, hyper, factor = xp.split(point, [response.size, response.size + layout.size])
-    response = response.with_hyper(**layout.unravel(hyper))
-    return response.log_prob(response.through_link(eta, response.statistic(y)), y, spread * xp.prod(factor))
+def _log_prob_and_score(row: tuple[Response, Array, Array, Array], values: Array, layout: Layout) -> Array:
+    """Return log p(y) and its gradient in η, at these hyperparameters and any factor of the dispersion."""
+    response, eta, y, spread = row
+    response, spread = (
+        response.with_hyper(**layout.unravel(values[: layout.size])),
+        spread * xp.prod(values[layout.size :]),
+    )
+    statistic = response.statistic(y)
+    score = -expand_loss(response, eta, statistic, None).gradient / (spread if response.dispersed else 1)
+    return xp.append(response.log_prob(response.through_link(eta, statistic), y, spread), score)
 
 
 def _log_likelihood(rows: Observed, point: Array, hyper: dict, values: Array, given: Array) -> Derivatives:
@@ -56,19 +61,16 @@ def _log_likelihood(rows: Observed, point: Array, hyper: dict, values: Array, gi
     design, layout = rows.objective.design, Layout.of(hyper)
 
     def expand(response: Response, eta: Array, _: Array, y: Array, spread: Array) -> tuple[Array, ...]:
-        return derivatives(_log_prob, (response, y, spread), xp.concatenate([eta, values]), 2, layout=layout)
+        return derivatives(
+            _log_prob_and_score, (response, eta, y, spread), values, 2, vector=True, layout=layout
+        )
 
     value, first, second = goodness.weighted_terms(
         expand, rows.objective.likelihood, design.matvec(point), rows.y, given
     )
-    own, others = slice(design.width), slice(design.width, None)
-    return Derivatives(
-        sum_rows(value),
-        design.rmatvec(first[:, own]),
-        xp.sum(first[:, others], axis=0),
-        xp.sum(second[:, others, others], axis=0),
-        xp.vmap(design.rmatvec, 2, 1)(second[:, own, others]),
-    )
+    slope, curvature = xp.sum(first[:, 0], axis=0), xp.sum(second[:, 0], axis=0)
+    cross = xp.vmap(design.rmatvec, 2, 1)(first[:, 1:])
+    return Derivatives(sum_rows(value[:, 0]), design.rmatvec(value[:, 1:]), slope, curvature, cross)
 
 
 @dataclasses.dataclass(frozen=True)

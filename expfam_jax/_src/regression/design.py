@@ -10,6 +10,7 @@ from jax import Array
 from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.regression.sparse import Sparse
+from expfam_jax._src.special.matrices import weighted_gram
 
 _MOST_TERMS = 2**22
 """Beyond this many rows × columns × predictors², a Hessian is formed for a pair of predictors at a time."""
@@ -61,7 +62,7 @@ class Dense:
 
     def gram(self, curvature: Array) -> Array:
         if self.width == 1:
-            return (self.matrix * curvature[:, 0]).T @ self.matrix
+            return weighted_gram(self.matrix, curvature[:, 0])
         if self.matrix.size * self.width**2 <= _MOST_TERMS and not xp.on_host:
             blocks = xp.einsum("ni,nab,nj->iajb", self.matrix, curvature, self.matrix)
         else:
@@ -83,7 +84,7 @@ def _triangle(size: int) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     """Return the indices of a symmetric matrix's upper triangle, and each entry's place among them."""
     upper, place = np.triu_indices(size), np.zeros((size, size), np.int32)
     place[upper] = place[upper[::-1]] = np.arange(len(upper[0]))
-    return upper, place
+    return tuple(index.astype(np.int32) for index in upper), place
 
 
 @pytree

@@ -1,7 +1,7 @@
 """From a mean to the θ that has it, which is what a link that is not canonical needs."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,14 @@ class Canonical(NamedTuple):
     """(the mean per trial, 1 less that) → η."""
     probes: np.ndarray
     """Values of η that reach far into both tails."""
+    expand: Callable[[Any], tuple[Any, Any, Any]]
+    """θ → A per trial, up to a constant, and two derivatives. NumPy is ten times as fast at these as XLA."""
+
+
+def _expand_logistic(theta: Any) -> tuple[Any, Any, Any]:
+    larger = 1 / (1 + (odds := np.exp(-np.abs(theta))))
+    smaller = odds * larger
+    return np.maximum(theta, 0) + np.log1p(odds), np.where(theta < 0, smaller, larger), smaller * larger
 
 
 _EXPONENTS = np.linspace(-30, 30, 21) + 0.3
@@ -48,14 +56,23 @@ CANONICAL = {
         lambda link, eta: link.inverse(eta),
         lambda mean, _: mean,
         np.sinh(_EXPONENTS),
+        lambda theta: (theta**2 / 2, theta, np.ones_like(theta)),
     ),
-    "log": Canonical(np.exp, 1.0, Link._log_mean, lambda mean, _: xp.log(mean), _EXPONENTS),
+    "log": Canonical(
+        np.exp,
+        1.0,
+        Link._log_mean,
+        lambda mean, _: xp.log(mean),
+        _EXPONENTS,
+        lambda theta: (np.exp(theta),) * 3,
+    ),
     "logit": Canonical(
         lambda eta: softmax(np.pad(eta, (1, 0)))[1:],
         1.0,
         Link._logit,
         lambda mean, rest: xp.log(mean / rest),
         _EXPONENTS,
+        _expand_logistic,
     ),
     "inverse": Canonical(
         lambda eta: 1 / eta,
@@ -63,6 +80,7 @@ CANONICAL = {
         lambda link, eta: -jnp.exp(-link._log_mean(eta)),
         lambda mean, _: 1 / mean,
         np.exp(_EXPONENTS),
+        lambda theta: (-np.log(-theta), -1 / theta, 1 / theta**2),
     ),
     "inverse_squared": Canonical(
         lambda eta: eta**-0.5,
@@ -70,6 +88,7 @@ CANONICAL = {
         lambda link, eta: -jnp.exp(-2 * link._log_mean(eta)) / 2,
         lambda mean, _: 1 / mean**2,
         np.exp(_EXPONENTS),
+        lambda theta: (-(root := np.sqrt(-2 * theta)), 1 / root, 1 / root**3),
     ),
 }
 

@@ -1,6 +1,7 @@
 """A family as a regression sees it: a cumulant and a statistic, and a link from the predictor to θ."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -100,14 +101,11 @@ class Response:
     @property
     def redundant(self) -> np.ndarray:
         """Columns that span the moves of the first statistic's θ that change nothing: for classes, ones."""
-        null = self.geometry.null[: self.base.layout.sizes[0]]
-        shares, mixes = np.linalg.eigh(null.T @ null)
-        return null @ mixes[:, shares > 1 - 1e-4]
+        return _redundant(self.base.definition)
 
     def coordinates(self, statistic: int) -> np.ndarray:
         """Return the entries of η that belong to one of T's statistics."""
-        *_, first, last = np.cumsum([0, *self.base.layout.sizes[: statistic + 1]])
-        return np.setdiff1d(self.geometry.index[first:last], [-1, *self.geometry.index[:first]])
+        return _coordinates(self.base.definition)[statistic]
 
     def with_hyper(self, **values: Array) -> "Response":
         return dataclasses.replace(self, form=Form(self.form.hyper | values, self.form.definition))
@@ -190,7 +188,13 @@ class Response:
     def derivatives(self, z: Array, order: int) -> tuple[Array, ...]:
         """Return the cumulant, and its derivatives in z up to this order."""
         base = self.base
-        if self.held is not None or self.scale != 1 or inversion.is_logistic(base.definition):
+        known = inversion.exact_inverse(base.definition)
+        if xp.on_host and known is not None and order <= 2:
+            terms = known.expand(z[0] if self.scale == 1 else self.scale * z[0])[: order + 1]
+            if self.scale != 1 or "trials" in base.hyper:
+                terms = tuple(self._trials * self.scale**k * term for k, term in enumerate(terms))
+            return tuple(term[(None,) * k] for k, term in enumerate(terms))
+        if self.held is not None or self.scale != 1 or known is inversion.CANONICAL["logit"]:
             return derivatives(Response._cumulant, self.without_link(), z, order)
         return geometry(base.definition).derivatives(base, z, order)
 
@@ -213,11 +217,15 @@ class Response:
     def observe(self, y: Array, judge: "Response | None" = None) -> tuple[Array, Array]:
         """Return whether y is possible, for a `judge` of the same T if given; and its statistic, or 0."""
         possible, statistic = observe((judge or self).form, y)
-        return possible, self.scale * self.geometry.restrict(statistic[: self.base.layout.size])
+        return possible, self._restrict(statistic)
 
     def statistic(self, y: Array) -> Array:
         """Return the statistic of a y that is possible."""
-        return self.scale * self.geometry.restrict(statistic_of(self.form, y)[: self.base.layout.size])
+        return self._restrict(statistic_of(self.form, y))
+
+    def _restrict(self, whole: Array) -> Array:
+        statistic = self.geometry.restrict(whole[: self.base.layout.size])
+        return statistic if self.scale == 1 else self.scale * statistic
 
     def start(self, dtype: np.dtype) -> Array:
         """Return a valid z."""
@@ -231,7 +239,7 @@ class Response:
 
     def shortfall(self, statistic: Array) -> Array:
         """Return how far a statistic is below the number of trials: for successes, the failures."""
-        return self._trials - statistic / self.scale
+        return self._trials - (statistic if self.scale == 1 else statistic / self.scale)
 
     def reflected(self, statistic: Array) -> tuple[Array | None, Array]:
         """Return a sign for z, or None, and a statistic that give the same loss with less cancellation.
@@ -250,13 +258,15 @@ class Response:
         """
         if (known := inversion.exact_inverse(self.base.definition)) is None:
             return None
-        trials = self._trials
-        mean, rest = statistic / self.scale / trials, shortfall / trials
-        rough = xp.stop_gradient(known.predictor(mean, rest))
-        inside = xp.isfinite(rough) & ((mean > 0) | (known.scale > 0))
-        z = known.predictor(*stop_gradient_unless(inside[0], (mean, rest))) * (known.scale / self.scale)
-        edge = xp.sign(rough) * far if known.scale > 0 else xp.nan
-        return xp.where(inside, z, edge), inside[0]
+        mean, rest = statistic if self.scale == 1 else statistic / self.scale, shortfall
+        if "trials" in self.form.hyper:
+            mean, rest = mean / self._trials, rest / self._trials
+        z = rough = xp.stop_gradient(known.predictor(mean, rest))
+        inside = xp.isfinite(rough) if known.scale > 0 else xp.isfinite(rough) & (mean > 0)
+        if not xp.on_host:
+            z = known.predictor(*stop_gradient_unless(inside[0], (mean, rest)))
+        z = z if known.scale == self.scale else z * (known.scale / self.scale)
+        return xp.where(inside, z, xp.clip(rough, -far, far) if known.scale > 0 else xp.nan), inside[0]
 
     def natural(self, z: Array, dispersion: Array | float = 1.0) -> Array:
         """Return the family's own flat θ."""
@@ -283,6 +293,9 @@ class Response:
 
     def mean(self, z: Array) -> Array:
         """Return the mean of T's first statistic, or NaN where z is outside the domain."""
+        if self.base.layout.is_scalar:
+            value, slope = self.derivatives(z, 1)
+            return xp.where(xp.isnan(value), xp.nan, slope[0] / self.scale)
         value, mean = self.base.derivatives(self.theta(z), 1)
         return xp.where(xp.isnan(value), xp.nan, jax.tree.leaves(self.base.layout.unravel(mean))[0])
 
@@ -330,3 +343,16 @@ def _is_normal(definition: Definition) -> bool:
         return False
     form, y = Form(dict(definition.example_hyper), definition), np.linspace(-3.3, 5, 7)
     return np.array_equal(xp.vmap(form.statistic)(y)[:, 0], y)
+
+
+@per_definition
+def _redundant(definition: Definition) -> np.ndarray:
+    null = geometry(definition).null[: definition.layout.sizes[0]]
+    shares, mixes = np.linalg.eigh(null.T @ null)
+    return null @ mixes[:, shares > 1 - 1e-4]
+
+
+@per_definition
+def _coordinates(definition: Definition) -> list[np.ndarray]:
+    index, ends = geometry(definition).index, np.cumsum([0, *definition.layout.sizes])
+    return [np.setdiff1d(index[first:last], [-1, *index[:first]]) for first, last in itertools.pairwise(ends)]

@@ -11,6 +11,7 @@ from expfam_jax._src.base.batching import map_blocks, reduce_blocks
 from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.regression.design import Dense, Design
+from expfam_jax._src.special.matrices import weighted_gram
 
 # XLA gives a product over a larger block to several threads, which takes longer.
 _BLOCK_ENTRIES = 24_000
@@ -57,8 +58,7 @@ class Centred:
     def gram(self, curvature: Array) -> Array:
         if self.width > 1:
             return self._whole().gram(curvature)
-        # The CPU's kernel is fastest when it is handed the transpose.
-        inner = xp.optimization_barrier((self.centred * curvature[:, 0]).T) @ self.centred
+        inner = weighted_gram(self.centred, curvature[:, 0], transposed=True)
         inner = inner * xp.outer(self.scale[self._ones :], self.scale[self._ones :])
         if not self._ones:
             return inner

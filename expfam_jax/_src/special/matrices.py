@@ -31,6 +31,20 @@ def sum_rows(terms: Array) -> Array:
     return xp.matmul(terms, xp.ones_like(terms), precision="highest")
 
 
+def weighted_gram(matrix: Array, weights: Array, transposed: bool = False) -> Array:
+    """Return XᵀWX for a column of weights. On a small block, XLA is fastest if X is `transposed` first."""
+    if (
+        xp.on_host
+        and type(weights) is type(matrix) is np.ndarray
+        and matrix.size > _SHORT
+        and weights.min() >= 0
+    ):
+        scaled = matrix * np.sqrt(weights)
+        return scaled.T @ scaled  # BLAS does half the work for this.
+    left = (matrix * weights).T
+    return (xp.optimization_barrier(left) if transposed else left) @ matrix
+
+
 def factorise(matrix: Array) -> tuple[Array, Array]:
     """Return the inverse of a symmetric matrix, and the pivots of its LDLᵀ factorisation.
 
@@ -169,7 +183,10 @@ def whitener(matrix: Array) -> Array:
     """Return the upper triangular M with Mᵀ·matrix·M = I; it is not finite if there is none."""
     size = len(matrix)
     identity = xp.eye(size, dtype=matrix.dtype)
-    if size > LARGEST_SWEEP or (xp.on_host and not isinstance(matrix, lanes.Lanes)):
+    if xp.on_host and not isinstance(matrix, lanes.Lanes):
+        # SciPy's solve would wake a pool of threads, which then compete with NumPy's and XLA's.
+        return scipy.linalg.lapack.dtrtri(xp.cholesky(matrix), lower=True)[0].T if size else matrix
+    if size > LARGEST_SWEEP:
         return xp.solve_triangular(xp.cholesky(matrix), identity, lower=True).T
 
     def add_column(k: Array, found: Array) -> Array:

@@ -153,7 +153,7 @@ def relate(
             "forward is not one-to-one onto it. Pass the support that y has, such as ef.support.Simplex(k) "
             "or ef.support.Counts(), or leave it out."
         )
-    free = np.argmax(before != 0, axis=0)
+    free = np.argmax(before != 0, axis=0).astype(np.int32)
     return Bijection(definition, forward, inverse, support, hyper_shapes, shape, after, free)
 
 

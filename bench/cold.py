@@ -1,0 +1,122 @@
+"""Time first calls on 200 rows, and a script of ten formulas, and write them into docs/performance.md.
+
+Each has a fresh process, with no compilation cache on disk. An argument selects the rows that contain it.
+"""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import report
+
+REPEATS = 3
+PROBE = Path(__file__).resolve().parents[2] / "shared/probes/first_call.py"
+# The floors are for a machine on which the probe's times add up to this.
+PROBE_SECONDS = 2.85
+
+SET_UP = """
+import time, jax, jax.numpy as jnp, numpy as np, expfam_jax as ef
+from jax.scipy.special import gammaln
+
+F, rng = ef.families, np.random.default_rng(0)
+X = rng.normal(size=(200, 3))
+mean = np.exp(0.5 + X @ [0.3, -0.2, 0.1])
+counts, flags, sizes = rng.poisson(mean), rng.random(200) < mean / (1 + mean), rng.gamma(3, mean / 3)
+spread = rng.negative_binomial(3, 3 / (3 + mean))
+compiled = []
+jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
+{before}
+compiled.clear()
+start = time.perf_counter()
+jax.block_until_ready({call})
+print([time.perf_counter() - start, sum("backend_compile" in event for event in compiled)])
+"""
+POISSON = "ef.glm.fit(F.Poisson(), X, counts).summary()"
+OTHER = "ef.glm.fit(F.Poisson(), X[:150, :2], counts[:150], weights=sizes[:150], l2=1.0).summary()"
+GAMMA = """ef.Family(
+    T=lambda x: (x, jnp.log(x)), A=lambda t: gammaln(t[1]) - t[1] * jnp.log(-t[0]), h=lambda x: 1 / x
+).fit(sizes)"""
+CALLS = {
+    "A Poisson GLM, with its summary": ("", POISSON, 0.8),
+    "Then other rows, columns, weights and a penalty": (POISSON, OTHER, 0.05),
+    "Probit": ("", "ef.glm.fit(F.Bernoulli(), X, flags, link='probit')", 1.5),
+    "Gamma with the log link": ("", "ef.glm.fit(F.Gamma(), X, sizes, link='log')", 1.5),
+    "Negative binomial with its shape": ("", "ef.glm.fit(F.NegativeBinomial(), X, spread)", 3),
+    "`jit(glm.fit)`, Poisson": ("", "jax.jit(ef.glm.fit)(F.Poisson(), X, counts)", 3),
+    "The MLE of a gamma written as three functions": ("", GAMMA, 1),
+    "Then the same cell, with new lambdas": (GAMMA, GAMMA, 0.1),
+}
+
+SCRIPT = """
+import numpy as np, pandas as pd
+{imports}
+
+rng = np.random.default_rng(0)
+frame = pd.DataFrame(rng.normal(size=(500, 4)), columns=list("abcd")).assign(g=rng.choice(list("uvw"), 500))
+frame["y"] = rng.poisson(np.exp(0.5 + 0.3 * frame.a))
+terms = "a", "a + b", "a + b + c", "a * b", "a + g", "a * g", "a + I(a**2)", "a + b + c + d", "g", "a * b + g"
+fits = [{fit} for formula in ("y ~ " + term for term in terms)]
+summaries = [str(fit.summary()) for fit in fits]
+print([float(fit.deviance) for fit in fits])
+"""
+OURS = {
+    "imports": "import expfam_jax as ef",
+    "fit": "ef.glm.from_formula(formula, frame, ef.families.Poisson())",
+}
+THEIRS = {
+    "imports": "import statsmodels.api as sm",
+    "fit": "sm.GLM.from_formula(formula, frame, family=sm.families.Poisson()).fit()",
+}
+
+
+def run(*arguments):
+    """Return what a fresh Python prints, and the seconds that its whole process took."""
+    settings, start = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}, time.perf_counter()
+    done = subprocess.run([sys.executable, *arguments], env=settings, stdout=subprocess.PIPE, check=True)
+    return done.stdout.decode(), time.perf_counter() - start
+
+
+def machine_scale():
+    if not PROBE.exists():
+        return 1.0
+    totals = (sum(map(float, re.findall(r"([\d.]+) ms", run(PROBE)[0]))) for _ in range(REPEATS))
+    return statistics.median(totals) / 1e3 / PROBE_SECONDS
+
+
+def first_call(label, scale):
+    before, call, floor = CALLS[label]
+    runs = [json.loads(run("-c", SET_UP.format(before=before, call=call))[0]) for _ in range(REPEATS)]
+    seconds, programs = map(statistics.median, zip(*runs, strict=True))
+    missed = " (missed)" * (seconds > scale * floor)
+    return report.row([label, report.seconds(seconds) + missed, report.seconds(scale * floor), str(programs)])
+
+
+def ten_formulas():
+    runs = [[run("-c", SCRIPT.format(**own)) for own in (OURS, THEIRS)] for _ in range(REPEATS)]
+    deviances = zip(*(json.loads(printed) for printed, _ in runs[0]), strict=True)
+    assert all(abs(ours / theirs - 1) < 1e-8 for ours, theirs in deviances)
+    ours, theirs = (statistics.median(pair[side][1] for pair in runs) for side in (0, 1))
+    return (
+        f"A script that fits and summarises ten formulas on one table takes {ours:.1f} s with its imports, "
+        f"against {theirs:.1f} s with statsmodels: {report.ratio(theirs / ours, 0.5)}."
+    )
+
+
+def main(chosen):
+    scale, labels = machine_scale(), [label for label in CALLS if chosen.lower() in label.lower()]
+    lines = [report.row(["Call", "Cold", "Target", "Programs compiled"]), report.row(["---"] * 4)]
+    lines += [first_call(label, scale) for label in labels]
+    lines += ["", f"The targets are scaled by {scale:.2f} for this machine's speed."]
+    lines += [ten_formulas()] if chosen in "formulas" else []
+    print(*lines, sep="\n")
+    if not chosen:
+        report.replace("bench/cold.py", lines)
+
+
+if __name__ == "__main__":
+    main(" ".join(sys.argv[1:]))
