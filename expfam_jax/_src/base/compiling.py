@@ -140,7 +140,9 @@ def _on_host(function: Callable[..., Any], args: tuple, options: dict[str, Any],
     inputs = tuple((leaf.shape, leaf.dtype, own) for leaf, own in zip(leaves, mapped, strict=True))
     program = _host_program(function, tuple(options.items()), structure, inputs)
     if not any(mapped):
-        return program.outputs.unflatten([np.asarray(a)[()] for a in program.compiled(None)(*leaves)])
+        return jax.tree.unflatten(
+            program.outputs, [np.asarray(a)[()] for a in program.compiled(None)(*leaves)]
+        )
 
     data, restore, count = lanes.flattened(leaves)
     length = program.short if count <= program.long // 2 else program.long
@@ -154,7 +156,7 @@ def _on_host(function: Callable[..., Any], args: tuple, options: dict[str, Any],
         for start in range(0, count, length)
     ]
     joined = (np.concatenate(a) if len(a) > 1 else np.asarray(a[0]) for a in zip(*blocks, strict=True))
-    return program.outputs.unflatten([restore(a[:count]) for a in joined])
+    return jax.tree.unflatten(program.outputs, [restore(a[:count]) for a in joined])
 
 
 def _for_host(function: Callable[_Args, _Result], blocked: bool) -> Callable[_Args, _Result]:
