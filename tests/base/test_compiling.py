@@ -1,5 +1,6 @@
 """What an eager fit compiles, and what its compiled code is keyed by."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -150,6 +151,44 @@ def test_a_changed_derivative_rule_is_another_family():
         return ef.Family(identity, cumulant)
 
     close([with_slope(2.0).moments(0.0), with_slope(1.0).moments(0.0)], [2, 1])
+
+
+def test_a_rule_a_transform_and_a_copy_keep_their_globals(monkeypatch):
+    def double(x):
+        return SIGMA * x
+
+    def halve(y):
+        return y / SIGMA
+
+    cumulant = jax.custom_jvp(lambda theta: SIGMA * theta**2 / 2)
+    cumulant.defjvp(lambda at, move: (SIGMA * at[0] ** 2 / 2, SIGMA * at[0] * move[0]))
+    family, old = ef.Family(identity, cumulant), ef.transform(F.Exponential(), double, halve)
+    fit = ef.glm.fit(F.Poisson(), [0, 1], [1, 3], link=ef.glm.Link(double))
+    monkeypatch.setitem(globals(), "SIGMA", 2.0)
+    close([family.fisher(1.0), family.fisher(np.float32(1))], 1)
+    close(
+        [own.fit([3.0]).params["rate"] for own in (old, ef.transform(F.Exponential(), double, halve))],
+        [1 / 3, 2 / 3],
+    )
+    close(copy.deepcopy(fit).predict([2]), 5)
+
+
+def test_callbacks_are_told_apart():
+    def times(factor):
+        def statistic(x):
+            return jax.pure_callback(
+                lambda x: factor * x, jax.ShapeDtypeStruct((), x.dtype), x, vmap_method="expand_dims"
+            )
+
+        return ef.Family(statistic, lambda theta: theta**2 / 2)
+
+    close([times(factor).fit([1.0, 5.0]).theta for factor in (1, 2)], [3, 6])
+
+
+@pytest.mark.parametrize("setting", [jax.disable_jit, jax.debug_nans])
+def test_debugging_settings_do_not_stop_a_fit(setting):
+    with setting(True):
+        close(ef.Family(identity, lambda theta: -2 * jnp.log(-theta)).fit([1.0, 3.0]).theta, -1)
 
 
 def test_a_pickled_family_is_the_same_family():

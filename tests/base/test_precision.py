@@ -111,3 +111,31 @@ def test_a_streams_own_code_keeps_the_callers_settings():
         yield {"X": D_X + 1.7e9, "y": D_Y}
 
     close(ef.glm.fit_stream(F.Poisson(), batches).coef[1], D_COEF[1])
+
+
+def test_a_key_is_no_64_bit_data():
+    key, theta = jax.random.key(0), (jnp.float32(0), jnp.float32(-0.5))
+    draws = F.Normal().sample(key, theta, 2)
+    assert draws.dtype == np.float32
+    close(draws, jax.jit(lambda key: F.Normal().sample(key, theta, 2))(key), rtol=1e-6)
+
+
+def test_float32_data_stay_on_the_ends_of_the_support():
+    family, x = ef.Family(lambda x: x, support=ef.support.Finite([0.3, 0.1, 0.2])), [0.1, 0.2, 0.2, 0.3, 0.3]
+    theta = family.fit(x).theta
+    close(family.fit(jnp.array(x)).theta, theta, rtol=1e-6)
+    close(family.log_prob(theta, jnp.array(x)), family.log_prob(theta, x))
+    tail = np.array([0.7, 0.9, 2])
+    close(F.Pareto(0.7).fit(jnp.array(tail)).params["shape"], 1 / np.log(tail / 0.7).mean(), rtol=1e-6)
+    with pytest.raises(ValueError, match="takes numbers from"):
+        F.Pareto(0.7).fit(tail.astype(np.float32).astype(float))
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_a_function_that_only_runs_in_float32(size):
+    zero, shares = jnp.zeros(()), jnp.full(4, 0.25)
+    family = ef.Family(
+        lambda x: x, lambda t: jax.lax.scan(lambda a, k: (a + k * jnp.exp(t), None), zero, shares)[0]
+    )
+    close(family.fit(size * D_Y).theta, np.log(size * D_Y.mean()), rtol=1e-6)
+    close(ef.glm.fit(family, D_X, size * D_Y).coef[1], D_COEF[1], rtol=1e-5)

@@ -160,3 +160,24 @@ def test_all_successes_have_no_null_deviance_however_the_weights_round():
     )
     assert fits.converged.all()
     close(fits.null_deviance, 0, atol=1e-8)
+
+
+def test_a_failed_model_leaves_the_others_their_clustered_covariance():
+    spoilt, cluster = np.stack([Y[0] + 1, 0 * Y[0]]), np.arange(ROWS) // 6
+    with pytest.warns(ef.ConvergenceWarning):
+        cov = ef.glm.fit_many(F.Gamma(), X, spoilt).robust_cov(X, spoilt, "HC3", cluster)
+    close(cov[0], ef.glm.fit(F.Gamma(), X, spoilt[0]).robust_cov(X, spoilt[0], "HC3", cluster))
+    assert np.isnan(cov[1]).all()
+
+
+@pytest.mark.parametrize(
+    ("family", "link"), [(F.Poisson(), None), (F.Poisson(), "softplus"), (F.Categorical(3), None)]
+)
+def test_no_rows_and_no_models(family, link):
+    fits = ef.glm.fit_many(family, X, Y[:2] % 3, link=link)
+    none, mean = fits[~fits.converged], fits[0].predict(X).shape[1:]
+    assert fits[0].predict(X[:0]).shape == (0, *mean)
+    assert fits.interval(X[:0]).shape == (2, 0, *mean, 2)
+    assert none.predict(X).shape == (0, ROWS, *mean)
+    assert none.cov.shape == (0, *fits.cov.shape[1:])
+    assert none.table(None).empty

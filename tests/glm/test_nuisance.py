@@ -156,3 +156,19 @@ def test_no_design_means_a_shared_parameter():
     shared = ef.glm.fit(users.gamma, X, POSITIVES, l2=2.0)
     close(flat((fit.coef[0], fit.se[0], fit.loglik)), flat((shared.coef, shared.se, shared.loglik)))
     close(flat(fit.predict((X, None), "natural")), flat(shared.predict(X, "natural")))
+
+
+@pytest.mark.slow
+def test_firth_with_a_shape_that_is_estimated_by_default():
+    x, y = np.arange(8), np.array([1, 0, 9, 2, 23, 5, 20, 51])
+    fit = ef.glm.fit(F.NegativeBinomial(), x, y, firth=True)
+    assert fit.status == ef.Status.CONVERGED
+    close(fit.coef, ef.glm.fit(fit.family, x, y, firth=True).coef, rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_formula_that_is_all_rounding_near_its_limit_stops_there(seed):
+    y = np.random.default_rng(seed).binomial(2 * UNDERDISPERSED.astype(int), 0.5)
+    fit = ef.glm.fit(negative_binomial, X, y, link="log", estimate="r")
+    assert fit.status == ef.Status.BOUNDARY
+    close(fit.coef, ef.glm.fit(F.Poisson(), X, y).coef, atol=1e-5)

@@ -58,6 +58,7 @@ _TRACED: dict[str, Any] = {
     "rsqrt": lax.rsqrt,
     "power_of_two": _round_to_power_of_two,
     "solve": jnp.linalg.solve,
+    "eigh": jnp.linalg.eigh,
     "cholesky": jnp.linalg.cholesky,
     "solve_triangular": jax.scipy.linalg.solve_triangular,
     "ndtr": jax.scipy.special.ndtr,
@@ -99,6 +100,12 @@ def _solve(matrix: Any, vector: Any) -> Any:
     """As in JAX, a singular matrix gives NaN."""
     regular = np.abs(np.linalg.det(matrix)) > 0
     return np.where(regular, np.linalg.inv(np.where(regular, matrix, np.eye(len(matrix)))) @ vector, np.nan)
+
+
+def _eigh(matrix: Any) -> tuple[Any, ...]:
+    """As in JAX, NaN gives NaN."""
+    finite = np.logical_and.reduce(np.isfinite(matrix), None)
+    return tuple(np.where(finite, part, np.nan) for part in np.linalg.eigh(np.where(finite, matrix, 0)))
 
 
 def _cholesky(matrix: Any) -> Any:
@@ -171,6 +178,7 @@ _HOST: dict[str, Any] = {name: getattr(np, name) for name in vars(jnp).keys() & 
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "power_of_two": lambda x: np.exp2(np.rint(np.log2(x))),
     "solve": _solve,
+    "eigh": _eigh,
     "cholesky": _cholesky,
     "solve_triangular": _solve_triangular,
     "ndtr": scipy.special.ndtr,
@@ -221,9 +229,16 @@ def _keep_freed_memory() -> None:
 
 @contextlib.contextmanager
 def host() -> Iterator[None]:
-    """Compute with NumPy in float64. As in JAX, overflow and NaN give no warning."""
+    """Compute with NumPy in float64. Overflow and NaN are expected, and row functions always compiled."""
     _keep_freed_memory()
-    with _using(_HOST), np.errstate(all="ignore"), jax.enable_x64(True):
+    with (
+        _using(_HOST),
+        np.errstate(all="ignore"),
+        jax.enable_x64(True),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
         yield
 
 

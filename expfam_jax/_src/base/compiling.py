@@ -83,6 +83,7 @@ class _HostProgram:
                 "Pass numbers that vary as hyper={'name': value}, and take them as keyword arguments."
             )
         self.outputs, steps = jax.tree.structure(outputs), list(equations(self._jaxpr.jaxpr))
+        self.results = jax.tree.leaves(outputs)
         arrays = [*self._jaxpr.jaxpr.invars, *(var for step in steps for var in step.outvars)]
         widest = max((getattr(var.aval, "size", 1) for var in arrays), default=1)
         self.short = int(np.clip(_BLOCK_ENTRIES // max(widest, 1), 1, SHORT_BLOCK))
@@ -145,6 +146,10 @@ def _on_host(function: Callable[..., Any], args: tuple, options: dict[str, Any],
         )
 
     data, restore, count = lanes.flattened(leaves)
+    if not count:
+        return jax.tree.unflatten(
+            program.outputs, [restore(np.empty((0, *a.shape), a.dtype)) for a in program.results]
+        )
     length = program.short if count <= program.long // 2 else program.long
     data = [
         _block(a[None], 0, length) if repeated and not own else a

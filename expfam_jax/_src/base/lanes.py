@@ -103,6 +103,7 @@ class Lanes(NDArrayOperatorsMixin):
 
     def reshape(self, *shape: Any) -> "Lanes":
         shape = tuple(shape[0]) if len(shape) == 1 and np.ndim(shape[0]) else shape
+        shape = shape if self.data.size else _stand_in(self).reshape(shape).shape
         return Lanes(self.data.reshape(self.data.shape[: self.scope.rank] + shape), self.scope)
 
     def ravel(self) -> "Lanes":

@@ -43,6 +43,11 @@ def float_type(*trees: Any) -> np.dtype:
     return np.dtype(jnp.promote_types(jnp.result_type(float, *jax.tree.leaves(trees)), jnp.float32))
 
 
+def widens(array: Any) -> bool:
+    """Return whether this float32 array is about to be computed on in float64."""
+    return getattr(array, "dtype", None) == _SINGLE and _call.data_type is not None and is_eager()
+
+
 def data_epsilon() -> float:
     """Return by how much the data of an eager fit were rounded before it, relative to their size."""
     return float(np.finfo(_SINGLE).eps) if _call.data_type == _SINGLE else 0.0
@@ -82,6 +87,8 @@ def callers_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
 def _arrays_in(value: Any) -> Iterator[Any]:
     """Yield what has a dtype, or several, in a user's argument."""
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return
     if hasattr(value, "dtype") or hasattr(value, "dtypes"):
         yield value
     elif dataclasses.is_dataclass(value) or isinstance(value, dict):
@@ -126,16 +133,6 @@ def _exported(result: Any, dtype: np.dtype, to_jax: bool) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-def _data_reader(function: Callable[..., Any], names: tuple[str, ...]) -> Callable[[tuple, dict], list[Any]]:
-    places = [k for k, name in enumerate(inspect.signature(function).parameters) if name in names]
-
-    def read(args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-        values = [args[k] for k in places if k < len(args)] + [kwargs[k] for k in names if k in kwargs]
-        return [array for value in values for array in _arrays_in(value)]
-
-    return read
-
-
 def _precision_of(arrays: list[Any]) -> np.dtype:
     floats = {size for kind, size in _types(arrays) if kind == "f"}
     return _SINGLE if floats and max(floats) <= 4 else _DOUBLE
@@ -163,23 +160,25 @@ def eager(*data: str, needs_jax: Callable[[dict[str, Any]], bool] = lambda _: Fa
 
     Args:
         *data: the names of the arguments that hold data.
-        needs_jax: given the keyword arguments, whether the work can only be traced.
+        needs_jax: given the arguments by name, whether the work can only be traced.
     """
 
     def decorate(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
-        on_devices, read = on_any_mesh(function), _data_reader(function, data)
+        on_devices, names = on_any_mesh(function), list(inspect.signature(function).parameters)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             if xp.on_host:
                 return function(*args, **kwargs)
-            if not is_eager() or is_on_mesh(arrays := read(args, kwargs)):
+            given = dict(zip(names, args, strict=False)) | kwargs
+            arrays = [array for name in data for array in _arrays_in(given.get(name))]
+            if not is_eager() or is_on_mesh(arrays):
                 return on_devices(*args, **kwargs)
             dtype, has_float64 = _precision_of(arrays), jax.default_backend() != "tpu"
             large = hardware.accelerated() and hardware.entries(arrays) >= _WORTH_ACCELERATING
             if large and (dtype == _SINGLE or (jax.enable_x64.value and has_float64)):
                 return function(*args, **kwargs)
-            return _run(function, args, kwargs, dtype, not (needs_jax(kwargs) or (large and has_float64)))
+            return _run(function, args, kwargs, dtype, not (needs_jax(given) or (large and has_float64)))
 
         return call
 

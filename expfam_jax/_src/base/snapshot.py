@@ -26,7 +26,12 @@ class Snapshot:
     def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._examples, self._traces = function, (args, kwargs), dict[Any, Any]()
-        self._key = self._record(np.float64), self._record(np.float32)
+        try:
+            wide = self._record(np.float64)
+        except TypeError:  # As when a float32 constant meets a float64 in a `scan`.
+            wide = None
+        self.only_float32 = wide is None
+        self._key = self._record(np.float32), wide
 
     def _record(self, dtype: type) -> tuple[Any, ...]:
         """Trace the function in this precision, and return what identifies its program."""
@@ -36,19 +41,24 @@ class Snapshot:
             args, kwargs = jax.tree.unflatten(structure, leaves)
             return self._function(*args, **kwargs)
 
-        with jax.core.eval_context(), traced(), jax.enable_x64(dtype is np.float64):
+        with jax.core.eval_context(), traced(), jax.enable_x64(dtype is np.float64), jax.disable_jit(False):
             inputs = [_abstract(leaf, dtype) for leaf in leaves]
             jaxpr, self.result = jax.make_jaxpr(flat, return_shape=True)(*inputs)
             # The user may refill an array that the function reads. A tracer raises here.
             jaxpr = ClosedJaxpr(jaxpr.jaxpr, [np.array(constant) for constant in jaxpr.consts])
-            parts = jaxpr, *(_derivative_rules(jaxpr, inputs) if dtype is np.float64 else ())
+            parts = jaxpr, *_derivative_rules(jaxpr, inputs)
         digest = hashlib.blake2b(b"".join(piece for part in parts for piece in _contents(part))).digest()
         self._traces[_types(structure, inputs)] = jaxpr, (outputs := jax.tree.structure(self.result))
-        return digest, structure, outputs
+        # Nothing shows what a callback computes, so such a function equals no other.
+        opaque = any("callback" in step.params for step in equations(jaxpr.jaxpr))
+        return digest, structure, outputs, object() if opaque else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays = all(isinstance(leaf, jax.Array) for leaf in leaves)
+        if arrays and self.only_float32 and any(leaf.dtype == np.float64 for leaf in leaves):
+            args, kwargs = _converted((args, kwargs), np.float64, np.float32)
+            return _converted(self(*args, **kwargs), np.float32, np.float64)
         if not arrays or (trace := self._traces.get(_types(structure, leaves))) is None:
             return self._function(*args, **kwargs)
         return trace[1].unflatten(jaxpr_as_fun(trace[0])(*leaves))
@@ -61,6 +71,9 @@ class Snapshot:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Snapshot, (self._function, *self._examples)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Snapshot":
+        return self
 
     def __repr__(self) -> str:
         return repr(self._function)
@@ -90,6 +103,10 @@ def _abstract(example: Any, dtype: Any) -> jax.ShapeDtypeStruct:
     if isinstance(example, str):
         return jax.eval_shape(jax.random.key, 0)
     return jax.ShapeDtypeStruct(np.shape(example), dtype)
+
+
+def _converted(tree: Any, old: type, new: type) -> Any:
+    return jax.tree.map(lambda leaf: leaf.astype(new) if leaf.dtype == old else leaf, tree)
 
 
 def _types(structure: Any, leaves: list[Any]) -> tuple:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from expfam_jax._src.base.arrays import Numbers, as_numbers
+from expfam_jax._src.base.arrays import Numbers, as_numbers, epsilon
 from expfam_jax._src.base.backend import traced, xp
 from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.core.support import Support
@@ -89,6 +89,10 @@ class Definition:
     def layout(self) -> "Layout":
         """The structure of T(x), and so of θ."""
         return _layout(self)
+
+    def rounding(self, like: Any) -> float:
+        """Return the relative error of A at a θ like this, which is larger if A can only run in float32."""
+        return float(np.finfo(np.float32).eps) if getattr(self.A, "only_float32", False) else epsilon(like)
 
     @property
     def label(self) -> str:

@@ -22,6 +22,7 @@ from expfam_jax._src.core.definition import Function, Natural, check_trailing_sh
 from expfam_jax._src.core.fit import Fit, fit, params_of
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.integration.measure import is_integrable
+from expfam_jax._src.core.observations import restore_ends
 from expfam_jax._src.core.params import from_params
 from expfam_jax._src.core.prior import NormalPrior
 from expfam_jax._src.core.summary import Summary, raise_for_sample, read_sample, summarize
@@ -265,7 +266,7 @@ class Family:
         >>> ef.families.Bernoulli().cdf(0.0, [-1, 0, 0.5, 1]).tolist()
         [0.0, 0.5, 0.5, 1.0]
         """
-        x = self._read_number(x, "x", "cdf")
+        x = restore_ends(self._form, self._read_number(x, "x", "cdf"))
         return self._derive(distribution.cdf, {"theta": theta}, x=x, lanes=self._lanes("cdf"))
 
     @keeps_float64
@@ -343,8 +344,7 @@ class Family:
         >>> float(fit.params["mean"]), float(fit.params["variance"])
         (2.5, 4.25)
         """
-        shown = read_flag(progress, "progress")
-        return fit(family=self, x=x, weights=weights, prior=prior, estimate=estimate, shown=shown)
+        return fit(self, x, weights, prior, estimate, read_flag(progress, "progress"))
 
     def prior(self, **params: Any) -> Conjugate:
         """Return the conjugate prior with these usual parameters, if the family has one in closed form.
@@ -356,7 +356,7 @@ class Family:
 
     def _read_x(self, x: Any) -> Any:
         check_trailing_shape(x := as_numbers(x, "x"), self.event_shape, "x", "the shape of one observation")
-        return x
+        return restore_ends(self._form, x)
 
     def _read_number(self, value: Any, name: str, method: str) -> Any:
         if self.event_shape:

@@ -139,7 +139,7 @@ def _needs_jax(arguments: dict[str, Any]) -> bool:
 
 
 @eager("x", "weights", needs_jax=_needs_jax)
-def fit(*, family: "Family", x: Any, weights: Any, prior: Any, estimate: Any, shown: bool) -> Fit:
+def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any, shown: bool) -> Fit:
     """Check the input, fit, and report any failure."""
     form = family._form
     names = hyperparameters.read_names(form, estimate)

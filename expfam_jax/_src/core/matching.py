@@ -159,7 +159,7 @@ def _search(target: Target, valid: Array, constant: Array | None, tick: Tick) ->
     cumulant, mean = functools.partial(shape.derivatives, target.form), shape.restrict(target.mean)
     origin = shape.start(target.form, dtype)
     spare = (0, target.size() - shape.rank)
-    noise = xp.pad(epsilon(mean) * shape.restrict(target.magnitude()), spare)
+    noise = xp.pad(target.form.definition.rounding(mean) * shape.restrict(target.magnitude()), spare)
 
     # Data on the edge of the possible means have a constant statistic; data that merely lack digits do not.
     on_edge = xp.array(target.prior is None and constant is not None)

@@ -11,10 +11,12 @@ from expfam_jax._src.base.arrays import Numbers, as_numbers
 from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.compiling import row_function
 from expfam_jax._src.base.lookup import fetch, first_true
+from expfam_jax._src.base.precision import widens
 from expfam_jax._src.base.text import entry, number
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import geometry
 from expfam_jax._src.core.recession import mean_limit
+from expfam_jax._src.core.support import Finite, Interval
 from expfam_jax._src.solve.implicit import stop_gradient_unless, stop_row_gradient_unless
 
 FEW_STATISTICS = 4
@@ -40,7 +42,27 @@ def read_observations(form: Form, x: Any, name: str, leading: tuple[str, ...] = 
         )
     if 0 in shape:
         raise ValueError(f"{name} has shape {shape}, so there is nothing to fit.")
-    return x
+    return restore_ends(form, x)
+
+
+def restore_ends(form: Form, x: Any) -> Any:
+    """Widen float32 data so that one on an end or a value of the support, such as 0.7, stays on it."""
+    if not widens(x) or (support := form.definition.support) is None:
+        return x
+    if isinstance(support, Finite):
+        values = np.unique(support.values)
+        ends = [values[np.searchsorted(values.astype(np.float32), x).clip(max=len(values) - 1)]]
+    elif isinstance(support, Interval):
+        ends = [
+            np.asarray(form.hyper[e] if isinstance(e, str) else e, float) for e in (support.low, support.high)
+        ]
+    else:
+        return x
+    wide = np.asarray(x, float)
+    with np.errstate(over="ignore"):
+        for end in ends:
+            wide = np.where(wide == end.astype(np.float32), end, wide) if end.shape in ((), x.shape) else wide
+    return wide
 
 
 def check_one_distribution(form: Form, remedy: str) -> None:

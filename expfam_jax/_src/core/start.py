@@ -56,7 +56,7 @@ def _combinations(count: int) -> Iterator[tuple[float, ...]]:
 @host()
 def survey(definition: Definition, cumulant: Derivatives, starts: np.ndarray) -> Survey | None:
     """Find a valid θ among `starts` and study A from there; return None if there is none."""
-    size = starts.shape[1]
+    size, eps = starts.shape[1], definition.rounding(starts)
 
     def tangents(points: np.ndarray) -> tuple[np.ndarray, ...]:
         return xp.vmap(lambda theta: cumulant(theta, 1))(points)
@@ -64,7 +64,7 @@ def survey(definition: Definition, cumulant: Derivatives, starts: np.ndarray) ->
     def valid_starts(limit: int) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
         for theta in starts[:limit]:
             value, mean, fisher = cumulant(theta, 2)
-            if (null := _null_space(value, mean, fisher)) is not None:
+            if (null := _null_space(value, mean, fisher, eps)) is not None:
                 yield theta, null, np.trace(fisher)
 
     if (found := next(valid_starts(len(starts)), None)) is None:
@@ -83,16 +83,17 @@ def survey(definition: Definition, cumulant: Derivatives, starts: np.ndarray) ->
     # At a round θ, a formula with max or abs in it can lose curvature, as jax's betaln does at a = b.
     wobble = np.random.default_rng(0).uniform(0.02, 0.1, size) / np.sqrt(size)
     nearby = start + wobble * np.where(start == 0, 1, start)
-    if (generic := _null_space(*cumulant(nearby, 2))) is not None:
+    value, mean, fisher = cumulant(nearby, 2)
+    if (generic := _null_space(value, mean, fisher, eps)) is not None:
         start, null = nearby, generic
     return Survey(np.vstack([start, starts]), null, bounded, finite_outside)
 
 
-def _null_space(value: np.ndarray, mean: np.ndarray, fisher: np.ndarray) -> np.ndarray | None:
+def _null_space(value: np.ndarray, mean: np.ndarray, fisher: np.ndarray, eps: float) -> np.ndarray | None:
     """Return the null space of a Fisher matrix, or None if no distribution has these cumulants."""
     if not all(np.isfinite(part).all() for part in (value, mean, fisher)):
         return None
-    rounding = 100 * float(np.finfo(fisher.dtype).eps)
+    rounding = 100 * eps
     constant = np.abs(np.diag(fisher)) <= rounding * np.minimum(mean**2, 1)
     scale = np.sqrt(np.where(constant, 1, np.abs(np.diag(fisher))))
     values, vectors = np.linalg.eigh(fisher / np.outer(scale, scale))

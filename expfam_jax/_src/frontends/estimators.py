@@ -15,7 +15,7 @@ from expfam_jax._src.families.discrete import Bernoulli, Categorical
 from expfam_jax._src.families.gamma import Gamma
 from expfam_jax._src.families.normal import Normal
 from expfam_jax._src.families.skewed import InverseGaussian
-from expfam_jax._src.frontends.host import with_names
+from expfam_jax._src.frontends.frames import with_names
 from expfam_jax._src.frontends.penalties import read_penalty
 from expfam_jax._src.glm.fitting import fit
 from expfam_jax._src.glm.model import class_count

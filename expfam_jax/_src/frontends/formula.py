@@ -14,8 +14,7 @@ from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.exposure import as_offset, check_link
 from expfam_jax._src.frontends.formula_fit import FormulaFit
-from expfam_jax._src.frontends.frames import Rows
-from expfam_jax._src.frontends.host import with_names
+from expfam_jax._src.frontends.frames import Rows, with_names
 from expfam_jax._src.frontends.outcome import Outcome
 from expfam_jax._src.frontends.penalties import check_names, is_labelled, read_penalty
 from expfam_jax._src.frontends.sample import Sample

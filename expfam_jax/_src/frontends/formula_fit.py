@@ -30,7 +30,7 @@ _COVARIANCES = ("HC0", "HC1", "HC2", "HC3", "observed")
 
 
 def _scalar(name: str, doc: str, convert: Callable[[Any], Any] = np.float64) -> Any:
-    return property(in_float64(lambda self: convert(np.asarray(getattr(self._fit, name))[()])), doc=doc)
+    return property(lambda self: convert(np.asarray(getattr(self._fit, name))[()]), doc=doc)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -102,7 +102,6 @@ class FormulaFit:
         return self._like_coef(self._fit.se, "se")
 
     @property
-    @in_float64
     def pvalues(self) -> Any:
         """Two-sided p-values: from Student's t if the dispersion was estimated, else normal."""
         return self._like_coef(self._fit.pvalues, "pvalue")
@@ -123,12 +122,10 @@ class FormulaFit:
         return self.coef.iloc[: int(self._design.intercept)].sum(skipna=False)
 
     @property
-    @in_float64
     def cov(self) -> Any:
         """The covariance of `coef`; for K classes, labelled by column and level."""
         return self._square(self._fit.cov)
 
-    @in_float64
     def conf_int(self, level: float = 0.95) -> Any:
         """Return Wald intervals, in the columns 'lower' and 'upper'."""
         ends = np.array(self._fit.conf_int(level))
@@ -160,10 +157,10 @@ class FormulaFit:
     def interval(self, frame: Any, level: float = 0.95, kind: str = "mean", **arguments: Any) -> Any:
         """Return confidence intervals for `predict`, in the columns 'lower' and 'upper'."""
         check_choice("kind", kind, ("mean", "link"))
-        fit, pd = self._fit, pandas()
+        pd = pandas()
         rows, inputs = self._read(frame, arguments, ["trials"] * (kind == "mean"))
         with rows.labelling_warnings():
-            ends = rows.spread(_call(fit.interval, rows, inputs, level=level, kind=kind))
+            ends = rows.spread(_call(self._fit.interval, rows, inputs, level=level, kind=kind))
         columns = (
             _ENDS if ends.ndim == 2 else pd.MultiIndex.from_product([self._entries(kind == "link"), _ENDS])
         )
@@ -223,12 +220,10 @@ class FormulaFit:
             )
         return self._square(_call(self._fit.robust_cov, rows, inputs, kind=kind, cluster=labels, bread=bread))
 
-    @in_float64
     def table(self, adjust: str | None = "bh") -> Any:
         """Return a data frame with a row for each coefficient."""
         return self._for_printing().table(adjust)
 
-    @in_float64
     def summary(self) -> Text:
         """Return the formula, the coefficient table and the measures of fit as text."""
         lines = [f"Formula: {self.formula}"]
@@ -254,7 +249,6 @@ class FormulaFit:
         levels = tuple(map(str, self._entries())) if self._response.coef_shape else None
         return dataclasses.replace(self._fit, _levels=levels)
 
-    @in_float64
     def _entries(self, free: bool = False) -> Any:
         """Label the entries of a vector statistic: all, or the `free` ones, which have coefficients."""
         size, levels = self._response.base.layout.sizes[0], self._outcome.levels

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.frames import (
     as_floats,
     column,
@@ -15,6 +16,7 @@ from expfam_jax._src.base.frames import (
     read_argument,
     show,
 )
+from expfam_jax._src.glm.inputs import is_sparse
 from expfam_jax._src.solve.status import rewording
 
 WEIGHTS = ("weights", "freq_weights")
@@ -99,3 +101,12 @@ class Rows:
     def labelling_warnings(self) -> contextlib.AbstractContextManager[None]:
         """Turn the position in a prediction's warning into a row label."""
         return rewording(lambda message: re.sub(r"\brow (\d+)", lambda match: self.row(match[1]), message))
+
+
+def with_names(X: Any, names: Sequence[str]) -> Any:
+    """Return X with the `columns` from which a GLM takes the labels for its warnings."""
+    if is_sparse(X):
+        X = type(X)(X)
+        X.columns = names
+        return X
+    return require("pandas", "formula").DataFrame(X, columns=names, copy=False)

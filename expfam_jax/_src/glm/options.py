@@ -43,14 +43,11 @@ def read_dispersion(response: Response, dispersion: Any) -> str:
     return dispersion
 
 
-def needs_jax(options: dict[str, Any]) -> bool:
-    """Return whether a fit with these options must be traced, as Optax's steps and random batches are."""
-    solver = options.get("solver", "auto")
-    return (
-        not isinstance(solver, str)
-        or solver == "sgd"
-        or (options.get("firth") is True and bool(options.get("estimate")))
-    )
+def needs_jax(arguments: dict[str, Any]) -> bool:
+    """Return whether a fit must be traced: for Optax, minibatches, or Firth's slope in a hyperparameter."""
+    solver, unset = arguments.get("solver", "auto"), getattr(arguments.get("family"), "_unset", ())
+    firth = np.all(arguments.get("firth", False)) and bool(unset or np.size(arguments.get("estimate", ())))
+    return not isinstance(solver, str) or solver == "sgd" or bool(firth)
 
 
 def check_solver(solver: Any, size: int, firth: bool) -> None:

@@ -277,7 +277,7 @@ def _sizes(objective: Objective, start: Array) -> tuple[Array, Array, Array]:
         # Errors of either sign add up as a random walk does.
         largest = xp.max(sizes) + xp.finfo(sizes.dtype).tiny
         noise = 4 * largest * xp.sqrt(design.diagonal(xp.vmap(xp.diag)(sizes / largest) ** 2))
-    return epsilon(start) * noise, *total_weight(objective)
+    return likelihood.response.form.definition.rounding(start) * noise, *total_weight(objective)
 
 
 def total_weight(objective: Objective) -> tuple[Array, Array]:

@@ -155,7 +155,9 @@ def eliminate(joint: Joint, point: Array, nuisance: Array) -> tuple[Derivatives,
 def _with_solver(joint: Joint, point: Array, nuisance: Array) -> Profile:
     """Each slope is a pass over all the data here, so one nudge measures the noise, and finds no corner."""
     here, hessian, follow = eliminate(joint, point, nuisance)
-    nudge = epsilon(point) * float(_NUDGES[0]) * (1 + xp.abs(nuisance))
-    jump = joint.derivatives(point, nuisance + nudge).by_nuisance - here.by_nuisance - nudge @ hessian
+    # A few roundings would move a log-gamma's terms by whole units of their last place, and show no noise.
+    nudge = xp.full_like(nuisance, -(epsilon(point) ** 0.375))
+    expected = here.by_nuisance + nudge @ here.nuisance_hessian
+    jump = joint.derivatives(point, nuisance + nudge).by_nuisance - expected
     gradient = here.by_nuisance + here.by_point @ follow
     return Profile(point, here.value, gradient, hessian, xp.tile(gradient + 3 * jump, (len(_NUDGES), 1)))

@@ -11,12 +11,13 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import cast, run_now
 from expfam_jax._src.base.precision import float_type
+from expfam_jax._src.base.snapshot import Snapshot, snapshot
 from expfam_jax._src.core import distribution
 from expfam_jax._src.core.combinators.bijection import Bijection, check_on_probes, relate
 from expfam_jax._src.core.combinators.parts import REMEMBERED, Part, has_safe_natural, natural, unused_name
 from expfam_jax._src.core.combinators.supports import Region, describe, ends_of, narrowed
 from expfam_jax._src.core.construction import read_hyper
-from expfam_jax._src.core.definition import Function, Natural, accepts
+from expfam_jax._src.core.definition import Function, Natural, accepts, wanted
 from expfam_jax._src.core.family import Family, form_of
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.integration.measure import expectation, is_integrable
@@ -62,6 +63,10 @@ def transform(
         if not (accepts(forward, name) or accepts(inverse, name)):
             raise TypeError(f"Neither function takes {name!r}. Name it, as in forward=lambda x, {name}: ...")
 
+    examples = {name: np.zeros(value.shape) for name, value in own.items()}
+    forward = snapshot(forward, np.zeros(form.definition.event_shape), **wanted(forward, examples))
+    y = forward.result if isinstance(forward, Snapshot) else np.zeros(form.definition.event_shape)
+    inverse = snapshot(inverse, y, **wanted(inverse, examples))
     shapes = tuple((name, value.shape) for name, value in sorted(own.items()))
     bijection = relate(form.definition, forward, inverse, support, shapes)
     check_on_probes(bijection, form.hyper | own)

@@ -1,6 +1,7 @@
 """The fields of a fitted GLM, from which the modules beside this one compute its methods."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -80,9 +81,9 @@ class GLMFields(Estimate):
         return 1.0 if self._model.response(self.family).dispersed else self.dispersion
 
     def _ravel(self, tree: Any) -> Array:
-        return xp.concatenate(
-            [xp.reshape(a, (*self.status.shape, -1)) for a in jax.tree.leaves(tree)], axis=-1
-        )
+        models = self.status.shape
+        parts = [xp.reshape(a, (*models, math.prod(a.shape[len(models) :]))) for a in jax.tree.leaves(tree)]
+        return xp.concatenate(parts, axis=-1)
 
     @property
     def _point(self) -> Array:

@@ -54,7 +54,7 @@ def terms(fit: GLMFields) -> list[str]:
 
 def _flat(fit: GLMFields, values: Any) -> np.ndarray:
     """Return something shaped like `coef` with a row for each model."""
-    return np.hstack([np.reshape(part, (fit.status.size, -1)) for part in jax.tree.leaves(values)])
+    return (flat := np.asarray(fit._ravel(values))).reshape(-1, flat.shape[-1])
 
 
 def _tests(fit: GLMFields) -> dict[str, np.ndarray]:

@@ -96,7 +96,7 @@ def _quadratic(loadings: Array, curvatures: Array) -> Array:
 
 def _inflate(hat: Array, score: Array, power: float) -> Array:
     """Return (I − hat)^−power · score for a symmetric `hat`; NaN where a leverage is 1."""
-    values, vectors = (hat[0], xp.ones_like(hat)) if len(hat) == 1 else xp.linalg.eigh(hat)
+    values, vectors = (hat[0], xp.ones_like(hat)) if len(hat) == 1 else xp.eigh(hat)
     rest = xp.where(1 - values > epsilon(hat) ** 0.7, 1 - values, xp.nan)
     return vectors @ (rest**-power * (score @ vectors))
 
