@@ -205,7 +205,7 @@ def program(*static: str, kept: int = 32) -> Callable[[Callable[_Args, _Result]]
             quick = is_eager() and sum(getattr(leaf, "size", 0) for leaf in leaves) <= _SMALL_INPUT
             result = jitted((structure, key), quick)(*args, **kwargs)
             # Until it has finished, JAX reads a NumPy argument in place, and the caller may refill that.
-            return jax.block_until_ready(result) if np.ndarray in map(type, leaves) else result
+            return jax.block_until_ready(result) if is_eager() and np.ndarray in map(type, leaves) else result
 
         return call
 
