@@ -14,7 +14,7 @@ from expfam_jax._src.core.observations import read_observations
 from expfam_jax._src.glm.inputs import Inputs, column_names, is_sparse, read, read_design, read_row_arguments
 from expfam_jax._src.glm.model import ROW_ARGUMENTS, Data
 
-_BLOCK_ENTRIES, _FEWEST_ROWS = 2**19, 256
+_BLOCK_ENTRIES, _FEWEST_ROWS = 2**18, 256
 _KEYS = ("X", "y", *ROW_ARGUMENTS)
 
 

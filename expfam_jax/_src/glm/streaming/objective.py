@@ -54,8 +54,9 @@ class BlockView:
         if self.columns is None:
             objective = without_columns(for_null(self.model, likelihood.holding(self.shared)))
         else:
-            centred = xp.where(likelihood.weights()[:, None] > 0, data.X[0] - self.centre[None], 0)
-            matrix = centred @ self.mix[ones:] + (self.mix[:1] if ones else 0)
+            centred = xp.ones((len(data.y), len(self.mix)))
+            xp.subtract(data.X[0], self.centre, out=centred[:, ones:])
+            matrix = xp.where(likelihood.weights()[:, None] > 0, centred, 0) @ self.mix
             design = self.columns.with_rows(Dense(matrix, self.columns.blocks[0].width), len(matrix)).design
             objective = Objective(design, likelihood, Penalty())
         return objective if self.barrier is None else objective.inward(*self.barrier)
