@@ -108,7 +108,8 @@ def replace(script, lines):
         re.compile(rf"(?<=<!-- {script} -->\n).*?(?=<!-- end -->)", re.DOTALL),
     )
     page.write_text(
-        marked.sub(lambda _: "\n".join([*lines, ""]), page.read_text(encoding="utf-8")), encoding="utf-8"
+        marked.sub(lambda _: "\n".join([*lines, ""]), page.read_text(encoding="utf-8"), count=1),
+        encoding="utf-8",
     )
 
 

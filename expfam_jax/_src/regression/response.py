@@ -19,6 +19,7 @@ from expfam_jax._src.core.divergence import divergence
 from expfam_jax._src.core.form import Form
 from expfam_jax._src.core.geometry import Geometry, geometry
 from expfam_jax._src.core.observations import observe, statistic_of
+from expfam_jax._src.core.support import Reals
 from expfam_jax._src.regression import inversion
 from expfam_jax._src.regression.links import LINKS, Link
 from expfam_jax._src.solve.implicit import stop_gradient_unless
@@ -340,6 +341,8 @@ def _at_unit_dispersion(definition: Definition) -> Definition:
 @host()
 def _is_normal(definition: Definition) -> bool:
     if definition.event_shape or inversion.exact_inverse(definition) is not inversion.CANONICAL["identity"]:
+        return False
+    if definition.support not in (None, Reals()):
         return False
     form, y = Form(dict(definition.example_hyper), definition), np.linspace(-3.3, 5, 7)
     return np.array_equal(xp.vmap(form.statistic)(y)[:, 0], y)
