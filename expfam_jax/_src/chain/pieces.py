@@ -49,7 +49,7 @@ def _in_pieces(chains: Chains) -> Array:
         """The matrix is (state now, state at the piece's start, lanes · pieces)."""
         matrix = matrix * position[0][:, None]
         scale = jnp.maximum(sum(jnp.unstack(lax.stop_gradient(matrix))), tiny**0.6)
-        matrix /= scale[None]
+        matrix = matrix / scale[None]
         moved = jnp.tensordot(moves, matrix, (0, 0), precision="highest")
         return jnp.where(position[1][None], moved, matrix), scale
 

@@ -42,14 +42,14 @@ def guesses(layout: Layout) -> np.ndarray:
         for values in itertools.islice(_combinations(len(parts)), _MOST_GUESSES)
     ]
     if len(parts) < layout.size <= 6:  # The statistics may be stacked in one array.
-        found += map(np.array, itertools.islice(_combinations(layout.size), _MOST_GUESSES))
+        found.extend(map(np.array, itertools.islice(_combinations(layout.size), _MOST_GUESSES)))
     return np.array(found, float)
 
 
 def _combinations(count: int) -> Iterator[tuple[float, ...]]:
     values: list[float] = []
     for level in _LEVELS:
-        values += level
+        values.extend(level)
         yield from (c for c in itertools.product(values, repeat=count) if set(c) & set(level))
 
 
@@ -106,7 +106,7 @@ def _scatter(centre: np.ndarray) -> np.ndarray:
     """Return points around `centre`, near and far; half of them differ from it in one coordinate."""
     rng = np.random.default_rng(0)
     moves = rng.normal(size=(_PROBES, len(centre))) * np.geomspace(0.3, 10, _PROBES)[:, None]
-    moves[::2] *= np.arange(len(centre)) == rng.integers(len(centre), size=(_PROBES // 2, 1))
+    moves[::2] = moves[::2] * (np.arange(len(centre)) == rng.integers(len(centre), size=(_PROBES // 2, 1)))
     return centre + moves
 
 

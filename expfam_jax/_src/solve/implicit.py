@@ -62,7 +62,7 @@ def implicit_root(
     # of no length gives the guess one more right derivative.
     guess = point
     for _ in range(2):
-        guess -= _only_derivatives(undo(None, condition(guess)))
+        guess = guess - _only_derivatives(undo(None, condition(guess)))
     return lax.custom_root(condition, guess, lambda _, known: known, solve)
 
 
