@@ -78,6 +78,15 @@ def test_code_for_both_backends_updates_no_array_in_place():
             assert not lines, path
 
 
+def test_no_error_sends_users_to_the_private_backend():
+    for path in (PACKAGE / "_src").rglob("*.py"):
+        if path.name != "lanes.py":
+            tree = ast.parse(path.read_text(encoding="utf-8"))
+            calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+            texts = [own.value for call in calls for own in ast.walk(call) if isinstance(own, ast.Constant)]
+            assert not [text for text in texts if re.search(r"\bxp\.", str(text))], path
+
+
 @pytest.mark.parametrize(
     "module",
     [

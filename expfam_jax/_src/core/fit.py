@@ -153,7 +153,7 @@ def fit(family: "Family", x: Any, weights: Any, prior: Any, estimate: Any, shown
             raise ValueError("A Summary already holds its weights. Pass them to summarize, not to fit.")
         if xp.ndim(x.nobs):
             raise ValueError(
-                f"This Summary is a batch of shape {x.nobs.shape}. Use xp.vmap(family.fit)(summary)."
+                f"This Summary is a batch of shape {x.nobs.shape}. Use jax.vmap(family.fit)(summary)."
             )
         check_same_family(form, x._form)
         dtype = x.nobs.dtype

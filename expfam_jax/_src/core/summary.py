@@ -82,7 +82,7 @@ class Summary:
         if self.nobs.shape != other.nobs.shape:
             raise ValueError(
                 f"These Summaries are batches of shapes {self.nobs.shape} and {other.nobs.shape}. "
-                "To add one to each of a batch, use xp.vmap(lambda each: each + one)(batch)."
+                "To add one to each of a batch, use jax.vmap(lambda each: each + one)(batch)."
             )
         return _add(self, other)
 
@@ -127,7 +127,7 @@ def checked_against(form: Form, summary: Summary) -> Summary:
 def read_sample(form: Form, x: Any, weights: Any, dtype: np.dtype | None = None) -> tuple[Form, Any, Any]:
     """Check the shapes of a weighted sample, and bring everything to one precision: `dtype`, or its own."""
     observations.check_one_distribution(
-        form, "For a value a row, use ef.glm.fit; for a value a fit, xp.vmap."
+        form, "For a value a row, use ef.glm.fit; for a value a fit, jax.vmap."
     )
     check_row_order(x=x, weights=weights)
     x = observations.read_observations(form, x, "x")
