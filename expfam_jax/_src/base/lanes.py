@@ -351,7 +351,7 @@ def cond(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]
 
 
 def while_loop(keep_going: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
-    """Do as `lax.while_loop` does. Lanes that have finished are set aside, and cost nothing further."""
+    """Do as `lax.while_loop` does. Lanes that have finished are dropped, and cost nothing further."""
     while not isinstance(going := keep_going(state), Lanes):
         if not going:
             return state

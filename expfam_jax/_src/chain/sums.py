@@ -26,7 +26,7 @@ def log_partition(chains: Chains) -> Array:
     if doubling.pays(*chains.unary.shape):
         return in_log_space(chains)
     terms, sound = _rescaled(chains)
-    # With the checkpoint, a gradient sets no memory aside for the branch that is seldom taken.
+    # With the checkpoint, a gradient reserves no memory for the branch that is seldom taken.
     return lax.cond(xp.in_any_lane(~sound), lambda: jax.checkpoint(in_log_space)(chains), lambda: terms)
 
 

@@ -1,6 +1,7 @@
 """What ∇A tends to as θ goes to infinity: the edge of the means that a family can have."""
 
 from collections.abc import Callable
+from typing import Any
 
 from jax import Array
 
@@ -11,7 +12,7 @@ from expfam_jax._src.base.batching import choose
 # A formula as users write it may overflow long before the last of these, so the nearer ones stand in.
 _DISTANCES = (15.0, 40.0, 80.0, 1e4, 1e9, 1e12, 1e18)
 
-Derivatives = Callable[[Array, int], tuple[Array, ...]]
+Derivatives = Callable[[Any, int], tuple[Any, ...]]
 """(θ, an order) → A and its derivatives up to that order."""
 
 

@@ -1,21 +1,19 @@
 """Search for a valid θ using nothing but A. All of this runs on the host, once for each family."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from expfam_jax._src.base.backend import host, xp
 from expfam_jax._src.core.definition import Definition, Function, Layout
+from expfam_jax._src.core.recession import Derivatives
 
 # Whole numbers come first: log Γ has poles there, so they are never taken for points of its domain.
 _LEVELS = ((0,), (-1, 1), (-2, 2), (-0.5, 0.5), (-10, 10), (-100, 100))
 _MOST_GUESSES = 1500
 _PROBES = 128
-
-Derivatives = Callable[[Any, int], tuple[Any, ...]]
-"""(θ's distinct coordinates, an order) → A and its derivatives up to that order, on the host."""
 
 
 class Survey(NamedTuple):

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.frames import (
     as_floats,
     column,
@@ -109,4 +108,4 @@ def with_names(X: Any, names: Sequence[str]) -> Any:
         X = type(X)(X)
         X.columns = names
         return X
-    return require("pandas", "formula").DataFrame(X, columns=names, copy=False)
+    return pandas().DataFrame(X, columns=names, copy=False)
