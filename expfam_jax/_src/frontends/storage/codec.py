@@ -53,11 +53,12 @@ def optional(module: str, name: str) -> Callable[[Any], bool]:
     return lambda value: type(value) is getattr(sys.modules.get(module), name, None)
 
 
-def record(tag: str, cls: type, attributes: str, **options: Any) -> Kind:
+def record(tag: str, cls: Any, attributes: str, **options: Any) -> Kind:
     """Return the kind of a class that is constructed from these space-separated attributes.
 
     A file stores each name without any leading underscore. `stored:attribute` stores it under another name.
     `attribute?` may be None, and is then left out, as it is in the formats from before it existed.
+    `options` replace fields of the `Kind`. If they include `accepts`, `cls` may be any function.
     """
     given = attributes.split()
     names = {name.split(":")[0].lstrip("_").rstrip("?"): name.split(":")[-1].rstrip("?") for name in given}
@@ -72,7 +73,7 @@ def record(tag: str, cls: type, attributes: str, **options: Any) -> Kind:
         fields = {stored: getattr(value, name) for stored, name in names.items()}
         return {name: field for name, field in fields.items() if field is not None or name not in optional}
 
-    return Kind(tag, exactly(cls), split, join, **options)
+    return Kind(tag, exactly(cls), split, join)._replace(**options)
 
 
 @dataclasses.dataclass

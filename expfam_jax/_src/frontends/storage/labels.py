@@ -22,14 +22,10 @@ _NUMPY_TYPES = re.compile(r"bool|object|(u?int|float|complex)\d+|(datetime|timed
 _PANDAS_TYPES = re.compile(r"boolean|str|string|(U?Int|Float)\d+|period\[[\w-]+\]")
 
 
-def _kind(tag: str, accepts: Callable[[Any], bool], attributes: str, make: Callable[..., Any]) -> Kind:
-    """Return the kind of a type that `make` builds from these attributes."""
-    return Kind(
-        tag,
-        accepts,
-        lambda value, _: {name: getattr(value, name) for name in attributes.split()},
-        lambda _, **fields: make(**fields),
-    )
+def _from_pandas(tag: str, name: str, attributes: str, make: Callable[..., Any] | None = None) -> Kind:
+    """Return the kind of a class of pandas, which `make` or else the class builds from these attributes."""
+    make = make or (lambda **fields: getattr(pandas(), name)(**fields))
+    return record(tag, make, attributes, accepts=optional("pandas", name))
 
 
 def _text(tag: str, cls: type, parse: Callable[[str], Any]) -> Kind:
@@ -40,6 +36,10 @@ def _decimal(text: str) -> decimal.Decimal:
     if abs((value := decimal.Decimal(text)).adjusted()) > _MOST_DIGITS:
         raise ValueError(f"{text!r} has too many digits")
     return value
+
+
+def _fraction(numerator: int, denominator: int) -> fractions.Fraction:
+    return fractions.Fraction(numerator, operator.index(denominator))
 
 
 def _is_named_type(value: Any) -> bool:
@@ -66,6 +66,14 @@ def _zone(tz: Any) -> datetime.tzinfo | None:
 def _timestamp(asm8: np.datetime64, tz: Any) -> Any:
     moment = pandas().Timestamp(asm8)
     return moment if _zone(tz) is None else moment.tz_localize("UTC").tz_convert(tz)
+
+
+def _period(ordinal: int, freqstr: str) -> Any:
+    return pandas().Period(ordinal=ordinal, freq=freqstr)
+
+
+def _zoned_type(unit: str, tz: Any) -> Any:
+    return pandas().DatetimeTZDtype(unit, _zone(tz))
 
 
 def _is_index(value: Any) -> bool:
@@ -110,33 +118,11 @@ PLAIN = [
     ),
     _text("decimal", decimal.Decimal, _decimal),
     _text("uuid", uuid.UUID, uuid.UUID),
-    _kind(
-        "fraction",
-        exactly(fractions.Fraction),
-        "numerator denominator",
-        lambda numerator, denominator: fractions.Fraction(numerator, operator.index(denominator)),
-    ),
-    Kind(
-        "timestamp",
-        optional("pandas", "Timestamp"),
-        lambda moment, _: {"utc": moment.to_datetime64(), "zone": moment.tz},
-        lambda _, utc, zone: _timestamp(utc, zone),
-    ),
-    Kind(
-        "timedelta",
-        optional("pandas", "Timedelta"),
-        lambda span, _: {"span": span.to_timedelta64()},
-        lambda _, span: pandas().Timedelta(span),
-    ),
-    Kind(
-        "period",
-        optional("pandas", "Period"),
-        lambda period, _: {"ordinal": period.ordinal, "frequency": period.freqstr},
-        lambda _, ordinal, frequency: pandas().Period(ordinal=ordinal, freq=frequency),
-    ),
-    _kind(
-        "interval", optional("pandas", "Interval"), "left right closed", lambda **f: pandas().Interval(**f)
-    ),
+    record("fraction", _fraction, "numerator denominator", accepts=exactly(fractions.Fraction)),
+    _from_pandas("timestamp", "Timestamp", "utc:asm8 zone:tz", _timestamp),
+    _from_pandas("timedelta", "Timedelta", "span:asm8", lambda asm8: pandas().Timedelta(asm8)),
+    _from_pandas("period", "Period", "ordinal frequency:freqstr", _period),
+    _from_pandas("interval", "Interval", "left right closed"),
     Kind(
         "index",
         _is_index,
@@ -149,24 +135,9 @@ PLAIN = [
         lambda series, _: {"values": pandas().Index(series), "index": series.index},
         lambda _, values, index: values.to_series(index),
     ),
-    _kind("dtype", _is_named_type, "name", _named_type),
-    _kind(
-        "categorical_dtype",
-        optional("pandas", "CategoricalDtype"),
-        "categories ordered",
-        lambda **fields: pandas().CategoricalDtype(**fields),
-    ),
-    _kind(
-        "zoned_dtype",
-        optional("pandas", "DatetimeTZDtype"),
-        "unit tz",
-        lambda unit, tz: pandas().DatetimeTZDtype(unit, _zone(tz)),
-    ),
-    _kind(
-        "interval_dtype",
-        optional("pandas", "IntervalDtype"),
-        "subtype closed",
-        lambda **fields: pandas().IntervalDtype(**fields),
-    ),
+    record("dtype", _named_type, "name", accepts=_is_named_type),
+    _from_pandas("categorical_dtype", "CategoricalDtype", "categories ordered"),
+    _from_pandas("zoned_dtype", "DatetimeTZDtype", "unit tz", _zoned_type),
+    _from_pandas("interval_dtype", "IntervalDtype", "subtype closed"),
 ]
 """The kinds that are only data."""

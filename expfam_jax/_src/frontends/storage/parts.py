@@ -49,17 +49,14 @@ def _split_link(link: Link, writer: Writer) -> dict[str, Any]:
 
 
 def _split_density(density: ConjugateDensity, writer: Writer) -> dict[str, Any]:
-    fields = {"family": density.family, "totals": density.totals, "rounding": density.rounding}
-    if (function := density.log_base) is None:
-        return fields | {"centre": density.centre, "log_base": None}
+    function: Any = density.log_base
 
     def describe() -> dict[str, Any]:
         return {"name": _name(function), "probes": probes.probe_log_base(function, density.form.definition)}
 
-    return fields | {
-        "centre": density.centre,
-        "log_base": reference(writer.slot("log_base", function, describe)),
-    }
+    code = None if function is None else reference(writer.slot("log_base", function, describe))
+    fields = {name: getattr(density, name) for name in ("family", "totals", "rounding", "centre")}
+    return fields | {"log_base": code}
 
 
 def _kernel(tag: str, cls: Any, numbers: str, structure: str = "") -> Kind:
@@ -72,7 +69,7 @@ def _kernel(tag: str, cls: Any, numbers: str, structure: str = "") -> Kind:
         kernel = cls(*(fields[name] for name in structure.split()))
         return kernel._with(**{name: fields[name] for name in numbers.split()})
 
-    return record(tag, cls, f"{structure} {numbers}", settings=tuple(numbers.split()))._replace(join=join)
+    return record(tag, cls, f"{structure} {numbers}", settings=tuple(numbers.split()), join=join)
 
 
 def _kernel_slot(kernel: kernels.Custom, writer: Writer) -> int:
@@ -109,9 +106,7 @@ PARTS = [
     record("normal_prior", NormalPrior, "mean variance", settings=("mean", "variance")),
     record("flat_normal_prior", FlatPrior, "mean variance"),
     record("totals", Totals, "tau n0 extra"),
-    record("belief", ConjugateDensity, "family totals rounding centre log_base")._replace(
-        split=_split_density
-    ),
+    record("belief", ConjugateDensity, "family totals rounding centre log_base", split=_split_density),
     _kernel("rbf_kernel", kernels.RBF, "lengthscale variance"),
     _kernel("matern_kernel", kernels.Matern, "lengthscale variance", "nu"),
     _kernel("periodic_kernel", kernels.Periodic, "period lengthscale variance"),

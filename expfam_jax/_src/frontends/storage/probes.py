@@ -227,10 +227,6 @@ def probe_link(link: Link) -> Probes:
     return Probes(points, _evaluate(_link_probe, link, points), {})
 
 
-def compare_link(saved: Probes, link: Link) -> Difference:
-    return _difference(saved, _link_probe, link)
-
-
 def _kernel_probe(function: Function, point: dict[str, Any]) -> dict[str, Array]:
     return {"value": jnp.ravel(function(point["x"], point["z"], **point["parameters"]))}
 
@@ -250,10 +246,6 @@ def probe_kernel(function: Function, parameters: Mapping[str, Any], X: Any) -> P
     return Probes(points, _evaluate(_kernel_probe, function, points), {})
 
 
-def compare_kernel(saved: Probes, function: Function) -> Difference:
-    return _difference(saved, _kernel_probe, function)
-
-
 def _base_probe(function: Function, point: dict[str, Any]) -> dict[str, Array]:
     return {"value": jnp.asarray(call(function, point["hyper"], point["theta"]))}
 
@@ -265,5 +257,7 @@ def probe_log_base(function: Function, definition: Definition) -> Probes:
     return Probes(*_best(points, _evaluate(_base_probe, function, points), _POINTS), {})
 
 
-def compare_log_base(saved: Probes, function: Function) -> Difference:
-    return _difference(saved, _base_probe, function)
+def compare(role: str, saved: Probes, code: Hashable) -> Difference:
+    """Compare a link, a kernel's function or a `log_base` with its stored probes."""
+    probe: Any = {"link": _link_probe, "kernel": _kernel_probe, "log_base": _base_probe}[role]
+    return _difference(saved, probe, code)

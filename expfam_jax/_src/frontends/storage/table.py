@@ -138,7 +138,7 @@ _RECORDS = [
     record("tally", RunningStatistics, "nobs mean log_base low high valid"),
     record("robust_covariance", Robust, "middle clusters df kind"),
     record("glm_model", Model, f"{_MODEL} soft?"),
-    record("formula_glm", GLMFit, _GLM)._replace(accepts=lambda _: False),
+    record("formula_glm", GLMFit, _GLM, accepts=lambda _: False),
     record("outcome", Outcome, "encoding event_shape levels totals"),
     record("sample", Sample, "count dropped totals"),
     record("kernel_model", KernelModel, f"{_MODEL} rank tuned impute progress"),
@@ -149,29 +149,11 @@ _RECORDS = [
     record("base_density", Base, "support centre scale reach"),
     record("restarts", Restarts, "objective status steps"),
     record("node", Node, "family parents link l1 l2 prior pseudo_count states dispersion estimate"),
-    record("graph", Graph, "cardinalities cliques")._replace(join=lambda _, **fields: read_graph(**fields)),
+    record("graph", Graph, "cardinalities cliques", join=lambda _, **fields: read_graph(**fields)),
 ]
 
 KINDS = [*PLAIN, *PARTS, *_RECORDS, *FORMULA_PARTS, *ESTIMATOR_PARTS, *RESULTS]
 
 
-EAGER = (
-    "crf_fit",
-    "field_crf_fit",
-    "fit",
-    "summary",
-    "conjugate",
-    "glm_fit",
-    "named_glm_fit",
-    "contrast",
-    "lr_test",
-    "glm_path",
-    "tuned_penalties",
-    "kernel_fit",
-    "density_fit",
-    "mixture_fit",
-    "hmm_fit",
-    "glm_mixture_fit",
-    "loopy_beliefs",
-)
+EAGER = [kind.tag for kind in RESULTS if not kind.host and kind not in ESTIMATORS]
 """The results whose methods keep float64 with x64 off, and which are then held in NumPy."""

@@ -138,12 +138,7 @@ def _make(slot: Slot, maker: Maker) -> Any:
 def _compare(slot: Slot, made: Any, piece: Any) -> Difference:
     """Return how far a user's piece is from a slot's probes, or from the family `made` for the slot."""
     if slot.role != "family":
-        compare: Any = {
-            "link": probes.compare_link,
-            "kernel": probes.compare_kernel,
-            "log_base": probes.compare_log_base,
-        }[slot.role]
-        return compare(slot.probes, piece)
+        return probes.compare(slot.role, slot.probes, piece)
     definition = piece._form.definition
     if slot.recipe is None:
         return probes.compare_family(slot.probes, definition)
@@ -164,7 +159,7 @@ def _renamed(piece: Any, slot: Slot) -> Any:
 def _default_link(slot: Slot, families: Sequence[Family]) -> Any:
     """Return the link that a family brings with it, if that is the slot's."""
     for link in (family._form.definition.hooks.default_link for family in families):
-        if isinstance(link, Link) and probes.compare_link(slot.probes, link).size <= TOLERANCE:
+        if isinstance(link, Link) and probes.compare("link", slot.probes, link).size <= TOLERANCE:
             return _renamed(link, slot)
     return _MISSING
 
