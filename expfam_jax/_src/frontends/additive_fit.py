@@ -16,6 +16,7 @@ from expfam_jax._src.base.text import number
 from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.frontends.frames import Rows
 from expfam_jax._src.frontends.natural_fit import NaturalFit
+from expfam_jax._src.frontends.tables import sides_of
 from expfam_jax._src.frontends.terms import RandomEffect
 from expfam_jax._src.glm.inference import printing
 from expfam_jax._src.glm.result import GLMFit
@@ -84,7 +85,6 @@ class AdditiveFit(FormulaFit):
     3.96
     """
 
-    _design: Any
     _additive: Additive = dataclasses.field(kw_only=True)
 
     predict = _with_all_terms("predict")
@@ -221,7 +221,7 @@ class AdditiveFit(FormulaFit):
     def _fitted_terms(self) -> list[FittedTerm]:
         fit, scale, *columns = self._additive
         terms, start, numbers = [], 0, zip(*columns, strict=True)
-        sides = self._design.parts if fit._model.natural else [self._design]
+        sides = sides_of(self._design)
         coefs, flags = fit._model.as_parts(fit.coef), fit._model.as_parts(fit.aliased)
         for k, (side, coef, aliased) in enumerate(zip(sides, coefs, flags, strict=True)):
             coef = np.asarray(coef).reshape(len(coef), -1)
@@ -235,17 +235,12 @@ class AdditiveFit(FormulaFit):
                 terms.append(FittedTerm(term, k, *estimates, float(edf), float(sd), bool(at_limit)))
         return terms
 
-    def _by_statistic(self, name: str, kind: type) -> Any:
-        model, terms = (
-            self._fit._model,
-            [fitted for fitted in self._fitted_terms if isinstance(fitted.term, kind)],
-        )
-        return model.as_given(
-            [
-                {fitted.term.name: getattr(fitted, name) for fitted in terms if fitted.statistic == k}
-                for k in range(len(model.intercepts))
-            ]
-        )
+    def _by_statistic(self, name: str, kind: Any) -> Any:
+        parts: list[dict[str, float]] = [{} for _ in sides_of(self._design)]
+        for fitted in self._fitted_terms:
+            if isinstance(fitted.term, kind):
+                parts[fitted.statistic][fitted.term.name] = getattr(fitted, name)
+        return self._fit._model.as_given(parts)
 
     def _named(self, name: str, statistic: int | None) -> list[FittedTerm]:
         """Return the terms of this name. Spaces and options, as in 's(x, k=5)', make no difference."""

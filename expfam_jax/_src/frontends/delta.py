@@ -12,7 +12,6 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from expfam_jax._src.base.arrays import as_numbers, cast, full_precision, to_numpy
-from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_lanes
 from expfam_jax._src.base.display import Parts, Shown, Table
 from expfam_jax._src.base.precision import eager, float_type, in_float64
@@ -65,14 +64,7 @@ class Derived(Shown):
             The structure of `value`, in which each array has a further last axis for the lower and upper
             ends.
         """
-        tail, left = (1 - wald.read_level(level)) / 2, self._factors[0]
-        critical = -wald.quantile(self._df, xp.full(left.shape[:-2], tail, left.dtype)) * self._inflation
-
-        def ends(value: Any, se: Any) -> Any:
-            half = se * critical.reshape(critical.shape + (1,) * (np.ndim(se) - critical.ndim))
-            return xp.stack([value - half, value + half], axis=-1)
-
-        return jax.tree.map(ends, self.value, self.se)
+        return wald.intervals(self.value, self.se, self._df, self._inflation, level)
 
     def _view(self) -> Parts:
         values, errors, intervals = to_numpy((self.value, self.se, self.conf_int()))

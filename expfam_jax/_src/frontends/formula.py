@@ -12,7 +12,13 @@ from expfam_jax._src.family.family import Family, form_of
 from expfam_jax._src.family.prior import NormalPrior
 from expfam_jax._src.frontends.additive import fit_terms, refuse
 from expfam_jax._src.frontends.additive_fit import AdditiveFit, NaturalAdditiveFit
-from expfam_jax._src.frontends.arguments import columns_named_in, read_family_and_link, read_scope, sources_of
+from expfam_jax._src.frontends.arguments import (
+    columns_named_in,
+    read_family_and_link,
+    read_penalties,
+    read_scope,
+    sources_of,
+)
 from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.exposure import as_offset
 from expfam_jax._src.frontends.formula_fit import FormulaFit
@@ -21,7 +27,6 @@ from expfam_jax._src.frontends.groups import Groups
 from expfam_jax._src.frontends.groups_fit import GroupedFit
 from expfam_jax._src.frontends.natural_fit import NaturalFit, Sides, check_formulas
 from expfam_jax._src.frontends.outcome import Outcome
-from expfam_jax._src.frontends.penalties import read_penalties
 from expfam_jax._src.frontends.sample import Sample
 from expfam_jax._src.frontends.syntax import parse, with_responses
 from expfam_jax._src.frontends.terms import Terms, dense, read_calls

@@ -8,13 +8,12 @@ import jax
 import numpy as np
 
 from expfam_jax._src.base.arrays import to_numpy
-from expfam_jax._src.base.display import Text
+from expfam_jax._src.base.display import Shown, Text
 from expfam_jax._src.base.frames import pandas, read_argument, read_frame
 from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.family.family import Family
 from expfam_jax._src.frontends import tables
-from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.exposure import as_offset, check_link
 from expfam_jax._src.frontends.frames import WEIGHTS, Rows, describe
 from expfam_jax._src.frontends.outcome import Outcome
@@ -23,7 +22,7 @@ from expfam_jax._src.glm.inference import margins
 from expfam_jax._src.glm.inference.anova import anova
 from expfam_jax._src.glm.inference.contrast import Contrast
 from expfam_jax._src.glm.inference.diagnostics import RESIDUALS, Influence
-from expfam_jax._src.glm.inference.prediction import INTERVALS
+from expfam_jax._src.glm.inference.prediction import INTERVALS, PREDICTIONS
 from expfam_jax._src.glm.model import Data
 from expfam_jax._src.glm.result import GLMFit
 from expfam_jax._src.regression.response import Response
@@ -39,7 +38,7 @@ def _scalar(name: str, doc: str, convert: Callable[[Any], Any] = np.float64) -> 
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class FormulaFit:
+class FormulaFit(Shown):
     """A GLM fitted by `from_formula`: like a `GLMFit`, but in float64 and labelled with pandas.
 
     The fit stores no rows, so the methods that concern rows take them again. They share these arguments:
@@ -58,7 +57,8 @@ class FormulaFit:
     """How many rows were left out for a missing value."""
     _fit: GLMFit
     _outcome: Outcome
-    _design: Encoding
+    _design: Any
+    """The right side: an `Encoding`, or `Terms` if some are penalised, or `Sides` for several formulas."""
     _sources: dict[str, Any]
     """For each row argument of the fit, its column or its scalar; None if it was an array."""
     _sample: Sample
@@ -93,9 +93,9 @@ class FormulaFit:
         return self._fit.link
 
     @property
-    def columns(self) -> tuple[str, ...]:
+    def columns(self) -> Any:
         """The labels of `coef`."""
-        return tuple(self._design.spec.column_names)
+        return self._map_parts(lambda _, side: tuple(side.spec.column_names), self._fit.coef)
 
     @property
     def levels(self) -> tuple | None:
@@ -120,17 +120,23 @@ class FormulaFit:
     @property
     def aliased(self) -> Any:
         """For each coefficient, whether its column depends on those before it."""
-        return self._like_coef(np.broadcast_to(self._fit.aliased, self._fit.coef.shape[::-1]).T, "aliased")
+        fit = self._fit
+        flags = jax.tree.map(
+            lambda flag, coef: np.broadcast_to(flag, coef.shape[::-1]).T, fit.aliased, fit.coef
+        )
+        return self._like_coef(flags, "aliased")
 
     @property
     def slopes(self) -> Any:
         """The coefficients without the intercept."""
-        return self.coef.iloc[int(self._design.intercept) :]
+        return self._map_parts(lambda coef, side: coef.iloc[int(side.intercept) :], self.coef)
 
     @property
     def intercept(self) -> Any:
         """The intercept, or 0 if the model has none."""
-        return self.coef.iloc[: int(self._design.intercept)].sum(skipna=False)
+        return self._map_parts(
+            lambda coef, side: coef.iloc[: int(side.intercept)].sum(skipna=False), self.coef
+        )
 
     @property
     def cov(self) -> Any:
@@ -153,12 +159,8 @@ class FormulaFit:
         Returns:
             A data frame with a row for each coefficient, and the columns 'lower' and 'upper'.
         """
-        if method != "profile":
+        if not is_profile(method, data):
             ends = self._for_tests.conf_int(level, method, **arguments)
-        elif data is None:
-            raise ValueError(
-                "A fit stores no rows, so method='profile' needs data=, the frame that was fitted."
-            )
         else:
             rows, inputs = self._read_fitted(data, arguments)
             pair = inputs.pop("X"), inputs.pop("y")
@@ -270,10 +272,14 @@ class FormulaFit:
             For one draw, values labelled like `coef`. For draws along one axis, a data frame with a row for
             each. For several draws of K classes, or along more axes, a NumPy array.
         """
-        draws = np.array(self._for_tests.sample_coef(key, shape))
-        if draws.ndim == self._fit.coef.ndim:
+
+        def by_draw(part: np.ndarray, side: Any) -> Any:
+            return pandas().DataFrame(part, columns=list(side.spec.column_names)) if part.ndim == 2 else part
+
+        draws = jax.tree.map(np.array, self._for_tests.sample_coef(key, shape))
+        if jax.tree.map(np.ndim, draws) == jax.tree.map(np.ndim, self._fit.coef):
             return self._like_coef(draws, "coef")
-        return pandas().DataFrame(draws, columns=self._terms()) if draws.ndim == 2 else draws
+        return self._map_parts(by_draw, draws)
 
     @in_float64
     def predict(self, frame: Any, kind: str = "mean", **arguments: Any) -> Any:
@@ -291,7 +297,8 @@ class FormulaFit:
         Returns:
             The values of `GLMFit.predict`, labelled by the rows of the frame.
         """
-        rows, inputs = self._read_for_prediction(frame, kind, arguments)
+        check_choice("kind", kind, PREDICTIONS)
+        rows, inputs = self._read_new(frame, kind, arguments)
         with rows.labelling_warnings():
             result = _call(self._fit.predict, rows, inputs, kind=kind)
         return jax.tree.map(lambda part: self._by_row(rows, part, kind, kind == "link"), result)
@@ -313,8 +320,7 @@ class FormulaFit:
             A data frame with the columns 'lower' and 'upper'.
         """
         check_choice("kind", kind, INTERVALS)
-        pd, weighted = pandas(), kind == "observation" and self._response.dispersed
-        rows, inputs = self._read(frame, arguments, ["trials"] * (kind != "link") + ["weights"] * weighted)
+        pd, (rows, inputs) = pandas(), self._read_new(frame, kind, arguments)
         with rows.labelling_warnings():
             ends = _call(self._for_tests.interval, rows, inputs, level=level, kind=kind)
 
@@ -481,11 +487,8 @@ class FormulaFit:
         count = self.dropped
         return [f"{count:,} {noun}{'s' * (count > 1)} dropped for missing values"] if count else []
 
-    def __repr__(self) -> str:
-        return str(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
+    def _text(self) -> Text:
+        return self.summary()
 
     @property
     def _response(self) -> Response:
@@ -518,11 +521,19 @@ class FormulaFit:
         several = self._fit.coef.ndim > 1
         return pd.MultiIndex.from_product([columns, self._entries(True)]) if several else pd.Index(columns)
 
+    def _map_parts(self, function: Callable[[Any, Any], Any], values: Any) -> Any:
+        """Call `function` on each formula's part of values that are like `coef`, and on its right side."""
+        model = self._fit._model
+        return model.as_given(list(map(function, model.as_parts(values), tables.sides_of(self._design))))
+
     def _like_coef(self, values: Any, name: str) -> Any:
-        pd, columns, values = pandas(), list(self.columns), np.array(values)
-        if values.ndim == 1:
-            return pd.Series(values, columns, name=name)
-        return pd.DataFrame(values, columns, self._entries(True))
+        def labelled(part: Any, side: Any) -> Any:
+            pd, part, columns = pandas(), np.array(part), list(side.spec.column_names)
+            if part.ndim == 1:
+                return pd.Series(part, columns, name=name)
+            return pd.DataFrame(part, columns, None if self._fit._model.natural else self._entries(True))
+
+        return self._map_parts(labelled, values)
 
     def _square(self, matrix: Any) -> Any:
         return pandas().DataFrame(np.array(matrix), self._terms(), self._terms())
@@ -536,11 +547,10 @@ class FormulaFit:
         labels = self._entries(free)
         return pd.DataFrame(values, rows.whole.index, labels if len(labels) == values.shape[1] else None)
 
-    def _read_for_prediction(
-        self, frame: Any, kind: str, arguments: dict[str, Any]
-    ) -> tuple[Rows, dict[str, Any]]:
-        check_choice("kind", kind, ("mean", "link", "natural"))
-        needs = ["trials"] * (kind == "mean") + ["weights"] * (kind == "natural" and self._response.dispersed)
+    def _read_new(self, frame: Any, kind: str, arguments: dict[str, Any]) -> tuple[Rows, dict[str, Any]]:
+        """Like `_read`, for the rows of a prediction or an interval of this kind."""
+        weighted = kind in ("natural", "observation") and self._response.dispersed
+        needs = ["trials"] * (kind in ("mean", "observation")) + ["weights"] * weighted
         return self._read(frame, arguments, needs)
 
     def _read_fitted(
@@ -591,6 +601,13 @@ class FormulaFit:
         rows = Rows.select(frame, columns, given, self.missing)
         inputs = {"X": self._design.apply(rows)} | (self._outcome.read(rows) if reads_left else {})
         return rows, {k: v for k, v in (inputs | as_offset(rows)).items() if k != "y" or k in needs}
+
+
+def is_profile(method: str, data: Any) -> bool:
+    """Return whether `conf_int` is asked for profile intervals, and raise if it then has no data."""
+    if method == "profile" and data is None:
+        raise ValueError("A fit stores no rows, so method='profile' needs data=, the frame that was fitted.")
+    return method == "profile"
 
 
 def _call(method: Callable[..., Any], rows: Rows, inputs: dict[str, Any], /, **options: Any) -> Any:

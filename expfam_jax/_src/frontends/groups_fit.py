@@ -14,12 +14,13 @@ from expfam_jax._src.base.frames import names_columns, pandas, read_argument, re
 from expfam_jax._src.base.keys import read_request
 from expfam_jax._src.base.labels import listed, show
 from expfam_jax._src.base.precision import in_float64
-from expfam_jax._src.base.text import number
-from expfam_jax._src.frontends.formula_fit import ENDS, FormulaFit
+from expfam_jax._src.base.text import check_choice, number
+from expfam_jax._src.frontends.formula_fit import ENDS, FormulaFit, is_profile
 from expfam_jax._src.frontends.frames import Rows, describe
 from expfam_jax._src.frontends.many_labels import LabelledBatch
 from expfam_jax._src.frontends.sample import Sample
 from expfam_jax._src.glm.inference.contrast import Contrast
+from expfam_jax._src.glm.inference.prediction import PREDICTIONS
 from expfam_jax._src.glm.inference.printing import by_term, terms
 from expfam_jax._src.glm.named import NamedGLMFit
 from expfam_jax._src.glm.result import GLMFit
@@ -112,12 +113,8 @@ class GroupedFit(LabelledBatch, Mapping):
         Returns:
             A data frame with a row for each group and coefficient, and the columns 'lower' and 'upper'.
         """
-        if method != "profile":
+        if not is_profile(method, data):
             ends = np.asarray(self._fit.conf_int(level, method, **arguments))
-        elif data is None:
-            raise ValueError(
-                "A fit stores no rows, so method='profile' needs data=, the frame that was fitted."
-            )
         else:
             results = self._each(
                 lambda fit, rows, **options: fit.conf_int(level, method, rows, **options), data, arguments
@@ -228,7 +225,8 @@ class GroupedFit(LabelledBatch, Mapping):
         `by` gives each row's group, if the frame does not have the fit's columns for that. The other
         arguments and the result are as in `FormulaFit.predict`.
         """
-        rows, inputs = self._batch._read_for_prediction(frame, kind, arguments)
+        check_choice("kind", kind, PREDICTIONS)
+        rows, inputs = self._batch._read_new(frame, kind, arguments)
         parts = []
         for k, members, part in self._split(rows, by):
             arrays = {name: values[members] for name, values in inputs.items()}

@@ -12,7 +12,13 @@ from expfam_jax._src.base.labels import check_labels, labels_of, show
 from expfam_jax._src.base.precision import in_float64, run_on_host
 from expfam_jax._src.base.text import check_choice, read_flag
 from expfam_jax._src.family.family import Family
-from expfam_jax._src.frontends.arguments import columns_named_in, read_family_and_link, read_scope, sources_of
+from expfam_jax._src.frontends.arguments import (
+    columns_named_in,
+    read_family_and_link,
+    read_penalty,
+    read_scope,
+    sources_of,
+)
 from expfam_jax._src.frontends.encoding import Encoding
 from expfam_jax._src.frontends.exposure import as_offset
 from expfam_jax._src.frontends.formula_fit import FormulaFit
@@ -20,7 +26,6 @@ from expfam_jax._src.frontends.frames import Rows, with_names
 from expfam_jax._src.frontends.many_fits import FormulaFits
 from expfam_jax._src.frontends.many_inputs import join_by_model, match_samples, read_counts, split_by_model
 from expfam_jax._src.frontends.outcome import Outcome
-from expfam_jax._src.frontends.penalties import read_penalty
 from expfam_jax._src.frontends.sample import Sample
 from expfam_jax._src.frontends.syntax import parse
 from expfam_jax._src.frontends.terms import dense, read_calls

@@ -18,7 +18,7 @@ from expfam_jax._src.frontends.formula_fit import ENDS, FormulaFit
 from expfam_jax._src.frontends.frames import Rows
 from expfam_jax._src.frontends.many_inputs import join_by_model, split_by_model
 from expfam_jax._src.frontends.many_labels import LabelledBatch, product
-from expfam_jax._src.frontends.sample import Sample
+from expfam_jax._src.frontends.sample import totals_of
 from expfam_jax._src.frontends.tables import terms_of
 from expfam_jax._src.frontends.terms import dense
 from expfam_jax._src.glm.inference.anova import anova
@@ -273,11 +273,8 @@ class FormulaFits(LabelledBatch):
         if np.ndim(places):
             moderation = jax.tree.map(lambda values: values[places], self._moderation)
             return FormulaFits(batch, data, self._samples, moderation)
-        used = np.ones(len(self._samples), bool)
         with np.errstate(invalid="ignore"):
-            totals = Sample.of(
-                Rows(pandas().DataFrame(index=self._samples), used, ~used, {}, {}), data, False
-            ).totals
+            totals = totals_of(data, classes=False)
         return dataclasses.replace(batch, _sample=dataclasses.replace(batch._sample, totals=totals))
 
     @property
@@ -343,9 +340,7 @@ class FormulaFits(LabelledBatch):
         frame = read_frame(frame)
         shared, per_model = split_by_model(arguments, frame, len(self), pandas().Index(self.names))
         neutral = {name: int(name != "offset") for name in per_model}
-        weighted = kind == "observation" and self._batch._response.dispersed
-        needs = ["trials"] * (kind != "link") + ["weights"] * weighted
-        rows, inputs = self._batch._read(frame, shared | neutral, needs)
+        rows, inputs = self._batch._read_new(frame, kind, shared | neutral)
         return rows, join_by_model(inputs, per_model, rows)
 
     def _by_sample(self, rows: Rows, values: Any, kind: str, *last: Collection[str]) -> Any:

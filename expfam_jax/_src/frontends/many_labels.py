@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from expfam_jax._src.base.display import Text
+from expfam_jax._src.base.display import Shown, Text
 from expfam_jax._src.base.frames import pandas
 from expfam_jax._src.frontends.formula_fit import FormulaFit
 from expfam_jax._src.glm.result import GLMFit
@@ -19,7 +19,7 @@ def _by_term(name: str, doc: str) -> Any:
     return property(lambda self: self._labelled(getattr(self._fit, name), self._terms), doc=doc)
 
 
-class LabelledBatch(abc.ABC):
+class LabelledBatch(Shown, abc.ABC):
     _batch: FormulaFit
     """The formula's encoding, which all the models share. Its GLM is the whole batch."""
 
@@ -56,11 +56,8 @@ class LabelledBatch(abc.ABC):
     @abc.abstractmethod
     def summary(self) -> Text: ...
 
-    def __repr__(self) -> str:
-        return str(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
+    def _text(self) -> Text:
+        return self.summary()
 
     def __len__(self) -> int:
         return len(self._fit)

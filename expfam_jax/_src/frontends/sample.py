@@ -27,13 +27,16 @@ class Sample:
             labels = pd.util.hash_pandas_object(rows.whole.index).to_numpy()
             repeats = pd.Series(labels).groupby(labels).cumcount().to_numpy(np.uint64)
             dropped = pd.util.hash_array((labels + repeats)[rows.incomplete]).sum()
-        y = np.abs(inputs["y"]).reshape(rows.count, -1)
-        weights = np.ones(rows.count) * inputs.get("weights", 1) * inputs.get("freq_weights", 1)
-        if classes or (y.shape[1] == 1 and np.isin(inputs["y"], [0, 1]).all()):
-            totals = np.bincount(y[:, 0].astype(int), weights)
-        else:
-            totals = np.concatenate([[weights.sum()], weights @ y, weights @ np.sqrt(y)])
-        return cls(rows.count, int(dropped), np.sort(totals))
+        return cls(rows.count, int(dropped), totals_of(inputs, classes))
 
     def has_response_of(self, other: "Sample") -> bool:
         return self.totals.shape == other.totals.shape and np.allclose(self.totals, other.totals, 1e-6, 0)
+
+
+def totals_of(inputs: Mapping[str, np.ndarray], classes: bool) -> np.ndarray:
+    """Return weighted sums of y in ascending order. For `classes`, they are each class's weight."""
+    y = np.abs(inputs["y"]).reshape(len(inputs["y"]), -1)
+    weights = np.ones(len(y)) * inputs.get("weights", 1) * inputs.get("freq_weights", 1)
+    if classes or (y.shape[1] == 1 and np.isin(inputs["y"], [0, 1]).all()):
+        return np.sort(np.bincount(y[:, 0].astype(int), weights))
+    return np.sort(np.concatenate([[weights.sum()], weights @ y, weights @ np.sqrt(y)]))

@@ -24,14 +24,14 @@ Average = Callable[..., np.ndarray]
 """Takes X and an optional direction. Returns the average mean or its derivative, with the gradient."""
 
 
-def _sides(design: Any) -> Sequence[Any]:
+def sides_of(design: Any) -> Sequence[Any]:
     """Return the right side of each statistic's formula."""
     return getattr(design, "parts", [design])
 
 
 def _encodings(design: Any) -> Iterator[Encoding]:
     """Yield the encodings of the plain terms, the smooths and any random slopes."""
-    for side in _sides(design):
+    for side in sides_of(design):
         if isinstance(side, Terms):
             yield from (side.plain, *(encoding for term in side.terms for encoding in term.encodings))
         else:
@@ -39,17 +39,24 @@ def _encodings(design: Any) -> Iterator[Encoding]:
 
 
 def has_penalised_terms(design: Any) -> bool:
-    return any(isinstance(side, Terms) for side in _sides(design))
+    return any(isinstance(side, Terms) for side in sides_of(design))
 
 
 def variables_of(design: Any) -> list[str]:
     return list(dict.fromkeys(name for encoding in _encodings(design) for name in encoding.columns))
 
 
+def factors_of(design: Any) -> set[str]:
+    """Return the columns of the frame that are used as factors or as groups."""
+    terms = (term for side in sides_of(design) if isinstance(side, Terms) for term in side.terms)
+    groups = {name for term in terms if isinstance(term, RandomEffect) for name in term.groups}
+    return groups.union(*(encoding.coded for encoding in _encodings(design)))
+
+
 def terms_of(design: Any) -> dict[str, Term]:
     """Return each plain term's columns, with those of the interactions that contain it."""
     terms, natural = {}, hasattr(design, "parts")
-    for k, side in enumerate(_sides(design)):
+    for k, side in enumerate(sides_of(design)):
         places, factors, start = {}, {}, -side.intercept
         for term, _, columns in side.spec.structure:
             places[term] = range(start, start := start + len(columns))
@@ -68,7 +75,7 @@ def eliminated_groups(design: Any, fit: GLMFit) -> np.ndarray | None:
     root, start, codes = fit._checked_root(), 0, dict[tuple[str, ...], np.ndarray]()
     if root.shape[-2] == root.shape[-1]:
         return None
-    for side, coef in zip(_sides(design), fit._model.as_parts(fit.coef), strict=True):
+    for side, coef in zip(sides_of(design), fit._model.as_parts(fit.coef), strict=True):
         places, start = start + np.arange(coef.size).reshape(len(coef), -1), start + coef.size
         for term, columns in zip(side.terms, side.places(), strict=True):
             if isinstance(term, RandomEffect):

@@ -75,7 +75,7 @@ class RandomEffect:
     groups: tuple[str, ...]
     """The columns whose combinations are the groups."""
     levels: tuple[Any, ...]
-    """For each of those columns, a pandas Index of its label in each group."""
+    """For each of those columns, a pandas Index of its label in each group. It is empty before `learn`."""
     slope: Encoding | None = None
 
     free = 0
@@ -95,6 +95,19 @@ class RandomEffect:
     @property
     def index(self) -> Any:
         return self.levels[0] if len(self.levels) == 1 else pandas().MultiIndex.from_arrays(self.levels)
+
+    def learn(self, rows: Rows) -> Iterator["RandomEffect"]:
+        """Yield the term with the groups that occur in these rows."""
+        pd, distinct = pandas(), rows.take(self.groups).drop_duplicates()
+        order = np.lexsort([pd.factorize(distinct[name], sort=True)[0] for name in reversed(self.groups)])
+        if len(order) < 2:
+            raise ValueError(f"{self.name} has only one group in the rows that are fitted. Leave it out.")
+        levels = tuple(
+            pd.Index(distinct[name].to_numpy(object)[order].tolist(), name=name, tupleize_cols=False)
+            for name in self.groups
+        )
+        slope = self.slope and _learn_number(self.slope, rows, self.name)[0]
+        yield RandomEffect(self.name, self.groups, levels, slope)
 
     def apply(self, rows: Rows) -> tuple[Any, Any]:
         """Return the unpenalised columns, of which there are none, and the sparse penalised columns."""
@@ -167,32 +180,6 @@ class _SmoothCall:
         return Margin.of(distinct, knots, cyclic is not False)
 
 
-@dataclasses.dataclass(frozen=True)
-class _EffectCall:
-    """A call of `re` that has been parsed, but has not yet seen the data."""
-
-    name: str
-    groups: tuple[str, ...]
-    slope: Encoding | None
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return self.groups + (self.slope.columns if self.slope else ())
-
-    def learn(self, rows: Rows) -> Iterator[RandomEffect]:
-        pd, distinct = pandas(), rows.take(self.groups).drop_duplicates()
-        order = np.lexsort([pd.factorize(distinct[name], sort=True)[0] for name in reversed(self.groups)])
-        if len(order) < 2:
-            raise ValueError(f"{self.name} has only one group in the rows that are fitted. Leave it out.")
-        labels = (distinct[name].to_numpy(object)[order].tolist() for name in self.groups)
-        levels = (
-            pd.Index(values, name=name, tupleize_cols=False)
-            for values, name in zip(labels, self.groups, strict=True)
-        )
-        slope = self.slope and _learn_number(self.slope, rows, self.name)[0]
-        yield RandomEffect(self.name, self.groups, tuple(levels), slope)
-
-
 def _learn_number(encoding: Encoding, rows: Rows, term: str) -> tuple[Encoding, np.ndarray]:
     encoding, values = encoding.learn(rows, response=True)
     if encoding.levels or values.shape[1] != 1:
@@ -241,8 +228,8 @@ def _read_call(factor: Any, frame: Any, scope: Mapping[str, Any]) -> list[Any]:
     if function == "re":
         slope = encoding(call.args[1]) if texts[1:] else None
         return [
-            _EffectCall(
-                f"re({', '.join([':'.join(groups), *texts[1:]])})", tuple(dict.fromkeys(groups)), slope
+            RandomEffect(
+                f"re({', '.join([':'.join(groups), *texts[1:]])})", tuple(dict.fromkeys(groups)), (), slope
             )
             for groups in _groupings(call.args[0], aliases, frame)
         ]
@@ -328,14 +315,6 @@ class Terms:
     def columns(self) -> tuple[str, ...]:
         """The columns of a frame that it reads."""
         return tuple(dict.fromkeys(name for part in (self.plain, *self.terms) for name in part.columns))
-
-    @property
-    def coded(self) -> set[str]:
-        """The columns of the frame that are used as factors or as groups."""
-        groups = (getattr(term, "groups", ()) for term in self.terms)
-        return self.plain.coded.union(
-            *groups, *(encoding.coded for term in self.terms for encoding in term.encodings)
-        )
 
     def places(self) -> list[np.ndarray]:
         """Return each term's positions in `coef`."""

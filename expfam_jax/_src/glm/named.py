@@ -32,11 +32,6 @@ class NamedGLMFit(GLMFit):
     def __getitem__(self, index: Any) -> Self:
         return super().__getitem__(positions(self, index))
 
-    def table(self, adjust: str | None = "bh") -> Any:
-        frame = super().table(adjust)
-        frame.insert(1, "name", np.ravel(self.names)[frame["model"]])
-        return frame
-
 
 def positions(fits: GLMFit, index: Any) -> Any:
     """Turn a name, or several, into positions in a batch. Any other index is left as it is."""

@@ -1,5 +1,6 @@
 """What all plots share: their axes, colours and text."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,21 @@ def read_axes(ax: Axes, size: tuple[float, float] = SIZE) -> Axes:
             f"ax is a {type(ax).__name__}, but must be one matplotlib Axes, such as plt.subplots()[1]."
         )
     return ax
+
+
+def read_panels(ax: Any, count: int, nouns: str) -> np.ndarray:
+    """Return a flat array of `count` axes: the user's, or those of a new figure."""
+    if ax is not None:
+        if len(axes := [read_axes(one) for one in np.ravel(ax)]) != count:
+            raise ValueError(
+                f"ax has {len(axes)} axes for {count} {nouns}. Pass one for each, or use which=."
+            )
+        return np.array(axes)
+    columns = 2 if count == 4 else min(count, 3)
+    rows = math.ceil(count / columns)
+    size = SIZE if count == 1 else (4.0 * columns, 3.0 * rows)
+    figure = matplotlib("pyplot").figure(figsize=size, layout="constrained")
+    return np.array([figure.add_subplot(rows, columns, k + 1) for k in range(count)])
 
 
 def height_for(rows: int) -> tuple[float, float]:

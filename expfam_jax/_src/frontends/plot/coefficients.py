@@ -100,16 +100,6 @@ def coefficients(
     return ax
 
 
-def intercepts(fit: GLMFit) -> np.ndarray:
-    """Return, for each of the flattened coefficients, whether it is an intercept."""
-    model, flags = fit._model, []
-    for coef, intercept in zip(model.as_parts(fit.coef), model.intercepts, strict=True):
-        is_intercept = np.zeros(coef.shape[fit.status.ndim :], bool)
-        is_intercept[: int(intercept)] = True
-        flags.append(is_intercept.ravel())
-    return np.concatenate(flags)
-
-
 def flattened(tree: Any, *shape: int) -> np.ndarray:
     """Reshape each array of a pytree to `shape`, and concatenate them along the axis whose size is −1."""
     parts = [np.asarray(part, float).reshape(shape) for part in jax.tree.leaves(tree)]
@@ -130,7 +120,7 @@ def _read(fit: Any, level: float) -> Estimates:
         values = flattened(fit.coef, len(fit.weights), -1).T
         check_drawable(fit, values, "coefficients")
         ends = np.full((len(values), 2), np.nan)
-        return Estimates(printing.terms(fit._fits), values, ends, intercepts(fit._fits), "estimate")
+        return Estimates(printing.terms(fit._fits), values, ends, fit._fits._is_intercept, "estimate")
     ends = fit.conf_int(level)
     ends, fit = (ends.to_numpy(), fit._for_printing()) if isinstance(fit, FormulaFit) else (ends, fit)
     aliased, ends = np.asarray(fit._is_aliased), flattened(ends, -1, 2)
@@ -140,7 +130,7 @@ def _read(fit: Any, level: float) -> Estimates:
         term + " (aliased)" * int(is_aliased)
         for term, is_aliased in zip(printing.terms(fit), aliased, strict=True)
     ]
-    return Estimates(labels, values, ends, intercepts(fit), _title(ends, level))
+    return Estimates(labels, values, ends, fit._is_intercept, _title(ends, level))
 
 
 def _of_batch(fits: GLMFit, level: float) -> Estimates:
@@ -150,7 +140,9 @@ def _of_batch(fits: GLMFit, level: float) -> Estimates:
     low, middle, high = np.quantile(coef, [(1 - level) / 2, 0.5, (1 + level) / 2], axis=0)
     title = f"median and central {canvas.percent(level)} of {len(coef):,} converged models"
     cloud = coef[np.random.default_rng(0).permutation(len(coef))[:_MOST_DOTS]].T
-    return Estimates(printing.terms(fits), middle[:, None], np.c_[low, high], intercepts(fits), title, cloud)
+    return Estimates(
+        printing.terms(fits), middle[:, None], np.c_[low, high], fits._is_intercept, title, cloud
+    )
 
 
 def _of_family(fit: Fit, level: float) -> Estimates:

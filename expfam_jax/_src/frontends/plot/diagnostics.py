@@ -13,7 +13,7 @@ from expfam_jax._src.frontends.frames import WEIGHTS
 from expfam_jax._src.frontends.plot import canvas
 from expfam_jax._src.frontends.plot.canvas import GUIDE, Axes, plain
 from expfam_jax._src.frontends.plot.fits import check_drawable, check_kind, check_single, on_host
-from expfam_jax._src.frontends.plot.slices import entry_names
+from expfam_jax._src.frontends.plot.slices import entry_names, weighted_rows
 from expfam_jax._src.glm.result import GLMFit
 
 _NAMED = 3
@@ -145,31 +145,21 @@ def diagnostics(
     """
     check_kind(fit, GLMFit | FormulaFit, "diagnostics", "a GLM")
     check_single(fit)
-    given = None if ax is None else [canvas.read_axes(one) for one in np.ravel(ax)]
-    panels: list[Any] = (
-        list(_PANELS)[: None if given is None else len(given)] if which is None else np.ravel(which).tolist()
-    )
+    default = list(_PANELS)[: None if ax is None else np.size(ax)]
+    panels: list[Any] = default if which is None else np.ravel(which).tolist()
     for panel in panels or [None]:
         check_choice("which", panel, list(_PANELS))
-    if given is not None and len(given) != len(panels):
-        raise ValueError(f"ax has {len(given)} axes for the panels {panels}. Pass one for each.")
     residuals = _read(fit, X, y, kind, rows)
     if "influence" in panels and not np.isfinite(residuals.cooks).any():
         raise ValueError(
             "This fit has no leverages, since it failed or is too large. Pass which='residuals'."
         )
 
-    axes = np.array(given or _new_axes(len(panels)))
+    axes = canvas.read_panels(ax, len(panels), "panels")
     for panel, one in zip(panels, axes, strict=True):
         _PANELS[panel](one, residuals)
     canvas.legend(axes[0])
     return axes[0] if len(axes) == 1 else axes
-
-
-def _new_axes(count: int) -> list[Axes]:
-    shape = (2, 2) if count == 4 else (1, count)
-    size = canvas.SIZE if count == 1 else (4.0 * shape[1], 2.9 * shape[0])
-    return list(np.ravel(canvas.matplotlib("pyplot").subplots(*shape, figsize=size, layout="constrained")[1]))
 
 
 def _read(fit: Any, X: Any, y: Any, kind: str | None, rows: dict[str, Any]) -> Residuals:
@@ -209,8 +199,7 @@ def _read(fit: Any, X: Any, y: Any, kind: str | None, rows: dict[str, Any]) -> R
 
 def _counted(fit: Any, X: Any, y: Any, rows: dict[str, Any]) -> Any:
     """Return which rows have a positive weight."""
-    names = [name for name in WEIGHTS if rows.get(name) is not None]
     if isinstance(fit, FormulaFit):
-        names += [name for name in WEIGHTS if fit._sources.get(name) is not None]
-        return fit._read(X, rows, ["trials", "y", *names], y)[0].used
-    return np.all(np.broadcast_arrays(True, *(on_host(rows[name], name) > 0 for name in names)), axis=0)
+        return weighted_rows(fit, X, y, rows)[0].used
+    positive = (on_host(rows[name], name) > 0 for name in WEIGHTS if rows.get(name) is not None)
+    return np.all(np.broadcast_arrays(True, *positive), axis=0)

@@ -7,7 +7,7 @@ import numpy as np
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.frontends.plot import canvas
 from expfam_jax._src.frontends.plot.canvas import GUIDE, Axes, plain
-from expfam_jax._src.frontends.plot.coefficients import flattened, intercepts
+from expfam_jax._src.frontends.plot.coefficients import flattened
 from expfam_jax._src.frontends.plot.fits import check_kind
 from expfam_jax._src.glm.inference import printing
 from expfam_jax._src.glm.path import Path
@@ -66,7 +66,7 @@ def path(path: Any, *, kind: str = "coefficients", ax: Axes = None) -> Axes:
 
 
 def _slopes(ax: Axes, path: Path, penalties: np.ndarray, converged: np.ndarray) -> None:
-    is_slope = ~intercepts(path.fits)
+    is_slope = ~path.fits._is_intercept
     slopes = np.where(converged[:, None], flattened(path.coef, len(penalties), -1)[:, is_slope], np.nan)
     labels, sizes = np.array(printing.terms(path.fits))[is_slope], np.nanmax(np.abs(slopes), axis=0)
     order = np.argsort(-sizes, kind="stable")

@@ -9,8 +9,9 @@ import numpy as np
 from expfam_jax._src.base.labels import check_column_names, check_row_order, column_names
 from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.frontends.formula_fit import FormulaFit
-from expfam_jax._src.frontends.frames import WEIGHTS
+from expfam_jax._src.frontends.frames import WEIGHTS, Rows
 from expfam_jax._src.frontends.plot.fits import name_of, on_host
+from expfam_jax._src.frontends.tables import factors_of
 from expfam_jax._src.glm.inputs import check_design_count
 from expfam_jax._src.glm.model import class_count
 from expfam_jax._src.kernel.result import KernelFit
@@ -65,14 +66,19 @@ def read_table(fit: Any, X: Any, y: Any, rows: Mapping[str, Any]) -> Table:
     return table
 
 
+def weighted_rows(fit: FormulaFit, frame: Any, y: Any, given: dict[str, Any]) -> tuple[Rows, dict[str, Any]]:
+    """Read a frame and its response, without the rows that are known to have weight 0."""
+    weights = [n for n in WEIGHTS if given.get(n) is not None or fit._sources.get(n) is not None]
+    return fit._read(frame, given, ["y", "trials", *weights], y)
+
+
 @in_float64
 def _from_frame(fit: FormulaFit, frame: Any, y: Any, given: dict[str, Any]) -> Table:
-    weights = [n for n in WEIGHTS if given.get(n) is not None or fit._sources.get(n) is not None]
-    rows, inputs = fit._read(frame, given, ["y", "trials", *weights], y)
+    rows, inputs = weighted_rows(fit, frame, y, given)
     data, levels = rows.take(fit._design.columns), {}
     for name, values in data.items():
         # A number that the formula treats as a factor has no prediction between its values.
-        if values.dtype.kind not in "iuf" or name in fit._design.coded:
+        if values.dtype.kind not in "iuf" or name in factors_of(fit._design):
             levels[name] = values.drop_duplicates().sort_values().tolist()
     columns = {name: v.to_numpy(object if name in levels else float) for name, v in data.items()}
     neutral = {"exposure": 1} if "exposure" in fit._sources else {}

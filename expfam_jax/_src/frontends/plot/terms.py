@@ -1,6 +1,5 @@
 """Plot each smooth and each random effect."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -51,11 +50,7 @@ def terms(fit: Any, frame: Any = None, *, which: Any = None, level: float = 0.95
     critical = float(run_on_host(critical_value, fit._for_tests, float(read_level(level))))
     frame = None if frame is None else read_frame(frame)
     marks = [None if frame is None else _marks(term.term, frame) for term in chosen]
-    axes = _new_axes(len(chosen)) if ax is None else [canvas.read_axes(one) for one in np.ravel(ax)]
-    if len(axes) != len(chosen):
-        raise ValueError(
-            f"ax has {len(axes)} axes for {len(chosen)} terms. Pass one for each, or use which=."
-        )
+    axes = canvas.read_panels(ax, len(chosen), "terms")
     for one, fitted, points in zip(axes, chosen, marks, strict=True):
         index, values, errors = fitted.overview()
         entries = range(values.shape[1]) if fitted.statistic or len(values.T) == 1 else fit._entries(True)
@@ -68,20 +63,12 @@ def terms(fit: Any, frame: Any = None, *, which: Any = None, level: float = 0.95
             _draw_map(one, index, values[:, 0], labels[0], points)
         one.set_title(canvas.plain(_title(fitted, fit._fit._model.natural)), size="medium")
         canvas.legend(one)
-    return np.array(axes)
+    return axes
 
 
 def _title(fitted: FittedTerm, natural: bool) -> str:
     size = f"sd {fitted.sd:.3g}" if isinstance(fitted.term, RandomEffect) else f"edf {fitted.edf:.1f}"
     return f"θ{fitted.statistic}: " * natural + f"{fitted.term.name}, {size}"
-
-
-def _new_axes(count: int) -> list[Axes]:
-    columns = 2 if count == 4 else min(count, 3)
-    rows = math.ceil(count / columns)
-    size = canvas.SIZE if count == 1 else (3.8 * columns, 3.2 * rows)
-    figure = canvas.matplotlib("pyplot").figure(figsize=size, layout="constrained")
-    return [figure.add_subplot(rows, columns, k + 1) for k in range(count)]
 
 
 def _marks(term: Any, frame: Any) -> np.ndarray | None:

@@ -83,10 +83,7 @@ class Contrast(Shown):
         Returns:
             An array of shape (*estimate.shape, 2), with the lower and upper ends on the last axis.
         """
-        tail = xp.full(self.status.shape, (1 - wald.read_level(level)) / 2, self.se.dtype)
-        critical = -wald.quantile(self.df_resid, tail) * self._inflation
-        half = self.se * (critical[..., None] if self._is_joint else critical)
-        return xp.stack([self.estimate - half, self.estimate + half], axis=-1)
+        return wald.intervals(self.estimate, self.se, self.df_resid, self._inflation, level)
 
     def table(self, adjust: str | None = "bh") -> Any:
         """Return the test as a data frame with a row for each model, labelled by its name if it has one.

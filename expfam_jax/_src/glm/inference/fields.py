@@ -147,6 +147,13 @@ class GLMFields(Estimate):
 
         return self._ravel(jax.tree.map(broadcast, self.aliased, self.coef))
 
+    @property
+    def _is_intercept(self) -> np.ndarray:
+        """For each coefficient of one model, whether it is an intercept."""
+        shapes = [coef.shape[self.status.ndim :] for coef in self._model.as_parts(self.coef)]
+        parts = zip(shapes, self._model.intercepts, strict=True)
+        return np.concatenate([np.indices(shape)[0].ravel() < intercept for shape, intercept in parts])
+
     def _over_coefficients(self, cov: Array) -> Array:
         """Return the coefficients' block of a covariance of `_point`, with NaN for those that have none."""
         known = ~self._is_aliased & (self.converged & ~self._selected)[..., None]

@@ -57,20 +57,14 @@ def _average(cases: Cases, direction: tuple | None) -> tuple[Array, Array]:
     if direction is None:
         return xp.concatenate([xp.sum(means, axis=0)[:, None], pull_back(jacobians)], axis=1), xp.array(True)
     # The intercepts and the shared parameters multiply no variable, so `direction` does not act on them.
-    along, is_slope = cases._replace(data=data._replace(X=direction)), _are_slopes(fit)
+    along = cases._replace(data=data._replace(X=direction))
+    is_slope = np.pad(1.0 - fit._is_intercept, (0, len(fit._shared)))
     eta_tangents = along.times((is_slope * fit._point)[:, None])[..., 0]
     gradient = pull_back(xp.einsum("nmab,nb->nma", hessians[0], eta_tangents))
     gradient = gradient + is_slope * xp.vmap(along.transposed_times, 1)(jacobians)
     return xp.concatenate(
         [xp.einsum("nma,na->m", jacobians, eta_tangents)[:, None], gradient], axis=1
     ), xp.array(True)
-
-
-def _are_slopes(fit: GLMFields) -> np.ndarray:
-    """Return 1 for each entry of `_point` that multiplies a column of X, and 0 for the others."""
-    parts = zip(fit._model.as_parts(fit.coef), fit._model.intercepts, strict=True)
-    flags = [np.arange(coef.size) >= intercept * coef.size // len(coef) for coef, intercept in parts]
-    return np.concatenate([*flags, np.zeros(len(fit._shared))])
 
 
 def of_columns(fit: GLMFields, given: Data, chosen: Any) -> dict[str, Array]:
@@ -159,8 +153,8 @@ def _tests(fit: GLMFields, effects: Mapping[str, Array], level: Any, groups: Any
             warn(f"{affected.sum():,} effects are NaN, the first of {name!r}: {cause}. {remedy}", category)
     estimate = np.where(undetermined | undefined, np.nan, joined[..., 0])
     se, df = wald.standard_errors(fit, loadings, known & ~undefined), wald.degrees_of_freedom(fit)
-    statistic = estimate / se / wald.inflation(fit)[..., None]
-    half = se * wald.critical_value(fit, wald.read_level(level))[..., None]
+    statistic = estimate / se / (factor := wald.inflation(fit))[..., None]
+    ends = wald.intervals(estimate, se, df, factor, level)
     pvalue = wald.tail(1, None if df is None else df[..., None], statistic**2)
     columns = {"estimate": estimate, "se": se, "statistic": statistic, "pvalue": pvalue}
-    return columns | {"lower": estimate - half, "upper": estimate + half}
+    return columns | {"lower": ends[..., 0], "upper": ends[..., 1]}

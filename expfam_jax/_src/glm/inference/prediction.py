@@ -21,11 +21,12 @@ from expfam_jax._src.regression.response import Response
 from expfam_jax._src.regression.sparse import SparseMatrix
 from expfam_jax._src.solve.status import AliasingWarning, warn
 
+PREDICTIONS = "mean", "link", "natural"
 INTERVALS = "mean", "link", "observation"
 
 
 def predict(fit: GLMFields, given: Data, kind: str) -> Any:
-    check_choice("kind", kind, ("mean", "link", "natural"))
+    check_choice("kind", kind, PREDICTIONS)
     dispersed = fit._model.response(fit.family).dispersed
     needs = ["offset"] + ["trials"] * (kind == "mean") + ["weights"] * (kind == "natural" and dispersed)
     return with_warning(fit, *over_rows(_predict, fit, given, needs, kind=kind))

@@ -170,14 +170,17 @@ def by_term(fit: GLMFields, index: Any, columns: Mapping[str, Any], adjust: str 
     In a batch, there is a row for each model and term, and `adjusted_pvalue` corrects each term's p-values
     for the number of models.
     """
+    if fit.status.ndim:
+        return _by_model_and_term(fit, index, columns, adjust)
     check_adjustment(adjust)
-    table: dict[str, Any] = {
-        name: np.asarray(values).reshape(fit.status.size, len(index)) for name, values in columns.items()
-    }
-    if not fit.status.ndim:
-        index = index if index.nlevels > 1 else index.rename(None)
-        return pandas().DataFrame({name: values[0] for name, values in table.items()}, index)
-    if adjust is not None and len(index):
+    table = {name: np.asarray(values).reshape(len(index)) for name, values in columns.items()}
+    return pandas().DataFrame(table, index if index.nlevels > 1 else index.rename(None))
+
+
+def _by_model_and_term(fit: GLMFields, index: Any, columns: Mapping[str, Any], adjust: str | None) -> Any:
+    check_adjustment(adjust)
+    table: Any = {name: np.asarray(v).reshape(fit.status.size, len(index)) for name, v in columns.items()}
+    if adjust is not None and fit.status.ndim and len(index):
         table["adjusted_pvalue"] = np.apply_along_axis(adjusted, 0, table["pvalue"], adjust)
     model, term = np.indices((fit.status.size, len(index))).reshape(2, -1)
     names = {"name": np.ravel(fit.names)[model]} if hasattr(type(fit), "names") else {}  # type: ignore[attr-defined]
@@ -189,16 +192,7 @@ def by_term(fit: GLMFields, index: Any, columns: Mapping[str, Any], adjust: str 
 
 def frame(fits: GLMFields, adjust: str | None) -> Any:
     """Return a data frame with a row for each model and coefficient."""
-    check_adjustment(adjust)
-    tests, labels = _tests(fits), terms(fits)
-    if adjust is not None and fits.status.ndim:
-        tests["adjusted_pvalue"] = np.apply_along_axis(adjusted, 0, tests["pvalue"], adjust)
-    model = np.repeat(np.arange(fits.status.size), len(labels))
-    status = status_names(fits.status)[model]
-    columns = {"model": model, "term": labels * fits.status.size} | {
-        name: v.ravel() for name, v in tests.items()
-    }
-    return pandas().DataFrame(columns | {"status": status})
+    return _by_model_and_term(fits, pandas().Index(terms(fits), name="term"), _tests(fits), adjust)
 
 
 def frame_of_tests(

@@ -38,8 +38,26 @@ def _pvalue(fit: GLMFields, coef: Array, se: Array) -> Array:
 
 def critical_value(fit: GLMFields, level: Any) -> Array:
     """Return, for each model, how many standard errors an interval extends to each side."""
-    tail = xp.full(fit.status.shape, (1 - level) / 2, fit.dispersion.dtype)
-    return -quantile(degrees_of_freedom(fit), tail) * inflation(fit)
+    return _critical(degrees_of_freedom(fit), inflation(fit), level)
+
+
+def _critical(df: Array | None, factor: Array, level: Any) -> Array:
+    tail = xp.full(factor.shape, (1 - level) / 2, factor.dtype)
+    return -(xp.ndtri(tail) if df is None else t_quantile(df, tail)) * factor
+
+
+def intervals(values: Any, errors: Any, df: Array | None, factor: Array, level: Any) -> Any:
+    """Return Wald intervals for a pytree of values, with the lower and upper ends on a new last axis.
+
+    `df` and `factor` are the `degrees_of_freedom` and the `inflation` of each model.
+    """
+    critical = _critical(df, factor, read_level(level))
+
+    def ends(value: Array, se: Array) -> Array:
+        half = se * xp.expand_dims(critical, range(critical.ndim, se.ndim))
+        return xp.stack([value - half, value + half], axis=-1)
+
+    return jax.tree.map(ends, values, errors)
 
 
 def degrees_of_freedom(fit: GLMFields) -> Array | None:
@@ -62,10 +80,6 @@ def inflation(fit: GLMFields) -> Array:
         return xp.ones_like(fit.dispersion)
     df = xp.where(fit._effective_df > 0, fit._effective_df, 1)
     return xp.sqrt(xp.where(fit._effective_df > 0, (fit.df_resid + fit._rank) / df, xp.nan)).astype(df.dtype)
-
-
-def quantile(df: Array | None, tail: Array) -> Array:
-    return xp.ndtri(tail) if df is None else t_quantile(df, tail)
 
 
 def tail(count: Any, df: Array | None, ratio: Any) -> Array:
