@@ -23,6 +23,7 @@ from jax.custom_batching import custom_vmap
 from expfam_jax._src.base import lanes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_SCALAR = np.generic, int, float
 
 
 @custom_vmap
@@ -40,6 +41,13 @@ def _round_to_power_of_two(x: jax.Array) -> jax.Array:
     return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, mantissa_bits=0)
 
 
+def _diag(array: jax.Array, k: int = 0) -> jax.Array:
+    """Do as `jnp.diag` does. That reads a diagonal by a gather, which XLA compiles as a kernel of its own."""
+    if k or array.ndim == 1 or array.shape[0] != array.shape[1]:
+        return jnp.diag(array, k)
+    return lax.slice(jnp.ravel(array), (0,), (array.size,), (len(array) + 1,))
+
+
 _TRACED: dict[str, Any] = {
     "on_host": False,
     "while_loop": lax.while_loop,
@@ -52,7 +60,8 @@ _TRACED: dict[str, Any] = {
     "stop_gradient": lax.stop_gradient,
     "optimization_barrier": lax.optimization_barrier,
     "take": lambda array, index: jnp.asarray(array)[index],
-    "row": lambda array, index: lax.dynamic_index_in_dim(array, index, keepdims=False),
+    "row": functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False),
+    "diag": _diag,
     "set_at": lambda array, index, value: jnp.asarray(array).at[index].set(value),
     "add_at": lambda array, index, value: jnp.asarray(array).at[index].add(value),
     "segment_sum": jax.ops.segment_sum,
@@ -146,8 +155,8 @@ def _reduction(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 def _where(condition: Any, yes: Any, no: Any) -> Any:
-    if type(condition) is np.bool_ and type(yes) is type(no) and isinstance(yes, np.generic):
-        return yes if condition else no
+    if type(condition) is np.bool_ and isinstance(yes, _SCALAR) and isinstance(no, _SCALAR):
+        return np.result_type(yes, no).type(yes if condition else no)
     of_rows = type(condition) is type(yes) is np.ndarray and type(no) is int and yes.ndim == 2
     if of_rows and condition.shape == (len(yes), 1) and yes.dtype == float and condition.all():
         return yes  # Every row of a matrix is kept, so it need not be copied.

@@ -69,12 +69,12 @@ active = _Active()
 class Lanes(NDArrayOperatorsMixin):
     """An array that differs between lanes. Its `shape` is the shape in one lane."""
 
-    __slots__ = ("data", "scope", "shape")
+    __slots__ = ("data", "ndim", "scope", "shape")
 
     def __init__(self, data: np.ndarray, scope: Scope) -> None:
         self.data, self.scope, self.shape = data, scope, data.shape[scope.rank :]
+        self.ndim = data.ndim - scope.rank
 
-    ndim = property(lambda self: len(self.shape))
     size = property(lambda self: math.prod(self.shape))
     dtype = property(lambda self: self.data.dtype)
     T = property(lambda self: self.transpose())
@@ -94,9 +94,9 @@ class Lanes(NDArrayOperatorsMixin):
 
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
-        if any(isinstance(part, Lanes) for part in parts):
+        if Lanes in (kinds := set(map(type, parts))):
             return take(self, index)
-        if len(parts) > 1 and any(isinstance(part, np.ndarray) for part in parts):
+        if len(parts) > 1 and np.ndarray in kinds:
             return _rearranged(lambda array: array[index], self)
         return Lanes(self.data[(slice(None),) * self.scope.rank + parts], self.scope)
 
@@ -128,19 +128,15 @@ class Lanes(NDArrayOperatorsMixin):
         return _RULES[function](function, *args, **kwargs)
 
 
-def _aligned(args: Any) -> list[Any]:
-    """Return the underlying arrays, with axes inserted so that they broadcast as they would in one lane."""
-    scope, ndim, aligned = active.scope, max([len(getattr(arg, "shape", ())) for arg in args]), []
+def _elementwise(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Apply `function` to the underlying arrays, with axes inserted so that they broadcast as in one lane."""
+    scope, ndim, aligned = active.scope, max([getattr(arg, "ndim", 0) for arg in args]), []
     for arg in args:
         if isinstance(arg, Lanes):
-            data, lacking = scope.data(arg), ndim - len(arg.shape)
+            data, lacking = scope.data(arg), ndim - arg.ndim
             arg = data[(slice(None),) * scope.rank + (None,) * lacking] if lacking else data
         aligned.append(arg)
-    return aligned
-
-
-def _elementwise(function: Any, *args: Any, **kwargs: Any) -> Any:
-    return active.scope.wrap(function(*_aligned(args), **kwargs))
+    return scope.wrap(function(*aligned, **kwargs))
 
 
 def _axes(array: Lanes, axis: Any) -> tuple[int, ...]:

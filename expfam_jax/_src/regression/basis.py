@@ -76,7 +76,7 @@ class Triangle:
 def row_shares(usable: Array, weights: Array | None, dtype: Any) -> tuple[Array, Array]:
     """Return each usable row's share of the weights, and their total."""
     weights = xp.stop_gradient(xp.where(usable, 1 if weights is None else weights, 0).astype(dtype))
-    total = xp.where(xp.any(weights > 0), xp.sum(weights), 1)
+    total = xp.where((total := xp.sum(weights)) > 0, total, 1)
     return weights / total, total
 
 
@@ -126,7 +126,8 @@ def orthonormalise(X: Array, weights: Array | None, l2: Array, intercept: bool, 
     largest = xp.where(largest > 0, xp.minimum(largest, xp.finfo(X.dtype).max / 4), 1)
     scale = 1 / xp.power_of_two(largest)
     rounding, seen = _rounding(seen), seen * scale[None, :]
-    centre = xp.set_at(share @ seen, 0, 0) if intercept else xp.zeros_like(scale)
+    is_intercept = np.arange(len(scale)) < intercept
+    centre = xp.where(is_intercept, 0, share @ seen) if intercept else xp.zeros_like(scale)
     centred = X * scale[None, :] - centre[None, :]
 
     columns = xp.where(live, seen - centre[None, :], 0)
@@ -138,8 +139,10 @@ def orthonormalise(X: Array, weights: Array | None, l2: Array, intercept: bool, 
     matrix = matrix + xp.stop_gradient(xp.where(live & ~well_conditioned, exact - matrix, 0))
     usable = usable & (live[:, 0] | xp.all(xp.abs(matrix) < _LARGEST_ENTRY, axis=1))
 
-    transform, null = (xp.add_at(part, 0, -centre @ part) if intercept else part for part in (mix, null))
-    transform = transform * scale[:, None]
+    transform, null = (
+        (mix - xp.outer(is_intercept, centre @ mix)) * scale[:, None],
+        null - is_intercept * (centre @ null),
+    )
     aliased = xp.diag(mix) == 0
     penalty = transform.T @ l2 @ transform + xp.diag(xp.where(aliased, total, 0))
     return Basis(
@@ -171,23 +174,23 @@ def _orthonormal_columns(columns: Array, share: Array, l2: Array, errors: Array)
         k, last = iteration // 3, iteration % 3 == 2
         column, combination = (xp.row(part, k) for part in vectors)
         overlap = vectors[0] @ (share * column) + vectors[1] @ xp.sum(l2 * combination[None], axis=1)
-        size, square = xp.abs(combination), xp.take(overlap, k)
+        size, square = xp.abs(combination), xp.row(overlap, k)
         noise = xp.sum(size * errors)
         rounding = noise**2 + 10 * eps * xp.sum(xp.outer(size, size) * xp.abs(l2))
         factor = xp.where(last, xp.where(square > rounding, xp.rsqrt(square), 0), 1)
         overlap = xp.where((xp.arange(count) < k) & ~last, overlap, 0)
 
         def update(part: Array, vector: Array) -> Array:
-            return xp.set_at(part, k, factor * vector - overlap @ part)
+            return xp.where((xp.arange(count) == k)[:, None], (factor * vector - overlap @ part)[None], part)
 
         # A new row may violate the dependence by the geometric mean of its rounding and the data's spread.
         allowed = xp.maximum(xp.sqrt(noise * xp.sum(size * xp.sqrt(xp.diag(gram)))), 100 * noise)
-        weight = xp.take(random_mix(count, columns.dtype), k) / xp.where(allowed > 0, allowed, eps**0.5)
+        weight = xp.row(random_mix(count, columns.dtype), k) / xp.where(allowed > 0, allowed, eps**0.5)
         null = null + xp.where(factor == 0, weight, 0) * combination
         return iteration + 1, null, update(vectors[0], column), update(vectors[1], combination)
 
     first = (
-        xp.where(well_conditioned, 3 * count, 0),
+        xp.where(well_conditioned, 3 * count, 0).astype(np.uint32),
         xp.zeros_like(errors),
         columns.T,
         xp.eye(count, dtype=columns.dtype),

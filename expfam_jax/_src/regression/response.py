@@ -1,6 +1,7 @@
 """A family as a regression sees it: a cumulant and a statistic, and a link from the predictor to θ."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from typing import Any
@@ -75,7 +76,7 @@ class Response:
     def _trials(self) -> Array | int:
         return self.form.hyper.get("trials", 1)
 
-    @property
+    @functools.cached_property
     def geometry(self) -> Geometry:
         return geometry(self.base.definition)
 

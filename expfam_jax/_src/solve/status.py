@@ -68,7 +68,7 @@ class Result(Shown):
 
 def as_status(status: Status) -> Array:
     """Return the array that stands for `status`."""
-    return xp.asarray(status.value, xp.int32)
+    return xp.asarray(int(status), np.int32)
 
 
 def status_names(status: Array | np.ndarray) -> np.ndarray:
