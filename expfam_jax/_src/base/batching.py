@@ -170,7 +170,7 @@ def _entries_per_row(function: Callable[[_Tree], Any], rows: _Tree) -> int:
 
 def _for_device(function: Callable[[_Tree], Any], rows: _Tree, limit: int) -> int:
     """Return the rows in a block: `limit`, or on an accelerator as many more as fill it."""
-    if _length(rows) <= limit or not hardware.accelerated():
+    if not hardware.accelerated() or _length(rows) <= limit:
         return limit
     return max(limit, hardware.ACCELERATOR_BLOCK // _entries_per_row(function, rows))
 

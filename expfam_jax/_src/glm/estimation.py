@@ -1,4 +1,4 @@
-"""Everything that is computed for one GLM. A batch is this under `vmap`."""
+"""Fit one GLM: find a basis, solve, and summarise. A batch is this under `vmap`."""
 
 import dataclasses
 import functools
@@ -43,7 +43,41 @@ class Solved(NamedTuple):
 
     columns: Columns
     objective: Objective
+    """The objective that is safe to differentiate, in which a failed fit's rows are masked."""
     solution: Solution
+
+
+class _Task(NamedTuple):
+    """One model's inputs, ready to be solved."""
+
+    family: Family
+    data: Data
+    settings: Settings
+    columns: Columns
+    likelihood: Likelihood
+    valid: Array
+    outliers: Array | None
+    centre: Array | None
+    """What was subtracted from y. In float32, a large intercept would round away what the columns add."""
+    totals: Array
+    """The sums that identify the sample."""
+
+    @property
+    def searched(self) -> Likelihood:
+        return self.likelihood.keeping(None if self.outliers is None else ~self.outliers)
+
+
+class _Optimum(NamedTuple):
+    """The solution, and the model at any hyperparameters that were estimated with it."""
+
+    solution: Solution
+    objective: Objective
+    masked: Objective
+    likelihood: Likelihood
+    """The likelihood of all the rows, outliers included."""
+    pooled: Solution
+    hyper_se: dict[str, Array]
+    smooth: Array | bool
 
 
 def estimate(
@@ -59,25 +93,29 @@ def estimate(
 
     `outliers` are rows that the search leaves out, since they are expected to be fitted perfectly.
     """
-    fit, solved, far = _estimate(family, data, settings, columns, warm, sample, outliers)
+    task = _set_up(family, data, settings, columns, sample, outliers)
+    optimum, far = _check_far_rows(task, _solve(task, warm, sample))
+    if settings.progress:
+        progress.finish("steps", optimum.solution.steps)
+    fit = _summarise(task, optimum)
 
     def again() -> GLMFit:
         other = estimate(family, data, settings, outliers=far if outliers is None else far | outliers)[0]
         return choose(other.status <= Status.NO_MLE.value, other, fit)
 
-    return only_if(xp.any(far), again, fit) if xp.on_host else fit, solved
+    fit = only_if(xp.any(far), again, fit) if xp.on_host else fit
+    return fit, Solved(task.columns, optimum.masked, optimum.solution)
 
 
-def _estimate(
+def _set_up(
     family: Family,
     data: Data,
     settings: Settings,
     columns: Columns | None,
-    warm: Array | None,
     sample: Subsample | None,
     outliers: Array | None,
-) -> tuple[GLMFit, Solved, Array]:
-    """Fit once, and also return the rows that may have made the fit fail by lying far out in X."""
+) -> _Task:
+    """Find the basis for X, unless it is given, and turn y into sufficient statistics."""
     model, weights = settings.model, effective_weights(data)
     if data.hyper:
         family = family._replace({name: value for name, value in data.hyper.items() if name in family.hyper})
@@ -85,17 +123,18 @@ def _estimate(
     if "unit" in family.hyper:
         family = family._replace({"unit": safe_unit(family._form, data.y, weights, bool(model.estimate))})
     response = model.response(family)
-    trials = family.hyper.get("trials") if data.trials is None else data.trials
-    totals = fingerprint.totals(data.y, weights, trials)
+    totals = fingerprint.totals(
+        data.y, weights, family.hyper.get("trials") if data.trials is None else data.trials
+    )
     if outliers is not None:
         weights = xp.where(outliers, _TINY, 1.0) * (1 if weights is None else weights)
+
     centre = None
     is_free = model.intercepts == (True,) and (settings.prior is None or settings.prior.whole is None)
     if data.y.dtype == np.float32 and is_free and response.is_least_squares:
-        # A large intercept would round away what the columns add to it.
         centre = centre_of(*xp.stop_gradient((data.y, weights)))
-        init, warm = _add_to_intercept((data.init, warm), -centre)
-        data = data._replace(y=data.y - centre, init=init)
+        data = data._replace(y=data.y - centre, init=_add_to_intercept(data.init, -centre))
+
     if sample is not None:
         columns = sample.all_columns(*data.X)
     elif columns is None:
@@ -104,19 +143,22 @@ def _estimate(
     valid = valid & (columns.valid & (settings.dispersion > 0))
     for init in data.init or ():
         valid = valid & xp.all(xp.isfinite(init))
+    return _Task(family, data, settings, columns, likelihood, valid, outliers, centre, totals)
 
-    jeffreys = (
-        (settings.dispersion if response.dispersed else xp.ones_like(settings.dispersion))
-        if model.firth
-        else None
-    )
-    searched = likelihood.keeping(None if outliers is None else ~outliers)
-    objective = Objective(columns.design, searched, columns.penalty, settings.matrix_free, jeffreys)
+
+def _solve(task: _Task, warm: Array | None, sample: Subsample | None) -> _Optimum:
+    """Minimise the objective, starting near the fit that ignores X."""
+    _, data, settings, columns, likelihood, valid, *_ = task
+    model, firth_weight = settings.model, None
+    if model.firth:
+        firth_weight = (
+            settings.dispersion if likelihood.response.dispersed else xp.ones_like(settings.dispersion)
+        )
+    objective = Objective(columns.design, task.searched, columns.penalty, settings.matrix_free, firth_weight)
+    tick, scan = progress.ticker(settings.progress), True if settings.scan is None else settings.scan
+    limits = Limits(settings.max_steps, settings.tol, valid, settings.first, tick, scan=scan)
+
     pooled = pooled_fit(likelihood, valid)
-    limits = Limits(
-        settings.max_steps, settings.tol, valid, settings.first, progress.ticker(settings.progress)
-    )
-    limits = limits if settings.scan is None else limits._replace(scan=settings.scan)
     start_for = functools.partial(choose_start, model, columns, pooled=pooled, init=data.init)
     if sample is None:
         start = start_for(objective)
@@ -127,56 +169,64 @@ def _estimate(
         )
         start = objective.anchor
     if warm is not None and len(columns.blocks) == 1:
+        warm = warm if task.centre is None else _add_to_intercept(warm, -task.centre)
         start = xp.where(xp.all(xp.isfinite(warm)), columns.blocks[0].from_user(warm), start)
-    hyper_se: dict[str, Array] = {}
-    smooth = xp.array(True)
+
     if model.estimate:
         solution, objective, hyper_se, smooth = estimate_jointly(
             model, objective, data.y, settings.dispersion, start, limits
         )
-        rows = objective.likelihood.rows._replace(live=likelihood.rows.live)
-        masked = objective.mask_failed(solution)
-        likelihood = dataclasses.replace(objective.likelihood, rows=rows)
-        pooled = pooled_fit(likelihood, valid)
-    elif settings.differentiable:
+        likelihood = objective.likelihood.with_rows(live=likelihood.rows.live)
+        masked, pooled = objective.mask_failed(solution), pooled_fit(likelihood, valid)
+        return _Optimum(solution, objective, masked, likelihood, pooled, hyper_se, smooth)
+    if settings.differentiable:
         solution, masked = minimize(objective, start, limits)
     else:
         solution = search(objective, start, limits)
         masked = objective.mask_failed(solution)
-    far = xp.zeros(len(data.y), bool)
-    if settings.orthonormal or xp.on_host:
-        failed = valid & ~is_converged(solution.status)
-        far = only_if(failed, lambda: far_rows(data.X, searched, columns.design.matvec(solution.point)), far)
+    return _Optimum(solution, objective, masked, likelihood, pooled, {}, True)
+
+
+def _check_far_rows(task: _Task, optimum: _Optimum) -> tuple[_Optimum, Array]:
+    """Find the rows that may have made the fit fail by lying far out in X, and correct its status."""
+    solution, far = optimum.solution, xp.zeros(len(task.data.y), bool)
+    predictors = functools.partial(task.columns.design.matvec, solution.point)
+    if task.settings.orthonormal or xp.on_host:
+        failed = task.valid & ~is_converged(solution.status)
+        far = only_if(failed, lambda: far_rows(task.data.X, task.searched, predictors()), far)
     # A second fit would double the size of a traced program, so there far rows only set the status.
     doubtful = False if xp.on_host else xp.any(far)
-    if outliers is not None:
-        doubtful = ~are_fitted(likelihood.keeping(outliers), columns.design.matvec(solution.point))
-    solution = solution._replace(status=xp.where(doubtful, as_status(Status.STALLED), solution.status))
-    if settings.progress:
-        progress.finish("steps", solution.steps)
+    if task.outliers is not None:
+        doubtful = ~are_fitted(optimum.likelihood.keeping(task.outliers), predictors())
+    status = xp.where(doubtful, as_status(Status.STALLED), solution.status)
+    return optimum._replace(solution=solution._replace(status=status)), far
 
-    nobs = (
-        xp.sum(likelihood.copies())
-        if data.freq_weights is not None
-        else xp.sum(likelihood.weights() > 0, dtype=xp.int32)
-    )
+
+def _summarise(task: _Task, optimum: _Optimum) -> GLMFit:
+    """Derive the coefficients, their covariance, the deviance and the likelihood."""
+    family, data, settings, columns, *_ = task
+    solution, objective, masked, likelihood, pooled, hyper_se, smooth = optimum
+    model, converged = settings.model, is_converged(solution.status)
+    if data.freq_weights is None:
+        nobs = xp.sum(likelihood.weights() > 0, dtype=xp.int32)
+    else:
+        nobs = xp.sum(likelihood.copies())
     fitted = _fitted(model, columns, likelihood, solution, pooled, data.y)
     tabled = isinstance(columns.design, Shared | Tall) and not settings.differentiable
-    measured = dataclasses.replace(fitted, tabled=tabled), nobs, settings.dispersion
-    measure = functools.partial(
-        goodness.measure,
-        model,
-        *stop_gradient_unless(is_converged(solution.status), measured),
-        brief=not settings.goodness,
+    measured = stop_gradient_unless(
+        converged, (dataclasses.replace(fitted, tabled=tabled), nobs, settings.dispersion)
     )
+    measure = functools.partial(goodness.measure, model, *measured, brief=not settings.goodness)
+
     numbers, counts = assembly.fields(columns, objective, masked, solution, settings, nobs, measure)
-    if centre is not None:
-        numbers["coef"] = _add_to_intercept(numbers["coef"], centre)
-    numbers = jax.tree.map(lambda value: xp.where(valid, value, xp.nan), numbers | {"hyper_se": hyper_se})
+    if task.centre is not None:
+        numbers["coef"] = _add_to_intercept(numbers["coef"], task.centre)
+    numbers = jax.tree.map(
+        lambda value: xp.where(task.valid, value, xp.nan), numbers | {"hyper_se": hyper_se}
+    )
     if settings.differentiable:
-        numbers = mark_failure(is_converged(solution.status) & smooth, numbers, (family, data, settings))
-    fit = assembly.build(model, family, solution, numbers, counts | {"_totals": totals})
-    return fit, Solved(columns, masked, solution), far
+        numbers = mark_failure(converged & smooth, numbers, (family, data, settings))
+    return assembly.build(model, family, solution, numbers, counts | {"_totals": task.totals})
 
 
 def _add_to_intercept(coefs: Any, shift: Array) -> Any:
