@@ -12,6 +12,7 @@ from sklearn.gaussian_process import GaussianProcessClassifier, GaussianProcessR
 from sklearn.gaussian_process import kernels as reference
 
 import expfam_jax as ef
+from expfam_jax._src.kernel.dual import Dual
 
 K, NORMAL, POISSON = ef.kernel, ef.families.Normal(), ef.families.Poisson()
 rng = np.random.default_rng(0)
@@ -35,6 +36,13 @@ def test_regression_matches_scikit_learn():
     with no_compilation():
         moved = regress(pd.DataFrame(X + 1e6), Y.tolist())
     close(moved.latent(NEW + 1e6), (mean, deviation**2), 1e-7)
+
+
+def test_regression_multiplies_by_the_gram_matrix_only_four_times(monkeypatch):
+    calls, multiply = [], Dual._gram_times
+    monkeypatch.setattr(Dual, "_gram_times", lambda *args: calls.append(1) or multiply(*args))
+    assert regress().converged
+    assert len(calls) <= 4
 
 
 def test_nearly_noiseless_data_are_interpolated():

@@ -37,6 +37,9 @@ from expfam_jax._src.solve.restarts import Solver
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.solve.steps import Problem
 
+_Factors = tuple[Gain, Array, Cholesky]
+"""R, RZ of shape (n, k, coefficients), and ZᵀRZ."""
+
 
 @pytree
 class Dual:
@@ -115,18 +118,20 @@ class Dual:
         alpha, _, beta = self._split(point)
         return _join(alpha, self._gram_times(alpha), beta)
 
-    def _gradient(self, point: Array, residuals: Array, gap: Array | None = None) -> Array:
-        """Return the gradient in (α, f, β), given the loss's gradient in η. `gap` overrides f − Kα."""
+    def _gradient(self, point: Array, residuals: Array, feasible: bool = False) -> Array:
+        """Return the gradient in (α, f, β), given the loss's gradient in η.
+
+        A `feasible` point is known to have f = Kα, which saves a product with K.
+        """
         alpha, f, beta = self._split(point)
-        gap = f - self._gram_times(alpha) if gap is None else gap
+        gap = 0 * f if feasible else f - self._gram_times(alpha)
         return _join(gap, residuals + alpha, self.columns.T @ residuals + self._aliased(beta))
 
     def value_and_grad(self, point: Array) -> tuple[Array, Array]:
         rows = self.likelihood.expand(self.predictor(point))
         return xp.sum(rows.value) + self.prior_loss(point), self._gradient(point, rows.gradient)
 
-    def _factorise(self, eta: Array) -> tuple[Gain, Array, Cholesky]:
-        """Return R, RZ of shape (n, k, coefficients), and ZᵀRZ."""
+    def _factorise(self, eta: Array) -> _Factors:
         gain, width = self.constant or Gain.of(self.gram, self.likelihood, eta), eta.shape[1]
         design = xp.einsum("np,ab->napb", self.columns, xp.eye(width, dtype=eta.dtype))
         design = design.reshape(*eta.shape, self.flat.size * width)
@@ -136,12 +141,15 @@ class Dual:
 
     def curvature(self, point: Array) -> Curvature:
         eta = self.predictor(point)
-        return self._curvature(self.likelihood.expand(eta).hessian, *self._factorise(eta))
+        return self._curvature(self.likelihood.expand(eta).hessian, self._factorise(eta))
 
-    def _curvature(self, curvatures: Array, gain: Gain, reduced: Array, schur: Cholesky) -> Curvature:
+    def _curvature(self, curvatures: Array, factors: _Factors, feasible: bool = False) -> Curvature:
+        """Return the Hessian. If `feasible`, it will multiply only steps that preserve f = Kα."""
+        gain, reduced, schur = factors
+
         # Apart from the residuals the gradient is linear, so its formula also gives Hessian products.
         def times(move: Array) -> Array:
-            return self._gradient(move, xp.einsum("nab,nb->na", curvatures, self.predictor(move)))
+            return self._gradient(move, xp.einsum("nab,nb->na", curvatures, self.predictor(move)), feasible)
 
         @jit_if_traced  # Traced once, however many solutions are asked for.
         def inverse(target: Array) -> Array:
@@ -165,9 +173,10 @@ class Dual:
 
         def expand(point: Array) -> tuple[Array, Array, Curvature]:
             # Here f − Kα is only rounding error, and a step that corrected it would add more.
-            (alpha, f, _), rows = self._split(point), likelihood.expand(self.predictor(point))
-            gradient = self._gradient(point, rows.gradient, gap=0 * f)
-            return xp.sum(rows.value) + xp.sum(alpha * f) / 2, gradient, self.curvature(point)
+            (alpha, f, _), rows = self._split(point), likelihood.expand(eta := self.predictor(point))
+            gradient = self._gradient(point, rows.gradient, feasible=True)
+            hessian = self._curvature(rows.hessian, self._factorise(eta), feasible=True)
+            return xp.sum(rows.value) + xp.sum(alpha * f) / 2, gradient, hessian
 
         def recession_slope(step: Array) -> Array:
             if not self.flat.size:
@@ -194,21 +203,18 @@ class Dual:
 
     def laplace(self, point: Array) -> tuple["DualPosterior", Array, Callable[..., Adjoint]]:
         """Return Laplace's approximation, the log ratio of its normaliser to the prior's, and `adjoint`."""
-        (alpha, _, beta), (gain, reduced, schur) = self._split(point), self._factorise(self.predictor(point))
+        alpha, _, beta = self._split(point)
+        gain, reduced, schur = factors = self._factorise(self.predictor(point))
         log_volume = beta.shape[1] * self.flat.log_volume() - gain.logdet() / 2
         log_volume = log_volume - (schur.logdet() / 2 if self.flat.size else 0)
         mixed, weights = xp.einsum("nap,ab->pnb", reduced, self.coupling), alpha @ self.coupling
         posterior = DualPosterior(
             self.kernel, self.X, weights, self.flat, beta, gain.roots(), mixed, schur.root
         )
-        return (
-            posterior,
-            log_volume,
-            functools.partial(self.adjoint, point, posterior, (gain, reduced, schur)),
-        )
+        return posterior, log_volume, functools.partial(self.adjoint, point, posterior, factors)
 
     def adjoint(
-        self, point: Array, posterior: "DualPosterior", factors: tuple, volume_gradient: Callable
+        self, point: Array, posterior: "DualPosterior", factors: _Factors, volume_gradient: Callable
     ) -> Adjoint:
         """Differentiate the log evidence, as in section 5.5 of Rasmussen and Williams (2006).
 
@@ -227,7 +233,7 @@ class Dual:
         else:
             covariances = posterior.covariance_from(self.X, self.gram, self.columns, False)
         eta_grad = volume_gradient(covariances)
-        solve: Any = self._curvature(curvatures, *factors).inverse
+        solve: Any = self._curvature(curvatures, factors).inverse
         mode_shift = solve(_join(0 * eta_grad, eta_grad, self.columns.T @ eta_grad))
         left = xp.concatenate([(alpha + 2 * self._split(mode_shift)[0])[None], loadings]) @ self.coupling
         right = xp.concatenate([alpha[None], loadings])
