@@ -116,6 +116,11 @@ def is_length(lengths: Any, most: int) -> Any:
     return (lengths >= 0) & (lengths <= most) & (lengths % 1 == 0)
 
 
+def live_positions(lengths: Any, steps: int) -> Any:
+    """Return which of `steps` positions are not padding, on a new last axis."""
+    return np.arange(steps, dtype=np.int32).reshape((1,) * lengths.ndim + (steps,)) < lengths[..., None]
+
+
 def read_lengths(lengths: Any, most: int) -> Any:
     """Return the lengths as an array, and raise for any that is known to be wrong."""
     lengths = as_numbers(np.int32(most) if lengths is None else lengths, "lengths")
@@ -200,7 +205,7 @@ def read_labels(values: Any, batch: tuple[int, ...], steps: int, states: int, le
     if known is None or lengths is None:
         return labels
     allowed, valid = dataclasses.replace(labels, values=known).read(states, namespace(known))
-    live = np.arange(steps).reshape((1,) * lengths.ndim + (steps,)) < lengths[..., None]
+    live = live_positions(lengths, steps)
     live = live.reshape((1,) * (valid.ndim - live.ndim) + live.shape)
     for index in first_true(live & ~valid):
         place = tuple(np.minimum(index[-valid.ndim :], np.array(valid.shape) - 1))

@@ -11,7 +11,7 @@ from expfam_jax._src.base.lookup import fetch, filled, first_true, in_place, nam
 from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import entry
-from expfam_jax._src.chain.inputs import read_lengths
+from expfam_jax._src.chain.inputs import live_positions, read_lengths
 
 
 @pytree
@@ -74,8 +74,9 @@ def read_features(X: Any, lengths: Any, columns: int | None = None) -> tuple[Any
     lengths = lengths + filled(X, shape[:-2], 0, lengths.dtype)
     known, values = in_place(lengths), in_place(X)
     if known is not None and values is not None:
-        live = np.arange(shape[-2]).reshape((1,) * known.ndim + (-1,)) < known[..., None]
-        for index in first_true(~namespace(values).isfinite(values) & live[..., None]):
+        for index in first_true(
+            ~namespace(values).isfinite(values) & live_positions(known, shape[-2])[..., None]
+        ):
             raise ValueError(
                 f"{entry('X', index)} is {fetch(values, index)}, but must be finite. "
                 "If it is padding, pass lengths."

@@ -14,7 +14,7 @@ from expfam_jax._src.base.meshes import pieces_of
 from expfam_jax._src.base.precision import eager
 from expfam_jax._src.base.text import read_flag
 from expfam_jax._src.canonical.support import check_size
-from expfam_jax._src.chain.inputs import Labels, check_sequences, is_length, read_labels
+from expfam_jax._src.chain.inputs import Labels, check_sequences, is_length, live_positions, read_labels
 from expfam_jax._src.crf.blocks import Block, Structure, dead_ends
 from expfam_jax._src.crf.corpus import Corpus
 from expfam_jax._src.crf.features import Features, read_features
@@ -172,11 +172,11 @@ def _check_paths(unreachable: Array, over_field: bool) -> Array:
 def _in_feature_space(X: Array, lengths: Any, kernel: Any, rank: int | None) -> tuple[FeatureMap, Array]:
     """Replace the rows by a kernel's features. If the lengths are known, the padding is dropped first."""
     (count, steps, columns), known = X.shape, in_place(lengths)
-    rows, live = X.reshape(-1, columns), (xp.arange(steps)[None] < lengths[:, None]).ravel()
+    rows, live = X.reshape(-1, columns), live_positions(lengths, steps).ravel()
     if known is None or pieces_of(count) > 1 or not known.any():
         features, rows = feature_map(kernel, rows, rank, live)
     else:
-        kept = (np.arange(steps) < known[:, None]).ravel()
+        kept = live_positions(known, steps).ravel()
         features, rows = feature_map(kernel, rows[kept], rank)
         rows = rows[np.cumsum(kept) - 1]
     return features, xp.where(live[:, None], rows, 0).reshape(count, steps, -1)

@@ -11,6 +11,7 @@ from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.compiling import LONG_BLOCK, SHORT_BLOCK, round_up
 from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.meshes import pieces_of
+from expfam_jax._src.chain.inputs import live_positions
 from expfam_jax._src.crf.blocks import Block
 
 # The number of positions in a block on an accelerator. A CPU uses fewer, to keep the recursion in cache.
@@ -101,7 +102,7 @@ class Packing(NamedTuple):
     def of_padded(self, steps: int) -> "Packing":
         """Return the same layout for values of shape (sequences, `steps`, ...), whose padding is dropped."""
         places = np.full((len(self.lengths), steps), -1)
-        places[np.arange(steps) < self.lengths[:, None]] = self.places
+        places[live_positions(self.lengths, steps)] = self.places
         return self._replace(places=places)
 
     def blocks(self) -> Block:

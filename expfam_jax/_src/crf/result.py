@@ -13,7 +13,7 @@ from expfam_jax._src.base.precision import eager
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import number
 from expfam_jax._src.chain import functions
-from expfam_jax._src.chain.inputs import check_sequences
+from expfam_jax._src.chain.inputs import check_sequences, live_positions
 from expfam_jax._src.crf.features import read_features
 from expfam_jax._src.kernel.features import FeatureMap
 from expfam_jax._src.solve.status import Result, Status, tally
@@ -128,7 +128,7 @@ class CRFFit(Result):
 @jit_if_traced
 @full_precision
 def _unary(fit: CRFFit, X: Array, lengths: Array) -> Array:
-    live = xp.arange(X.shape[-2]).reshape((1,) * lengths.ndim + (-1,)) < lengths[..., None]
+    live = live_positions(lengths, X.shape[-2])
     rows = xp.where(live[..., None], X, 0).reshape(-1, X.shape[-1]).astype(fit.coef.dtype)
     scores = (rows if fit._features is None else fit._features(rows)) @ fit.coef
     scores = xp.where(xp.all(xp.isfinite(rows), axis=1, keepdims=True), scores, xp.nan)

@@ -123,12 +123,12 @@ def _read_evidence(graph: Graph, evidence: Any) -> Any:
             f"evidence has shape {np.shape(evidence)}, but must end in ({graph.count},): a state for each "
             "variable, or −1 where it is unobserved."
         )
-    library, values = (jnp, evidence) if (known := concrete(evidence)) is None else (np, known)
-    values, sizes = values.astype(float), np.array(graph.cardinalities, ndmin=values.ndim)
+    values = (evidence if (known := concrete(evidence)) is None else known).astype(float)
+    library, sizes = namespace(values), np.array(graph.cardinalities, ndmin=values.ndim)
     valid = (values >= -1) & (values < sizes) & (values == library.floor(values))
-    for index in () if known is None else np.argwhere(~valid)[:1]:
+    for index in first_true(~valid):
         raise ValueError(
-            f"{entry('evidence', index)} is {number(values[tuple(index)])}, but must be a state from 0 to "
+            f"{entry('evidence', index)} is {number(values[index])}, but must be a state from 0 to "
             f"{graph.cardinalities[index[-1]] - 1}, or −1 for unobserved."
         )
     return library.where(valid, values, -2).astype(np.int32)

@@ -18,7 +18,7 @@ from expfam_jax._src.base.memory import check_memory
 from expfam_jax._src.base.precision import eager, float_type
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import number, read_flag
-from expfam_jax._src.canonical.observations import explain_weight, is_weight
+from expfam_jax._src.canonical.observations import is_weight, raise_for_weights
 from expfam_jax._src.canonical.support import Support, check_size
 from expfam_jax._src.glm.inputs import read_rows
 from expfam_jax._src.kernel.cholesky import Cholesky
@@ -285,8 +285,7 @@ def _report(fit: DensityFit, kernel: Kernel, x: Any, weights: Any, resolved: boo
     status, support = Status(int(fit.status)), fit.support
     if status == Status.INVALID_DATA:
         raise_for_kernels([kernel])
-        for row in np.flatnonzero(~is_weight(weights))[:1]:
-            raise ValueError(explain_weight(weights[row], f"weights[{row}]"))
+        raise_for_weights(weights)
         for row in np.flatnonzero(~np.asarray(contains(support, x)) & (weights > 0))[:1]:
             raise ValueError(
                 f"x[{row}] is {number(x[row])}, but the support holds {support._describe()}. "

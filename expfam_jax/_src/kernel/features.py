@@ -133,24 +133,27 @@ def choose_landmarks(X: Any, live: Array, count: int, key: Array | None) -> Arra
     return xp.scan(pick, xp.where(live, 1e12, 0).astype(X.dtype), fractions)[1]
 
 
-def feature_map(
-    kernel: Kernel, X: Array, rank: int | None = None, live: Array | None = None, key: Array | None = None
-) -> tuple[FeatureMap, Array]:
-    """Return the feature map, and the features of X. X is (rows, d), finite and floating-point.
+def features_at(kernel: Kernel, X: Array, landmarks: Array | None) -> tuple[FeatureMap, Array]:
+    """Return the feature map whose landmarks are the rows at these indices, and the features of X.
 
-    Without a `rank`, every row is a landmark, and ΦΦᵀ equals K up to rounding. With one, the landmarks are
-    drawn from the `live` rows.
+    With no indices every row is a landmark, and ΦΦᵀ equals K up to rounding.
+    """
+    features = FeatureMap.of(kernel, X if landmarks is None else X[landmarks])
+    return features, features.root if landmarks is None and features.root is not None else features(X)
+
+
+def feature_map(kernel: Kernel, X: Array, rank: Any, live: Array | None = None) -> tuple[FeatureMap, Array]:
+    """Check the kernel and the rank, and return `features_at` that many of the `live` rows, or at all rows.
+
+    X is (rows, d), finite and floating-point.
     """
     kernel, rank = cast(read_kernel(kernel, X.shape[1]), X.dtype), read_rank(rank, len(X))
     check_fit(4 * len(X) * (rank or len(X)), X.dtype, len(X), rank)
-    return _feature_map(kernel, X, rank, live, key)
+    return _feature_map(kernel, X, rank, live)
 
 
 @program("rank")
 @full_precision
-def _feature_map(
-    kernel: Kernel, X: Array, rank: int | None, live: Array | None, key: Array | None
-) -> tuple[FeatureMap, Array]:
+def _feature_map(kernel: Kernel, X: Array, rank: int | None, live: Array | None) -> tuple[FeatureMap, Array]:
     live = xp.ones(len(X), bool) if live is None else live
-    features = FeatureMap.of(kernel, X if rank is None else X[choose_landmarks(X, live, rank, key)])
-    return features, features(X) if rank or features.root is None else features.root
+    return features_at(kernel, X, None if rank is None else choose_landmarks(X, live, rank, None))

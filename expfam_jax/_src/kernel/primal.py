@@ -14,7 +14,7 @@ from expfam_jax._src.base.hardware import block_size
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.kernel.cholesky import Cholesky, whiten
 from expfam_jax._src.kernel.covariance import across, from_loadings, unexplained
-from expfam_jax._src.kernel.features import BLOCK_ENTRIES, FeatureMap
+from expfam_jax._src.kernel.features import BLOCK_ENTRIES, FeatureMap, features_at
 from expfam_jax._src.kernel.kernels import Kernel
 from expfam_jax._src.kernel.labels import Clamped
 from expfam_jax._src.kernel.model import Adjoint, Flat, Part
@@ -83,8 +83,7 @@ class Primal(Objective):
             if flat.size:
                 ridges.append(Ridge(flat.aliased.astype(X.dtype), xp.eye(width, dtype=X.dtype), start))
             if kernel is not None:
-                features = FeatureMap.of(kernel, X if landmarks is None else X[landmarks])
-                phi = features.root if landmarks is None and features.root is not None else features(X)
+                features, phi = features_at(kernel, X, landmarks)
                 columns = xp.hstack([columns, phi]) if flat.size else phi
                 ones = xp.ones(phi.shape[1], X.dtype)
                 ridges.append(Ridge(ones, xp.asarray(metric, X.dtype), start + flat.size * width))

@@ -11,7 +11,7 @@ from expfam_jax._src.base.labels import check_row_order
 from expfam_jax._src.base.precision import eager
 from expfam_jax._src.canonical.observations import check_one_distribution
 from expfam_jax._src.canonical.summary import read_sample
-from expfam_jax._src.chain.inputs import is_length
+from expfam_jax._src.chain.inputs import is_length, live_positions
 from expfam_jax._src.family.family import Family, form_of
 from expfam_jax._src.family.weighted import Sample
 from expfam_jax._src.glm.diagnosis import explain_invalid
@@ -23,7 +23,6 @@ from expfam_jax._src.latent.hmm import HMMFit
 from expfam_jax._src.latent.inputs import (
     columns_of,
     is_missing,
-    live_positions,
     read_init,
     read_labels,
     read_sequences,
@@ -153,7 +152,7 @@ def fit_hmm(
     steps, form = x.shape[lengths.ndim], cast(form, x.dtype)
     options = Options.read(x.dtype, key, restarts, pseudo_count, tol, max_steps, progress)
     count = options.read_count("states", states, steps * lengths.size)
-    x, seen, valid = screen(form, x, live := live_positions(x, lengths))
+    x, seen, valid = screen(form, x, live := live_positions(lengths, steps))
     allowed, valid_labels, certain = read_labels(labels, live, count)
     if lengths.ndim:
         x, seen, allowed = (pack(values, live) for values in (x, seen, allowed))

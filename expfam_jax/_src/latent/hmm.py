@@ -13,8 +13,8 @@ from expfam_jax._src.base.precision import eager, keeps_float64
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.canonical.support import check_size
 from expfam_jax._src.chain import functions
-from expfam_jax._src.chain.inputs import is_length
-from expfam_jax._src.latent.inputs import columns_of, live_positions, read_sequences
+from expfam_jax._src.chain.inputs import is_length, live_positions
+from expfam_jax._src.latent.inputs import columns_of, read_sequences
 from expfam_jax._src.latent.laws import Markov, pack, unpack
 from expfam_jax._src.latent.result import FamilyFit, over_data, report_unexplained
 from expfam_jax._src.special.totals import safe_log
@@ -53,7 +53,7 @@ class HMMFit(FamilyFit):
         self._check_one()
         columns_of(self.family._form, x, self)
         x, lengths = read_sequences(self.family._form, x, lengths)
-        live = live_positions(x, lengths)
+        live = live_positions(lengths, x.shape[lengths.ndim])
         x, live = (x, live) if lengths.ndim else (x[None], live[None])
         table = xp.where(pack(live, live)[None], self._table(pack(x, live)), 0)
         return table, live, lengths
@@ -64,9 +64,8 @@ class HMMFit(FamilyFit):
         terms, posterior = _smooth((self.start, self.transition), table, live)
         nan_if_invalid = xp.where(is_length(lengths, live.shape[1]), 0, xp.nan).astype(table.dtype)
         posterior = posterior.reshape(lengths.shape + posterior.shape[1:])
-        return xp.sum(terms, axis=1).reshape(lengths.shape) + nan_if_invalid, posterior + nan_if_invalid[
-            ..., None, None
-        ]
+        log_prob = xp.sum(terms, axis=1).reshape(lengths.shape)
+        return log_prob + nan_if_invalid, posterior + nan_if_invalid[..., None, None]
 
     @over_data
     def log_prob(self, x: Any, lengths: Any = None) -> Array:

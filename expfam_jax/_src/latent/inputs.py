@@ -66,12 +66,6 @@ def read_sequences(form: Form, x: Any, lengths: Any) -> tuple[Any, Any]:
     return x, lengths + filled(x, (len(x),), 0, lengths.dtype)
 
 
-def live_positions(x: Any, lengths: Any) -> Any:
-    """Return which positions of x are within their sequence's length."""
-    steps = x.shape[lengths.ndim]
-    return np.arange(steps).reshape((1,) * lengths.ndim + (steps,)) < lengths[..., None]
-
-
 def is_missing(form: Form, x: Array) -> Array:
     """Return which observations are wholly NaN."""
     return xp.all(xp.isnan(x), axis=tuple(range(x.ndim - len(form.definition.event_shape), x.ndim)))

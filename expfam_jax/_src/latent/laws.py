@@ -61,8 +61,7 @@ class Markov:
     def expect(self, probabilities: tuple[Array, ...], table: Array) -> tuple[Array, Any]:
         terms, posterior, transitions = self.smooth(probabilities, table)
         rows, first = posterior.reshape(table.shape), (self.live & ~self.linked).ravel()
-        if not xp.on_host:
-            terms, rows = xp.where(self.live, terms, 0), xp.where(self.weights[None], rows, 0)
+        terms, rows = masked(terms, self.live, 0), masked(rows, self.weights[None], 0)
         return xp.sum(terms), ((xp.einsum("kn,n->k", rows, first.astype(rows.dtype)), transitions), rows)
 
     def guess(self, partition: Array, stickiness: Array) -> tuple[Any, Array]:
@@ -76,6 +75,11 @@ class Markov:
         transitions = xp.einsum("ist,jst->ij", lanes[..., :-1], lanes[..., 1:] * self.linked[None, :, 1:])
         stay = xp.exp(3 * stickiness**2 * xp.eye(len(rows), dtype=rows.dtype))
         return (xp.sum(rows, axis=1), transitions * stay), rows
+
+
+def masked(values: Array, keep: Array, fill: float) -> Array:
+    """Return `values` with `fill` outside `keep`. If all are kept, the host makes no copy."""
+    return values if xp.on_host and keep.all() else xp.where(keep, values, fill)
 
 
 def pack(values: Array, live: Array) -> Array:

@@ -10,7 +10,7 @@ from expfam_jax._src.base.batching import only_if
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.family.weighted import Sample
 from expfam_jax._src.glm.weighted import Regression
-from expfam_jax._src.latent.laws import Independent, Markov
+from expfam_jax._src.latent.laws import Independent, Markov, masked
 from expfam_jax._src.special.totals import proportions
 
 
@@ -47,7 +47,7 @@ class Latent:
 
         A component with no weight and no prior is fitted to all the rows.
         """
-        counts, rows = weights[0], _masked(weights[1], self.seen[None], 0)
+        counts, rows = weights[0], masked(weights[1], self.seen[None], 0)
         if getattr(self.component, "prior", None) is None:
             totals = xp.sum(rows, axis=1, keepdims=True)
             empty = totals <= epsilon(rows) ** 2 * xp.sum(totals)
@@ -63,14 +63,10 @@ class Latent:
 
     def expect(self, params: Params) -> tuple[Array, Any]:
         """Do the E-step. Return the log-likelihood and the `weights`."""
-        table = _masked(xp.vmap(self.component.log_prob)(params.components), self.seen[None], 0)
-        return self.law.expect(params.probabilities, _masked(table, self.allowed, -xp.inf))
+        table = masked(xp.vmap(self.component.log_prob)(params.components), self.seen[None], 0)
+        return self.law.expect(params.probabilities, masked(table, self.allowed, -xp.inf))
 
     def penalty(self, params: Params) -> Array:
         """Return minus the log prior of the components and the probabilities, up to a constant."""
         logs = sum(xp.sum(xp.log(xp.where(part > 0, part, 1))) for part in params.probabilities)
         return xp.sum(xp.vmap(self.component.penalty)(params.components)) - self.pseudo_count * logs
-
-
-def _masked(values: Array, keep: Array, fill: float) -> Array:
-    return values if xp.on_host and keep.all() else xp.where(keep, values, fill)
