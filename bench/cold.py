@@ -3,6 +3,7 @@
 Each has a fresh process, with no compilation cache on disk. An argument selects the rows that contain it.
 """
 
+import compileall
 import json
 import os
 import re
@@ -123,6 +124,8 @@ def first_call(label, scale):
 
 
 def ten_formulas():
+    # pip compiles a package when it installs it, as it did statsmodels. A checkout may have no bytecode.
+    compileall.compile_dir(Path(__file__).resolve().parents[1] / "expfam_jax", quiet=1)
     runs = [[run("-c", SCRIPT.format(**own)) for own in (OURS, THEIRS)] for _ in range(REPEATS)]
     deviances = zip(*(json.loads(printed) for printed, _ in runs[0]), strict=True)
     assert all(abs(ours / theirs - 1) < 1e-8 for ours, theirs in deviances)

@@ -106,13 +106,7 @@ class GLMFit(GLMFields):
                 )
             given = Data(*data, weights, freq_weights, offset, trials)
             return printing.on_host(lambda fit: profile.profile_intervals(fit, given, level), self)
-        critical = wald.critical_value(self, wald.read_level(level))
-
-        def ends(coef: Array, se: Array) -> Array:
-            half = se * xp.expand_dims(critical, range(critical.ndim, se.ndim))
-            return xp.stack([coef - half, coef + half], axis=-1)
-
-        return jax.tree.map(ends, self.coef, self.se)
+        return wald.intervals(self.coef, self.se, wald.degrees_of_freedom(self), wald.inflation(self), level)
 
     @eager("self")
     def contrast(self, weights: Any, value: Any = 0.0) -> Contrast:
