@@ -26,6 +26,8 @@ _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 _PYTHON_FLOAT = np.zeros(0)
 # With fewer entries of data than this, an accelerator would not save as much time as compiling takes.
 _WORTH_ACCELERATING = 2**24
+# On a CPU, JAX shares the memory of a NumPy array that starts at a multiple of this many bytes.
+_ALIGNMENT, _WORTH_ALIGNING = 64, 2**16
 
 
 _DATA_TYPE: ContextVar[np.dtype | None] = ContextVar("data_type", default=None)
@@ -120,13 +122,23 @@ def _widened(value: Any) -> Any:
     return jax.tree.map(widen, value) if dataclasses.is_dataclass(value) else value
 
 
+def _copied(array: Any, dtype: Any) -> np.ndarray:
+    """Return a copy in this type. A large one is aligned, so that `jax.device_put` does not copy it again."""
+    if array.size < _WORTH_ALIGNING:
+        return np.array(array, dtype, order="C")
+    memory = np.empty(array.size * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return copy
+
+
 def _exported(result: Any, dtype: np.dtype, to_jax: bool) -> Any:
     """Return the result with its arrays copied in this precision, so that it shares no input's memory."""
     leaves, structure = jax.tree.flatten(result)
     places = [k for k, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray | np.generic)]
     types: dict[str, Any] = {"f": dtype, "i": np.int32}
     with np.errstate(over="ignore"):
-        arrays = [np.array(leaves[k], types.get(leaves[k].dtype.kind), order="C") for k in places]
+        arrays = [_copied(leaves[k], types.get(leaves[k].dtype.kind, leaves[k].dtype)) for k in places]
     for k, array in zip(places, jax.device_put(arrays) if to_jax else arrays, strict=True):
         leaves[k] = array if to_jax else array[()]
     return jax.tree.unflatten(structure, leaves)

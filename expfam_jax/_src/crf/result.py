@@ -61,10 +61,7 @@ class CRFFit(Result):
         >>> ef.crf.fit(X, [[1, 1, 0], [0, 0, 1]], 2).unary(X).shape
         (2, 3, 2)
         """
-        if self.status.ndim:
-            raise ValueError(
-                "This is a batch of fits. Map over it: jax.vmap(lambda fit: fit.predict(X))(fits)."
-            )
+        self._check_one()
         check_column_names(X, self._names)
         X, lengths = read_features(X, lengths, self._columns)
         return _unary(self, X, lengths)

@@ -23,7 +23,7 @@ from expfam_jax._src.kernel.features import BLOCK_ENTRIES, FeatureMap
 from expfam_jax._src.kernel.grid import Base, as_points, contains
 from expfam_jax._src.kernel.integrals import quantiles
 from expfam_jax._src.kernel.kernels import Kernel
-from expfam_jax._src.kernel.prediction import check_joint, check_one_fit
+from expfam_jax._src.kernel.prediction import check_joint
 from expfam_jax._src.kernel.result import describe, method
 from expfam_jax._src.solve.status import Result, tally
 from expfam_jax._src.special.totals import log_total
@@ -82,7 +82,7 @@ class DensityFit(Result):
         return self._base.support
 
     def _read(self, x: Any, joint: bool = False) -> Array:
-        check_one_fit(self)
+        self._check_one()
         x = cast(read_sample(self.support, x), canonicalize_dtype(self._root.dtype))
         if joint:
             check_joint(4 * len(x) ** 2, x.dtype, len(x))

@@ -69,11 +69,6 @@ class KernelFields(Result):
     """What `fit_natural` subtracted from y."""
 
 
-def check_one_fit(fit: Result) -> None:
-    if np.ndim(fit.status):
-        raise ValueError("This is a batch of fits. Call its methods under jax.vmap.")
-
-
 def check_joint(numbers: int, dtype: np.dtype, rows: int) -> None:
     check_memory(numbers, dtype, f"The joint covariance of {rows:,} rows", "Pass fewer rows.")
 
@@ -85,7 +80,7 @@ def _read_new(fit: KernelFields, given: Data, scaled: bool = False, joint: bool 
         scaled: whether the result depends on any offset and trials that the fit used.
         joint: whether the covariance between the rows must fit in memory.
     """
-    check_one_fit(fit)
+    fit._check_one()
     for name in fit._model.used:
         if scaled and name in _NEUTRAL and getattr(given, name) is None:
             raise ValueError(f"The fit used {name}, which changes this result. Pass it, or {_NEUTRAL[name]}.")

@@ -60,12 +60,6 @@ class LatentFit(Estimate):
         """Return a title, and the values to show for each component."""
         raise NotImplementedError
 
-    def _check_one(self) -> None:
-        if self.status.ndim:
-            raise ValueError(
-                "This is a batch of fits. Map over it: jax.vmap(lambda fit: fit.predict(x))(fits)."
-            )
-
     def _view(self) -> Parts:
         if self.status.ndim:
             return [f"{self.status.size:,} of {type(self).__name__}: {tally(np.asarray(self.status))}"]

@@ -65,6 +65,13 @@ class Result(Shown):
         """Whether the fit reached an optimum."""
         return is_converged(self.status)
 
+    def _check_one(self) -> None:
+        """Raise if this is a batch of fits, for a method that takes only one."""
+        if np.ndim(self.status):
+            raise ValueError(
+                "This is a batch of fits. Map over it: jax.vmap(lambda fit: fit.predict(X))(fits)."
+            )
+
 
 def as_status(status: Status) -> Array:
     """Return the array that stands for `status`."""
