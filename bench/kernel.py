@@ -5,7 +5,6 @@
 
 import subprocess
 import sys
-import time
 
 import numpy as np
 from footprint import peak_bytes
@@ -24,16 +23,23 @@ def simulate(rows):
     return X, truth + 0.3 * rng.normal(size=rows), rng.random(rows) < 1 / (1 + np.exp(-3 * truth))
 
 
-def compare(name, ours, theirs):
-    """Both start from the same kernel. Our first call includes compilation."""
-    fit, first, later = timed(ours, repeats=1)
-    assert fit.converged
-    start = time.perf_counter()
-    evidence = theirs().log_marginal_likelihood_value_
-    seconds = time.perf_counter() - start
-    assert abs(fit.log_evidence - evidence) < 1e-3
-    label = f"Gaussian process {name}, {ROWS:,} points"
-    record(label, Times(first, later), "scikit-learn", Times(seconds, seconds), Times(1))
+def time_here(model, variant, side):
+    """Print the evidence and the seconds of two calls. Both sides start from the same kernel."""
+    ours, theirs = MODELS[model](variant)
+    fit, first, later = timed(ours if side == "ours" else theirs, repeats=1)
+    assert side != "ours" or fit.converged
+    print(float(fit.log_evidence if side == "ours" else fit.log_marginal_likelihood_value_), first, later)
+
+
+def apart(*arguments):
+    return subprocess.check_output([sys.executable, __file__, "--child", *arguments], text=True)
+
+
+def compare(model, variant):
+    ours, theirs = ([*map(float, apart(model, variant, side).split())] for side in ("ours", "theirs"))
+    assert abs(ours[0] - theirs[0]) < 1e-3
+    label = f"Gaussian process {model}, {variant}, {ROWS:,} points"
+    record(label, Times(*ours[1:]), "scikit-learn", Times(*theirs[1:]), Times(1))
 
 
 def regression(variant):
@@ -43,8 +49,7 @@ def regression(variant):
     (X, y, _), tuned = simulate(ROWS), variant == "tuned"
     options = {"tune": True} if tuned else {"dispersion": 0.1}
     peer = Regressor(1.0 * RBF() + WhiteKernel()) if tuned else Regressor(RBF(), alpha=0.1, optimizer=None)
-    compare(
-        f"regression, {variant}",
+    return (
         lambda: ef.kernel.fit(ef.families.Normal(), ef.kernel.RBF(), X, y, **options),
         lambda: peer.fit(X, y),
     )
@@ -56,8 +61,7 @@ def classification(variant):
 
     (X, _, y), tuned = simulate(ROWS), variant == "tuned"
     peer = Classifier(1.0 * RBF()) if tuned else Classifier(RBF(), optimizer=None)
-    compare(
-        f"classification, {variant}",
+    return (
         lambda: ef.kernel.fit(ef.families.Bernoulli(), ef.kernel.RBF(), X, y, tune=tuned),
         lambda: peer.fit(X, y),
     )
@@ -72,11 +76,18 @@ def rank(name):
     print(f"{name}, rank 500: cold {first:.1f} s, warm {later:.1f} s; peak {peak_bytes() / 1e9:.2f} GB")
 
 
+MODELS = {"regression": regression, "classification": classification}
+
 if __name__ == "__main__":
-    parts = {"regression": regression, "classification": classification, "rank": rank}
-    if sys.argv[1:2] == ["--one"]:
-        parts[sys.argv[2]](sys.argv[3])
-    else:
-        for name in sys.argv[1:] or parts:
-            for variant in ("Normal", "Bernoulli") if name == "rank" else ("fixed", "tuned"):
-                subprocess.run([sys.executable, __file__, "--one", name, variant], check=True)
+    match sys.argv[1:]:
+        case ["--child", "rank", name]:
+            rank(name)
+        case ["--child", *arguments]:
+            time_here(*arguments)
+        case chosen:
+            for name in chosen or [*MODELS, "rank"]:
+                if name == "rank":
+                    print(apart("rank", "Normal"), apart("rank", "Bernoulli"), sep="", end="")
+                else:
+                    compare(name, "fixed")
+                    compare(name, "tuned")
