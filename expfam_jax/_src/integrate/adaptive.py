@@ -115,24 +115,17 @@ def cover(line: Line, integrand: Callable[[Array], Values], edges: Array, power:
         panels = xp.map(lambda ends: assess_together(*ends), (start[:, None], stop[:, None]))
         return Panels(*(part[:, 0] for part in panels))
 
-    def plan(panels: Panels, splits: Array) -> tuple[Array, Array, Array, Array]:
-        """Return whether to continue, the panel to halve, the one to overwrite, and the halves' edges."""
-        priority, importance = _priority(panels), importance_of(panels)
-        worst, least_important = xp.argmax(priority), xp.argmin(importance)
-        start, stop = xp.take(panels.start, worst), xp.take(panels.stop, worst)
+    def plan(panels: Panels, splits: Array) -> tuple[Array, Array, Array]:
+        """Return whether to continue, the slots for the halves of a panel, and the halves' edges."""
+        useful, slots = worst_and_least(panels, _priority(panels), tolerance)
+        start, stop = xp.take(panels.start, slots[0]), xp.take(panels.stop, slots[0])
         cuts = xp.stack([start, line.middle(start, stop), stop])
-        useful = (xp.max(priority) > xp.maximum(tolerance, xp.min(importance) + 2)) & _has_digits(panels)
-        return useful & xp.all(cuts[1:] > cuts[:-1]) & (splits < _MOST_SPLITS), worst, least_important, cuts
+        divisible = xp.all(cuts[1:] > cuts[:-1]) & _has_digits(panels)
+        return useful & divisible & (splits < _MOST_SPLITS), slots, cuts
 
     def split(state: tuple) -> tuple:
-        panels, dropped, splits, (_, worst, least_important, cuts) = state
-        dropped = xp.logaddexp(dropped, xp.take(xp.maximum(panels.mass, panels.error), least_important))
-
-        def place(kept: Array, halves: Array) -> Array:
-            slot = xp.arange(len(kept)).reshape(-1, *[1] * (kept.ndim - 1))
-            return xp.where(slot == worst, halves[:1], xp.where(slot == least_important, halves[1:], kept))
-
-        panels = jax.tree.map(place, panels, assess(cuts[:-1], cuts[1:]))
+        panels, dropped, splits, (_, slots, cuts) = state
+        panels, dropped = overwrite(panels, slots, assess(cuts[:-1], cuts[1:]), dropped)
         return panels, dropped, splits + 1, plan(panels, splits + 1)
 
     panels, unfinished = assess(edges[:-1], edges[1:]), True
@@ -165,8 +158,35 @@ def _cut_together(
             return panels, bool(to_cut.any())
         start, middle, stop = start[to_cut], middle[to_cut], stop[to_cut]
         cuts = start, line.middle(start, middle), middle, line.middle(middle, stop), stop
-        quarters = assess(xp.concatenate(cuts[:-1]), xp.concatenate(cuts[1:]))
-        panels = Panels(*(xp.concatenate([a[~to_cut], b]) for a, b in zip(panels, quarters, strict=True)))
+        panels = grow(panels, to_cut, assess(xp.concatenate(cuts[:-1]), xp.concatenate(cuts[1:])))
+
+
+def worst_and_least(panels: Any, priority: Array, tolerance: float) -> tuple[Array, Array]:
+    """Return whether to halve the worst panel or box at the cost of the least important, and their slots."""
+    importance = importance_of(panels)
+    useful = xp.max(priority) > xp.maximum(tolerance, xp.min(importance) + 2)
+    return useful, xp.stack([xp.argmax(priority), xp.argmin(importance)]).astype(np.int32)
+
+
+def overwrite(panels: Any, slots: Array, halves: Any, dropped: Array) -> tuple[Any, Array]:
+    """Store two halves in these slots. What the second slot held is added to `dropped`, which is a log."""
+
+    def place(kept: Array, new: Array) -> Array:
+        slot = xp.arange(len(kept), dtype=np.int32).reshape(-1, *[1] * (kept.ndim - 1))
+        return xp.where(slot == slots[0], new[:1], xp.where(slot == slots[1], new[1:], kept))
+
+    dropped = xp.logaddexp(dropped, xp.take(xp.maximum(panels.mass, panels.error), slots[1]))
+    return jax.tree.map(place, panels, halves), dropped
+
+
+def grow(panels: Any, cut: Array, pieces: Any) -> Any:
+    """On the host, remove the panels or boxes that `cut` marks, and append their pieces."""
+    return jax.tree.map(lambda old, new: xp.concatenate([old[~cut], new]), panels, pieces)
+
+
+def may_hold(flags: Array) -> bool:
+    """Return False only if no flag is set and that is known, so that the host can skip a rare case."""
+    return not xp.on_host or xp.in_any_lane(xp.any(flags))
 
 
 def for_any_lane(flags: Any) -> np.ndarray:
@@ -238,7 +258,7 @@ def _assess(start: Array, stop: Array, points: Array, rules: Array, values: Valu
     hidden = hidden_peaks(points, exponent, values.magnitude)
     highest = xp.max(hidden, axis=1)
     unresolved = xp.any(rules[1] != 0, axis=1) & (highest > -np.inf)
-    if not xp.on_host or xp.in_any_lane(xp.any(unresolved)):
+    if may_hold(unresolved):
         # A peak of negligible mass can still hold much of a moment.
         factors = xp.where((hidden == highest[:, None])[None], xp.abs(values.watched[..., 1:-1]), 0)
         bound = (highest + xp.log(stop - start))[None]

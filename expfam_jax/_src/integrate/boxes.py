@@ -11,7 +11,7 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.backend import xp
-from expfam_jax._src.integrate.adaptive import Values, beside, hidden_peaks
+from expfam_jax._src.integrate.adaptive import Values, beside, hidden_peaks, may_hold
 from expfam_jax._src.integrate.charts import Chart, Frame, Grid
 from expfam_jax._src.special.sums import error_limit
 from expfam_jax._src.special.totals import log_total
@@ -105,7 +105,7 @@ def _apply_rules(
     peak = xp.max(exponent, axis=1)
     density = xp.exp(exponent - xp.where(peak > -np.inf, peak, 0)[:, None])
     shares = density * _product(list(rules[0]))
-    watched = xp.where(finite, values.watched, 0) if _may_hold(infinite) else values.watched
+    watched = xp.where(finite, values.watched, 0) if may_hold(infinite) else values.watched
     total = xp.log(xp.abs(xp.sum(shares, axis=1)))
     combined, totals, divisors = _combine_factors(watched, shares, total, power, means)
 
@@ -118,11 +118,11 @@ def _apply_rules(
     indivisible = ~((start < middle) & (middle < stop)).T
     if isinstance(chart, Grid) and chart.scans:
         errors = xp.where(inexact, xp.maximum(errors, (total + peak)[None]), errors)
-    if _may_hold(~(xp.ptp(values.exponent, axis=1) < _LEAST_VARIATION)):
+    if may_hold(~(xp.ptp(values.exponent, axis=1) < _LEAST_VARIATION)):
         bounds = _hidden_heights(points, values, log_jacobian) + xp.sum(xp.log(stop - start), axis=1)[None]
         errors = xp.where(inexact, xp.fmax(errors, bounds), errors)
     noises, vanished = xp.where(indivisible, errors, -np.inf), values.exponent == -np.inf
-    if _may_hold(unknown | (values.fading & vanished)):
+    if may_hold(unknown | (values.fading & vanished)):
         # The mass beyond the last computable node is estimated from that node, which detects divergence.
         last = beside(_lines(unknown, size)) | (beside(_lines(vanished, size)) & _lines(values.fading, size))
         beyond = (xp.where(last, xp.abs(products), 0) @ (1 + xp.abs(points[..., None])))[..., 0]
@@ -138,11 +138,6 @@ def _apply_rules(
         log_total(errors, 0)[:, None] + scales,
         xp.where(singular[:, None], np.inf, noise[:, None] + scales),
     )
-
-
-def _may_hold(flags: Array) -> bool:
-    """Return False only if no flag is set and that is known, so that the host can skip a rare case."""
-    return not xp.on_host or xp.in_any_lane(xp.any(flags))
 
 
 def _lines(values: Array, size: int) -> Array:

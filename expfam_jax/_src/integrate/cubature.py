@@ -4,17 +4,15 @@ The chart is cut into boxes, each with a product rule. A box whose error is larg
 that causes most of it (van Dooren and de Ridder 1976). If the limit on boxes is reached, as happens along a
 slanted ridge, a frame is fitted to the mass found so far, and the search starts again.
 
-The two backends share the rules, the error estimates and the frames, but schedule the halvings differently.
-Traced arrays cannot grow, so that search halves one box at a time and overwrites the least important. On the
-host each call is costly, so all the lanes share their boxes and halve many at once. A lane that still fails
-there gets a last search with many more boxes.
+Traced arrays cannot grow, so there each step halves one box and overwrites the least important. On the host
+each step is costly, so all the lanes share their boxes and halve many at once.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,7 +23,14 @@ from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.base.compiling import row_function
 from expfam_jax._src.base.lanes import Lanes, flattened
-from expfam_jax._src.integrate.adaptive import for_any_lane, importance_of, largest_share
+from expfam_jax._src.integrate.adaptive import (
+    for_any_lane,
+    grow,
+    importance_of,
+    largest_share,
+    overwrite,
+    worst_and_least,
+)
 from expfam_jax._src.integrate.boxes import Boxes, Describe, assess, nodes_of, observations
 from expfam_jax._src.integrate.charts import Chart, Frame, Grid
 from expfam_jax._src.special.sums import error_limit
@@ -68,86 +73,99 @@ def search(chart: Chart, describe: Describe, power: int) -> Search:
     chart = chart._replace(line=chart.line._replace(**xp.stop_gradient(ends)))
     rules = functools.partial(assess, chart, describe, power)
     frames = 1 if isinstance(chart, Grid) else _MOST_FRAMES
-    return (_search_on_host if xp.on_host else _search_traced)(chart, describe, rules, frames)
+    first, blank = len(_first_boxes(chart)[0]), None if xp.on_host else _blank_boxes(chart, describe)
+
+    def attempt(state: tuple) -> tuple:
+        """Search in the next frame. `best` is the frame with the least error so far, and that error."""
+        last, best, count = state
+        frame = last.frame
+        if frames > 1:
+            frame = only_if((count > 0) & ~last.unrecoverable, lambda: _refit(chart, last, describe), frame)
+        # Where arrays can grow, each new frame may use more boxes.
+        slots = chart.slots * (_MOST_FRAMES - frames + count + 1 if xp.on_host else 1)
+        result = _refine(chart, rules, frame, blank, first + slots)
+        return result, choose(result.error < best[1], (frame, result.error), best), count + 1
+
+    def unfinished(state: tuple) -> Array:
+        may_improve = state[0].may_improve  # The host's lanes share their boxes, so they stop together.
+        return (xp.in_any_lane(may_improve) if xp.on_host else may_improve) & (state[2] < frames)
+
+    start = Search._make([chart.frame(), blank, xp.asarray(np.inf, chart.line.dtype), xp.asarray(False)])
+    result, (frame, _), _ = xp.while_loop(
+        unfinished, attempt, (start, (start.frame, start.error), xp.int32(0))
+    )
+    return _resized(chart, rules, frame, result) if xp.on_host else result
 
 
-def _search_on_host(chart: Chart, describe: Describe, rules: Rules, frames: int) -> Search:
-    """Search on the host, allowing more boxes with each new frame."""
-    first, unknown = _first_boxes(chart), np.full(1, np.nan)
+def _refine(chart: Chart, rules: Rules, frame: Frame, blank: Any, capacity: int) -> Search:
+    """Halve the boxes that miss the tolerance in one frame, until none does or they fill the `capacity`.
 
-    def attempt(frame: Frame, capacity: int) -> Search:
-        boxes = rules(frame, unknown, *first)
-        while len(boxes.axis) < capacity:
-            priority = _priority(chart, boxes)
-            to_cut = priority > xp.maximum(0, xp.minimum(xp.max(priority), -_tolerance(chart)) - 9)
-            votes = flattened([to_cut[:, None] & (boxes.axis[:, None] == np.arange(chart.dimension))])[0][0]
-            votes = votes.reshape(-1, *boxes.start.shape).sum(axis=0)
-            if not (cut := votes.any(axis=1)).any() or len(cut) + cut.sum() > 1.25 * capacity:
-                break
-            new = rules(frame, _means(boxes), *_halves(chart, boxes, cut, np.argmax(votes[cut], axis=1)))
-            boxes = Boxes(*(xp.concatenate([a[~cut], b]) for a, b in zip(boxes, new, strict=True)))
-        return _concluded(frame, boxes, xp.full_like(boxes.mass[0], -np.inf))
+    The host assesses the first boxes at once. A traced loop starts from `blank`, and its first steps assess
+    them in pairs, so that `rules` is compiled only once.
+    """
+    first = _first_boxes(chart)
 
-    capacities = [len(first[0]) + chart.slots * (1 + k) for k in range(_MOST_FRAMES)[-frames:]]
-    tried = [result := attempt(chart.frame(), capacities[0])]
-    for capacity in capacities[1:]:
-        if xp.in_any_lane(result.may_improve):
-            frame = choose(result.unrecoverable, result.frame, _refit(chart, result, describe))
-            tried.append(result := attempt(frame, capacity))
+    def planned(boxes: Boxes, dropped: Array, assessed: Array) -> tuple:
+        useful, *choice = _choose_cuts(chart, boxes, capacity)
+        return (
+            (assessed < len(first[0])) | (useful & (assessed < 4 * capacity)),
+            boxes,
+            dropped,
+            assessed,
+            *choice,
+        )
+
+    def step(state: tuple) -> tuple:
+        _, boxes, dropped, assessed, cut, axis, slots = state
+        pair = assessed + xp.arange(2, dtype=np.int32)
+        waiting = [xp.take(part, pair % len(part)) for part in boxes[:3]], pair
+        parts, slots = choose(assessed < len(first[0]), waiting, (_halves(chart, boxes, cut, axis), slots))
+        new = rules(frame, _means(boxes), *parts)
+        stored = (grow(boxes, cut, new), dropped) if xp.on_host else overwrite(boxes, slots, new, dropped)
+        return planned(*stored, assessed + len(new.axis))
+
+    if xp.on_host:
+        boxes = rules(frame, np.full(1, np.nan), *first)
+        start = planned(boxes, xp.full_like(boxes.mass[0], -np.inf), xp.int32(len(first[0])))
+    else:
+        zeros = xp.zeros(2, np.int32)
+        start = xp.asarray(True), blank, blank.mass[0], xp.int32(0), zeros[:1], zeros[:1], zeros
+    return _concluded(frame, *xp.while_loop(lambda state: state[0], step, start)[1:3])
+
+
+def _choose_cuts(chart: Chart, boxes: Boxes, capacity: int) -> tuple[Array, Array, Array, Any]:
+    """Return whether to halve any box, which boxes, along which axes, and any slots to overwrite."""
+    priority, tolerance = _priority(chart, boxes), _tolerance(chart)
+    if not xp.on_host:
+        useful, slots = worst_and_least(boxes, priority, tolerance)
+        return useful, slots[:1], boxes.axis[slots[:1]], slots
+    # Each lane votes for an axis of each box whose error is large, or is nearly the lane's worst.
+    wanted = priority > xp.maximum(tolerance, xp.minimum(xp.max(priority), 0) - 9)
+    votes = flattened([wanted[:, None] & (boxes.axis[:, None] == np.arange(chart.dimension))])[0][0]
+    votes = votes.reshape(-1, *boxes.start.shape).sum(axis=0)
+    cut = votes.any(axis=1)
+    has_room = len(cut) < capacity and len(cut) + cut.sum() <= 1.25 * capacity
+    return cut.any() & has_room, cut, np.argmax(votes[cut], axis=1), None
+
+
+def _resized(chart: Chart, rules: Rules, frame: Frame, result: Search) -> Search:
+    """Give a search that failed on the host many more boxes in this frame. Then drop the negligible boxes."""
     if xp.in_any_lane(result.may_improve):
         if isinstance(result.error, Lanes):
             raise TooManyBoxes
         if _relative(result.boxes.noise, result.boxes) < math.log(error_limit(result.error) / 10):
-            result = attempt(
-                min(tried, key=lambda earlier: earlier.error).frame, _MOST_NODES // chart.nodes_per_box
-            )
+            result = _refine(chart, rules, frame, None, _MOST_NODES // chart.nodes_per_box)
     kept = for_any_lane((importance_of(result.boxes) > math.log(epsilon(result.error)) - 4) & result.accurate)
     kept[0] = kept[0] or not kept.any()
     return result._replace(boxes=Boxes(*(part[kept] for part in result.boxes)))
 
 
-def _search_traced(chart: Chart, describe: Describe, rules: Rules, frames: int) -> Search:
-    """Search with arrays of a fixed size.
-
-    The same loop evaluates the first boxes, two at a time, so that `rules` is compiled only once.
-    """
-    first, dtype = _first_boxes(chart), chart.line.dtype
-    capacity, first_iterations = len(first[0]) + chart.slots, (len(first[0]) + 1) // 2
-    watched = jax.eval_shape(describe, jax.ShapeDtypeStruct((1, *chart.shape), dtype)).watched
-    empty = xp.full((capacity, 1 + len(watched)), -np.inf, dtype)
-    padded = [xp.pad(part, ((0, chart.slots), (0, 0))) for part in first]
-    blank = Boxes._make([*padded, xp.zeros(capacity, np.int32), empty, empty, empty])
-
-    def plan(boxes: Boxes, iteration: Array) -> tuple[Array, Array]:
-        """Return whether to go on, and the box to halve and the one to overwrite."""
-        priority, importance = _priority(chart, boxes), importance_of(boxes)
-        useful = xp.max(priority) > xp.maximum(0, xp.min(importance) + 2 - _tolerance(chart))
-        pair = xp.stack([xp.argmax(priority), xp.argmin(importance)])
-        return (iteration < first_iterations) | (useful & (iteration < 2 * capacity)), pair.astype(np.int32)
-
-    def attempt(state: tuple) -> tuple:
-        def step(state: tuple) -> tuple:
-            boxes, dropped, iteration, (_, pair) = state
-            halves = _halves(chart, boxes, pair[:1], boxes.axis[pair[:1]])
-            pair = xp.where(iteration < first_iterations, 2 * iteration + xp.arange(2, dtype=np.int32), pair)
-            dropped = xp.logaddexp(dropped, xp.maximum(boxes.mass, boxes.error)[pair[1]])
-            new = rules(
-                frame,
-                _means(boxes),
-                *choose(iteration < first_iterations, [a[pair] for a in boxes[:3]], halves),
-            )
-            boxes = jax.tree.map(lambda kept, rows: xp.set_at(kept, pair, rows), boxes, new)
-            return boxes, dropped, iteration + 1, plan(boxes, iteration + 1)
-
-        last, count = state
-        frame = last.frame
-        if frames > 1:
-            frame = only_if(count > 0, lambda: _refit(chart, last, describe), frame)
-        start = blank, empty[0], xp.int32(0), (xp.asarray(True), xp.zeros(2, np.int32))
-        return _concluded(frame, *xp.while_loop(lambda state: state[3][0], step, start)[:2]), count + 1
-
-    start = Search(chart.frame(), blank, xp.asarray(np.inf, dtype), xp.asarray(False)), xp.int32(0)
-    return xp.while_loop(lambda state: state[0].may_improve & (state[1] < frames), attempt, start)[0]
+def _blank_boxes(chart: Chart, describe: Describe) -> Boxes:
+    """Return the first boxes, not yet assessed, followed by the chart's empty slots."""
+    parts = [xp.pad(part, ((0, chart.slots), (0, 0))) for part in _first_boxes(chart)]
+    watched = jax.eval_shape(describe, jax.ShapeDtypeStruct((1, *chart.shape), chart.line.dtype)).watched
+    empty = xp.full((len(parts[0]), 1 + len(watched)), -np.inf, chart.line.dtype)
+    return Boxes._make([*parts, xp.zeros(len(empty), np.int32), empty, empty, empty])
 
 
 def _first_boxes(chart: Chart) -> tuple[Array, Array, Array]:
@@ -177,7 +195,7 @@ def _tolerance(chart: Chart) -> float:
 
 
 def _priority(chart: Chart, boxes: Boxes) -> Array:
-    """Return by how many nats each box misses the tolerance, where halving it would help."""
+    """Return the log of each box's likely relative error, where halving it would help."""
     # The error estimate is the size of the interpolant's last coefficients. Where those are small, the true
     # error of Lobatto's rule is about their square.
     least = (
@@ -185,7 +203,7 @@ def _priority(chart: Chart, boxes: Boxes) -> Array:
     )
     likely = boxes.error + xp.fmin(xp.fmax(boxes.error - boxes.mass, least), 0)
     priority = largest_share(xp.where(boxes.error > boxes.noise + 0.5, likely, -np.inf), boxes)
-    return xp.where(_is_stuck(boxes), -np.inf, priority - _tolerance(chart))
+    return xp.where(_is_stuck(boxes), -np.inf, priority)
 
 
 def _relative(errors: Array, boxes: Boxes) -> Array:

@@ -9,7 +9,14 @@ from jax import Array
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.backend import xp
 from expfam_jax._src.integrate import cubature
-from expfam_jax._src.integrate.adaptive import Cover, Values, cover, weighted_sums, without_negligible_panels
+from expfam_jax._src.integrate.adaptive import (
+    Cover,
+    Values,
+    cover,
+    may_hold,
+    weighted_sums,
+    without_negligible_panels,
+)
 from expfam_jax._src.integrate.boxes import nodes_of, observations
 from expfam_jax._src.integrate.charts import Chart
 from expfam_jax._src.integrate.continuum import Continuum, Terms
@@ -43,9 +50,9 @@ class Integrand(NamedTuple):
     def exponent(self, columns: Array) -> Array:
         """Return the log of the integrand, given a column of terms for each node."""
         columns = columns[: len(self.slopes)]
-        if xp.on_host and not xp.in_any_lane(xp.any((self.slopes == 0) | xp.isinf(self.slopes))):
-            return self.slopes @ columns
-        return inner(self.slopes[:, None], columns)
+        if may_hold((self.slopes == 0) | xp.isinf(self.slopes)):
+            return inner(self.slopes[:, None], columns)
+        return self.slopes @ columns
 
     def values(self, columns: Array) -> Values:
         """Describe the integrand at the nodes that gave these terms."""
