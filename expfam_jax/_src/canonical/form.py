@@ -170,11 +170,11 @@ class Form:
         run = _call_hook if is_portable(getattr(self.definition.hooks, name)) else _compiled_hook
         return run(self, thetas, x, name=name)
 
-    def log_density(self, theta: Array, x: Array) -> Array:
-        """Return log p(x; θ) for an x in the support and a θ in the domain."""
+    def log_density(self, theta: Array, x: Array, A: Array | None = None) -> Array:
+        """Return log p(x; θ) for an x in the support and a θ in the domain. Pass `A` if A(θ) is known."""
         if self.definition.hooks.log_prob is not None:
             return self.hook("log_prob", theta, x=x)
-        return (_log_density if self.definition.is_computed else _compiled_log_density)(self, theta, x)
+        return (_log_density if self.definition.is_computed else _compiled_log_density)(self, theta, x, A)
 
     @row_function
     def natural(self, mean: Array) -> Array:
@@ -219,10 +219,10 @@ def _call_hook(form: Form, thetas: tuple[Array, ...], x: Array | None, *, name: 
     return scalar(value, (thetas[0] if x is None else x).dtype, name)
 
 
-def _log_density(form: Form, theta: Array, x: Array) -> Array:
+def _log_density(form: Form, theta: Array, x: Array, A: Array | None) -> Array:
     terms = form.terms(x) if xp.on_host else None
     base, statistic = (form.log_base(x), form.statistic(x)) if terms is None else (terms[0], terms[1:])
-    return inner(theta, statistic) - form.cumulant(theta) + base
+    return inner(theta, statistic) - (form.cumulant(theta) if A is None else A) + base
 
 
 _compiled_hook, _compiled_log_density = row_function(_call_hook), row_function(_log_density)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from expfam_jax._src.base.compiling import program
 from expfam_jax._src.canonical.definition import Natural
 from expfam_jax._src.canonical.form import Form
 from expfam_jax._src.canonical.geometry import geometry
-from expfam_jax._src.canonical.observations import kept_log_density, obeys_constraints
+from expfam_jax._src.canonical.observations import obeys_constraints
 from expfam_jax._src.family import distribution
 from expfam_jax._src.matching.indicators import is_matrix_free
 from expfam_jax._src.matching.solver import match
@@ -22,6 +22,13 @@ from expfam_jax._src.matching.target import Target
 from expfam_jax._src.solve.implicit import mark_failure, stop_row_gradient_unless
 from expfam_jax._src.solve.status import is_converged
 from expfam_jax._src.special.products import inner
+
+
+class WithA(NamedTuple):
+    """A function's result, and any A(θ) that it computed on the way, which `Checked` then reuses."""
+
+    result: Any
+    A: Array | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,42 +43,35 @@ class Checked:
         thetas = xp.stop_gradient(args[: self.num_thetas])
         # A NaN θ, such as that of a failed fit in a batch, gives NaN without being rejected.
         rejected = tuple(~form.in_domain(theta) & ~xp.any(xp.isnan(theta)) for theta in thetas)
-        if self.function is log_prob and _needs_integral(form):
-            return log_prob(form, *args), rejected
-        invalid = xp.any(xp.isnan(xp.stack([form.cumulant(theta) for theta in thetas])))
+        result = self.function(form, *args)
+        result, A = result if isinstance(result, WithA) else (result, None)
+        invalid = xp.any(xp.isnan(xp.stack([form.cumulant(theta) for theta in thetas]) if A is None else A))
 
         def mask(value: Array) -> Array:
             return xp.where(invalid, xp.nan if jnp.issubdtype(value.dtype, jnp.floating) else -1, value)
 
-        return jax.tree.map(mask, self.function(form, *args)), rejected
+        return jax.tree.map(mask, result), rejected
 
 
-def _needs_integral(form: Form) -> bool:
-    return form.definition.A is None and form.definition.hooks.log_prob is None
-
-
-def log_prob(form: Form, theta: Array, x: Array) -> Array:
-    """Return log p(x; θ). A computed `A` also shows whether θ is valid, so it need not be computed twice."""
-    inside = form.in_support(x)
-    outside = xp.where(xp.any(xp.isnan(x)), xp.nan, -xp.inf)
-    if not _needs_integral(form):
-        return xp.where(inside, kept_log_density(inside, form, theta, x), outside)
+def log_prob(form: Form, theta: Array, x: Array) -> WithA:
+    inside, outside = form.in_support(x), xp.where(xp.any(xp.isnan(x)), xp.nan, -xp.inf)
     (form, theta), x = stop_row_gradient_unless(inside, (form, theta), x)
-    terms, cumulant = form.terms(x), form.cumulant(theta)
-    value = xp.where(inside, inner(theta, terms[1:]) - cumulant + terms[0], outside)
-    return xp.where(xp.isnan(cumulant), xp.nan, value)
+    A = form.cumulant(theta) if form.definition.hooks.log_prob is None else None
+    return WithA(xp.where(inside, form.log_density(theta, x, A), outside), A)
 
 
 def statistic(form: Form, x: Array) -> Natural:
     return form.layout.unravel(form.statistic(x))
 
 
-def moments(form: Form, theta: Array) -> Natural:
-    return form.layout.unravel(form.derivatives(theta, 1)[1])
+def moments(form: Form, theta: Array) -> WithA:
+    A, mean = form.derivatives(theta, 1)
+    return WithA(form.layout.unravel(mean), A)
 
 
-def cross_entropy(form: Form, theta: Array, mean: Array) -> Array:
-    return form.cumulant(theta) - inner(theta, mean)
+def cross_entropy(form: Form, theta: Array, mean: Array) -> WithA:
+    A = form.cumulant(theta)
+    return WithA(A - inner(theta, mean), A)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +80,9 @@ class Cumulant:
 
     order: int
 
-    def __call__(self, form: Form, theta: Array) -> Array:
-        cumulant = form.derivatives(theta, self.order)[-1]
-        return cumulant.reshape(()) if form.layout.is_scalar else cumulant
+    def __call__(self, form: Form, theta: Array) -> WithA:
+        cumulants = form.derivatives(theta, self.order)
+        return WithA(cumulants[-1].reshape(()) if form.layout.is_scalar else cumulants[-1], cumulants[0])
 
 
 def draw(form: Form, theta: Array, key: Array, index: Array) -> Array:
