@@ -13,6 +13,8 @@ from users import computed
 
 import expfam_jax as ef
 from expfam_jax._src.base.derivatives import expand
+from expfam_jax._src.integrate import measure
+from expfam_jax._src.integrate.continuum import Continuum
 
 rng = np.random.default_rng(0)
 
@@ -200,6 +202,32 @@ def test_many_theta_share_their_nodes_or_find_their_own():
     theta, value, moments, _ = normal(mean, np.append(np.ones(300), np.full(40, 0.1)))
     close(computed.normal.log_partition(theta), value)
     close(computed.normal.moments(theta), moments, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("method", "args"),
+    [
+        ("log_partition", ()),
+        ("moments", ()),
+        ("fisher", ()),
+        ("log_prob", (1.0,)),
+        ("cross_entropy", (-2.0,)),
+    ],
+)
+def test_one_integral_gives_the_result_and_checks_theta(method, args, monkeypatch):
+    family, calls, integrate = ef.Family(T=lambda x: x, support=ef.support.Positive()), [], measure.integrate
+    monkeypatch.setattr(measure, "integrate", lambda *args: calls.append(args) or integrate(*args))
+    assert np.isfinite(getattr(family, method)(-1.0, *args))
+    assert len(calls) == 1
+    assert np.isnan(getattr(family, method)(1.0, *[abs(arg) for arg in args]))
+
+
+def test_an_infinite_end_leaves_the_gradient_finite_far_out():
+    def place(u, ends):
+        return Continuum(*ends, u.dtype, straight=True).place(u)
+
+    ends = np.array([[-np.inf, np.inf], [0, np.inf], [-np.inf, 0], [0, 1]])
+    close(jax.vmap(jax.grad(place))(np.array([1e4, -1e4, 1e4, -1e4]), ends), [1, 0, 0, 0])
 
 
 def test_higher_cumulants():

@@ -164,6 +164,11 @@ EXACT = {
         (A - 1, B - 1),
         np.sum(special.betaln(A, B) + np.log(2)),
     ),
+    "an end that is a hyperparameter": (
+        {"T": lambda x: x, "support": S.Interval(-np.inf, "top"), "hyper": {"top": 2.0}, "event_shape": 4},
+        B,
+        np.sum(2 * B - np.log(B)),
+    ),
     "torus": (
         {"T": lambda x: jnp.cos(x - 3), "support": S.Circle(), "event_shape": 2},
         B[1:3],

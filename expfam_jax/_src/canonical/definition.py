@@ -116,6 +116,11 @@ class Definition:
         """The structure of T(x), and so of θ."""
         return _layout(self)
 
+    @property
+    def hyper_ranks(self) -> dict[str, int]:
+        """How many axes of each hyperparameter belong to one family. Any others are batch axes."""
+        return {name: len(shape) for name, shape in self.hyper_shapes}
+
     def rounding(self, like: Any) -> float:
         """Return the relative error of `A` in this dtype, or in float32 if `A` can only run in that."""
         return float(np.finfo(np.float32).eps) if getattr(self.A, "only_float32", False) else epsilon(like)

@@ -26,7 +26,7 @@ from expfam_jax._src.canonical.definition import (
     per_definition,
     scalar,
 )
-from expfam_jax._src.canonical.space import is_integrable, most_lanes, space_of
+from expfam_jax._src.canonical.space import most_lanes, space_of
 from expfam_jax._src.canonical.tails import broken_tails, with_straight_tails
 from expfam_jax._src.canonical.ties import ties
 from expfam_jax._src.integrate import shared_grid
@@ -234,7 +234,7 @@ def _is_rough(definition: Definition) -> bool:
     """Return whether `T` or `h` may have a spike or a jump. The catalogue's have none."""
     if (recipe := definition.recipe) is not None and not any(map(is_users, recipe.args)):
         return any(_is_rough(part) for part in recipe.args if isinstance(part, Definition))
-    if not is_integrable(definition):
+    if not definition.is_integrable:
         return True
 
     def rescaled(powers: tuple[int, int]) -> dict[str, Any]:

@@ -13,11 +13,10 @@ from expfam_jax._src.canonical.definition import Definition
 from expfam_jax._src.canonical.support import (
     Circle,
     Counts,
-    Interval,
-    Positive,
     Simplex,
     Sphere,
     Support,
+    ends_of,
     every_choice,
     value_of,
 )
@@ -47,7 +46,9 @@ def most_lanes(definition: Definition) -> int | None:
 def space_of(definition: Definition, hyper: Mapping[str, Any], dtype: Any) -> Space:
     """Return the support of an integrable family."""
     support, shape = definition.support, definition.event_shape
-    if definition.is_enumerable and (shape or not isinstance(support, Counts)):
+    # A long range of counts takes a quadrature, even if it could be listed.
+    is_count = isinstance(support, Counts) and not shape
+    if definition.states <= _LONGEST_LIST if is_count else definition.is_enumerable:
         return Listed(xp.asarray(_members(support, shape).view(), dtype))
     if isinstance(support, Simplex | Sphere):
         return (Proportions if isinstance(support, Simplex) else Directions)(
@@ -55,8 +56,6 @@ def space_of(definition: Definition, hyper: Mapping[str, Any], dtype: Any) -> Sp
         )
     line = line_of(support, hyper, dtype)
     if isinstance(line, Lattice):
-        if not shape and definition.states <= _LONGEST_LIST:
-            return Listed(xp.asarray(_members(support, shape).view(), dtype))
         return Grid(line, shape) if shape else line
     return (
         (Torus if isinstance(support, Circle) else Box)(line._replace(straight=True), shape)
@@ -67,11 +66,8 @@ def space_of(definition: Definition, hyper: Mapping[str, Any], dtype: Any) -> Sp
 
 def line_of(support: Any, hyper: Mapping[str, Any], dtype: Any) -> Continuum | Lattice:
     """Return the range of each entry of an observation."""
-    if not isinstance(support, Interval | Counts):
-        bound = math.pi if isinstance(support, Circle) else math.inf
-        return Continuum(0.0 if isinstance(support, Positive) else -bound, bound, dtype)
-    low, high = (value_of(end, hyper) for end in vars(support).values())
-    return (Continuum if isinstance(support, Interval) else Lattice)(low, high, dtype)
+    low, high = (value_of(end, hyper) for end in ends_of(support) or (-math.inf, math.inf))
+    return (Lattice if isinstance(support, Counts) else Continuum)(low, high, dtype)
 
 
 @functools.lru_cache(maxsize=8)

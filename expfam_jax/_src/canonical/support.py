@@ -408,6 +408,18 @@ class Graphs(Support):
         return graphs if self.directed else graphs + graphs.swapaxes(1, 2)
 
 
+def ends_of(support: Support | None) -> tuple[Bound, Bound] | None:
+    """Return the ends of a range of numbers, or None for any other support."""
+    if isinstance(support, Counts):
+        return support.start, support.last
+    if isinstance(support, Interval):
+        return support.low, support.high
+    if isinstance(support, Reals | Positive):
+        high = math.pi if isinstance(support, Circle) else math.inf
+        return 0.0 if isinstance(support, Positive) else -high, high
+    return None
+
+
 def every_choice(options: int, entries: int) -> np.ndarray:
     """Return every row of `entries` numbers below `options`, in dictionary order."""
     rows = np.arange(options**entries, dtype=np.int32)[:, None]

@@ -18,7 +18,6 @@ from expfam_jax._src.canonical.definition import Definition, Natural
 from expfam_jax._src.canonical.form import Form
 from expfam_jax._src.canonical.geometry import IgnoredStatistic, NoValidTheta, geometry
 from expfam_jax._src.canonical.observations import check_one_distribution
-from expfam_jax._src.canonical.space import is_integrable
 from expfam_jax._src.canonical.summary import read_sample, summarize
 from expfam_jax._src.check import agreement, diagnosis, integrals
 from expfam_jax._src.check.agreement import Pairs
@@ -177,7 +176,7 @@ def _integrate(A: LogPartition, points: list[Point]) -> tuple[Pairs, str, Findin
     form, definition = A.form, A.form.definition
     size = integrals.dimension(definition)
     # In three dimensions a cubature takes seconds, and importance sampling is enough to test a formula.
-    if is_integrable(definition) and (definition.A is None or size != 3):
+    if definition.is_integrable and (definition.A is None or size != 3):
         space, method = form.space(np.dtype(float)), "integration"
         pairs = [(point, integrals.by_quadrature(space, form.terms, point.theta)) for point in points]
     elif size is not None and size <= integrals.MOST_DIMENSIONS:
@@ -209,7 +208,7 @@ def _draws(form: Form, theta: Any) -> np.ndarray | None:
         if hooks.sample:
             indices = np.arange(_DRAWS, dtype=np.uint32)
             return integrals.in_blocks(functools.partial(_from_hook, form, theta), indices).astype(float)
-        if hooks.quantile or is_integrable(form.definition):
+        if hooks.quantile or form.definition.is_integrable:
             invert = distribution.quantile if hooks.quantile else distribution.draw_at
             return integrals.in_blocks(functools.partial(invert, form, theta), levels)
     return None

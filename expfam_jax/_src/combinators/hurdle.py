@@ -14,9 +14,9 @@ from expfam_jax._src.base.arrays import concrete
 from expfam_jax._src.base.backend import xp
 from expfam_jax._src.canonical.definition import Definition, Natural
 from expfam_jax._src.canonical.form import Form, portable
-from expfam_jax._src.canonical.support import Counts, ZeroOrPositive, value_of
+from expfam_jax._src.canonical.support import Counts, ZeroOrPositive, ends_of, value_of
 from expfam_jax._src.combinators.parts import CACHE_SIZE, Part, unused_name, with_signature
-from expfam_jax._src.combinators.supports import ends_of, narrowed
+from expfam_jax._src.combinators.supports import narrowed
 from expfam_jax._src.combinators.truncate import bounded
 from expfam_jax._src.family import distribution, free
 from expfam_jax._src.family.family import Family, form_of

@@ -12,16 +12,12 @@ from jax import Array
 from expfam_jax._src.canonical.form import Form
 from expfam_jax._src.canonical.summary import is_usable
 from expfam_jax._src.canonical.support import (
-    Bound,
-    Circle,
     Counts,
     Finite,
-    Interval,
-    Positive,
     PositiveDefinite,
-    Reals,
     Simplex,
     Support,
+    ends_of,
 )
 
 Test = Callable[[Array, Mapping[str, Any]], Array]
@@ -94,18 +90,6 @@ def admits(form: Form, x: Array) -> Array:
 def describe(label: str, support: Support | None) -> str:
     """Describe a support, in words that complete the sentence 'It takes ...'."""
     return f"what {label} does" if support is None else support._describe()
-
-
-def ends_of(support: Support | None) -> tuple[Bound, Bound] | None:
-    """Return the ends of a range of numbers, or None for any other support."""
-    if isinstance(support, Counts):
-        return support.start, support.last
-    if isinstance(support, Interval):
-        return support.low, support.high
-    if isinstance(support, Reals | Positive):
-        high = math.pi if isinstance(support, Circle) else math.inf
-        return 0.0 if isinstance(support, Positive) else -high, high
-    return None
 
 
 def directions(support: Support | None, shape: tuple[int, ...]) -> np.ndarray | None:

@@ -16,8 +16,7 @@ from expfam_jax._src.base.precision import float_type
 from expfam_jax._src.base.snapshot import Snapshot, snapshot
 from expfam_jax._src.canonical.definition import Function, Natural, accepts, wanted
 from expfam_jax._src.canonical.form import Form, portable
-from expfam_jax._src.canonical.space import is_integrable
-from expfam_jax._src.canonical.support import Counts, Interval, Support
+from expfam_jax._src.canonical.support import Counts, Interval, Support, ends_of
 from expfam_jax._src.canonical.trees import Layouts, layouts_of, taking_trees, unpacked
 from expfam_jax._src.combinators.bijection import Bijection, check_on_probes, make_bijection
 from expfam_jax._src.combinators.parts import (
@@ -28,7 +27,7 @@ from expfam_jax._src.combinators.parts import (
     natural,
     unused_name,
 )
-from expfam_jax._src.combinators.supports import Region, describe, ends_of, narrowed
+from expfam_jax._src.combinators.supports import Region, describe, narrowed
 from expfam_jax._src.family import distribution
 from expfam_jax._src.family.construction import read_hyper
 from expfam_jax._src.family.family import Family, form_of
@@ -190,7 +189,7 @@ def _entropy(bijection: Bijection, support: Support) -> Function | None:
     """
     definition, part = bijection.definition, Part(bijection.definition)
     constant = bijection.has_constant_jacobian()
-    if not constant and not (isinstance(support, Region) and is_integrable(definition)):
+    if not constant and not (isinstance(support, Region) and definition.is_integrable):
         return None
 
     def log_jacobian(_: Form, hyper: Mapping[str, Any], x: Array) -> Array:

@@ -13,10 +13,18 @@ from expfam_jax._src.base.lookup import namespace
 from expfam_jax._src.base.text import number
 from expfam_jax._src.canonical.definition import Definition
 from expfam_jax._src.canonical.form import Form
-from expfam_jax._src.canonical.space import is_integrable
-from expfam_jax._src.canonical.support import Bound, Circle, Counts, Finite, Interval, Support, value_of
+from expfam_jax._src.canonical.support import (
+    Bound,
+    Circle,
+    Counts,
+    Finite,
+    Interval,
+    Support,
+    ends_of,
+    value_of,
+)
 from expfam_jax._src.combinators.parts import CACHE_SIZE, Part, unused_name
-from expfam_jax._src.combinators.supports import ends_of, narrowed
+from expfam_jax._src.combinators.supports import narrowed
 from expfam_jax._src.family.construction import read_hyper
 from expfam_jax._src.family.distribution import refuse_atom
 from expfam_jax._src.family.family import Family, form_of
@@ -50,7 +58,7 @@ def truncate(family: Family, low: Any = None, high: Any = None) -> Family:
             "family of single numbers. Truncate the parts of a product before joining them."
         )
     refuse_atom(definition, "truncated form")
-    if not is_integrable(definition):
+    if not definition.is_integrable:
         raise ValueError(
             f"truncate needs to know the range of {definition.label}, and whether it is one of counts. "
             "Give it a support, as in support=ef.support.Positive()."

@@ -47,8 +47,8 @@ def is_local(tree: Any, most: float = _MOST_COPIED) -> bool:
 
 def _arguments(form: Form, thetas: tuple, others: tuple, ranks: tuple) -> tuple[tuple, tuple]:
     """Return the arguments that broadcast, and how many axes of each array belong to one item."""
-    hyper_ranks = {name: len(shape) for name, shape in form.definition.hyper_shapes}
-    return (form.hyper, thetas, *others), (hyper_ranks, (form.layout.ranks,) * len(thetas), *ranks)
+    theta_ranks = (form.layout.ranks,) * len(thetas)
+    return (form.hyper, thetas, *others), (form.definition.hyper_ranks, theta_ranks, *ranks)
 
 
 def batch_shape(form: Form, thetas: tuple, others: tuple = (), ranks: tuple = ()) -> tuple[int, ...]:

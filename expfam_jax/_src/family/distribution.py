@@ -19,7 +19,7 @@ from expfam_jax._src.canonical.definition import Definition, Layout, Unavailable
 from expfam_jax._src.canonical.divergence import checked_divergence
 from expfam_jax._src.canonical.form import Form
 from expfam_jax._src.canonical.reparameterisation import at_fixed_level, is_continuous
-from expfam_jax._src.canonical.space import INTEGRABLE, is_integrable
+from expfam_jax._src.canonical.space import INTEGRABLE
 from expfam_jax._src.canonical.support import Counts, Finite, Graphs, Permutations, ZeroOrPositive
 from expfam_jax._src.integrate import inversion, measure
 from expfam_jax._src.integrate.grouping import group_size, map_distinct
@@ -49,7 +49,7 @@ def refuse_atom(definition: Definition, lacks: str) -> None:
 def _require_support(definition: Definition, lacks: str, hook: str | None) -> None:
     refuse_atom(definition, lacks)
     definition.require_A()
-    if not is_integrable(definition):
+    if not definition.is_integrable:
         choice = f"the hook {hook}, or " if hook else ""
         raise Unavailable(f"{definition.label} has no {lacks}. It needs {choice}{INTEGRABLE}.")
 
@@ -92,7 +92,7 @@ def entropy(form: Form, theta: Array) -> Array:
     definition = form.definition
     if definition.hooks.entropy is not None:
         return form.hook("entropy", theta)
-    if definition.hooks.log_prob is not None and is_integrable(definition) and not definition.event_shape:
+    if definition.hooks.log_prob is not None and definition.is_integrable and not definition.event_shape:
         return -expectation(form, theta, lambda form, theta, x: form.log_density(theta, x), theta)[0]
     value, mean = form.derivatives(theta, 1)
     if _has_constant_base(definition):

@@ -25,7 +25,6 @@ from expfam_jax._src.base.text import entry, number, read_flag
 from expfam_jax._src.canonical.definition import Function, Natural, check_trailing_shape
 from expfam_jax._src.canonical.form import Form, is_portable
 from expfam_jax._src.canonical.observations import restore_ends
-from expfam_jax._src.canonical.space import is_integrable
 from expfam_jax._src.canonical.summary import Summary, raise_for_sample, read_sample, summarize
 from expfam_jax._src.canonical.support import Support, check_size
 from expfam_jax._src.canonical.trees import unpacked
@@ -332,7 +331,7 @@ class Family:
         # A NaN between two valid θ is due to cancellation. Integrating log p − log q may avoid it.
         valid = np.isfinite(np.add(self.log_partition(theta_p), self.log_partition(theta_q)))
         failed = np.isnan(known) & valid
-        if failed.any() and definition.hooks.log_prob is not None and is_integrable(definition):
+        if failed.any() and definition.hooks.log_prob is not None and definition.is_integrable:
             integral = self._derive(
                 distribution.mean_log_ratio, thetas, lanes=distribution.LANES, on_host=True
             )
@@ -469,7 +468,7 @@ class Family:
         """
         key, shape = read_request(key, shape)
         form, hooks, parts = self._form, self._form.definition.hooks, self._form.layout.read(theta, "theta")
-        exact = hooks.sample or hooks.quantile or is_integrable(form.definition)
+        exact = hooks.sample or hooks.quantile or form.definition.is_integrable
         # With no exact sampler, the draws come from Markov chains.
         if not exact and sampling.kind_of(form.definition):
             self._check_labels({"theta": theta})
@@ -649,7 +648,7 @@ class Family:
         """Raise unless the pandas arguments and hyperparameters that broadcast have the same labels."""
         ranks = [len(shape) for shape in self._form.layout.shapes]
         given = {
-            name: (self._form.hyper[name], len(shape)) for name, shape in self._form.definition.hyper_shapes
+            name: (self._form.hyper[name], rank) for name, rank in self._form.definition.hyper_ranks.items()
         }
         for name, theta in thetas.items():
             parts = theta if isinstance(theta, tuple | list) and len(ranks) > 1 else [theta]
@@ -682,7 +681,7 @@ class Family:
         """Return how many items to process at a time if this method needs a quadrature, or else None."""
         definition = self._form.definition
         closed = getattr(definition.hooks, hook) is not None and not definition.is_computed
-        return distribution.LANES if is_integrable(definition) and not closed else None
+        return distribution.LANES if definition.is_integrable and not closed else None
 
     def _integrate(self, name: str, theta: Natural, x: Any = None) -> Array:
         """Evaluate the method `name` by the family's hook if it has one, and otherwise by quadrature."""

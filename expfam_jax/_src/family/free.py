@@ -201,7 +201,7 @@ def batched_from_free(form: Form, given: Any) -> Natural:
     definition, z = form.definition, as_numbers(given, "z")
     check_trailing_shape(z, (free_size(definition),), "z", f"the free_size of {definition.label}")
     check_broadcast(
-        {k: (form.hyper[k], len(shape)) for k, shape in definition.hyper_shapes} | {"z": (given, 1)}
+        {k: (form.hyper[k], rank) for k, rank in definition.hyper_ranks.items()} | {"z": (given, 1)}
     )
     closed = is_closed(definition)
     theta, failed = apply(_checked, form, (), (z,), (1,), float_type(z), on_host=not closed, blocked=True)

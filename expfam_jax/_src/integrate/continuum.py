@@ -81,10 +81,15 @@ class Continuum(NamedTuple):
             central = (low + high) / 2 + (high - low) / 2 * xp.tanh(u / 2)
             return xp.where(xp.abs(u) < 1, central, xp.where(u < 0, low + gap, high - gap))
 
+        def exp_if(used: Any, power: Array) -> Array:
+            """Return exp(power), or 1 if it is not used, since its overflow would reach the gradient."""
+            return xp.exp(either(used, lambda: power, lambda: xp.zeros_like(power)))
+
+        has_low, has_high = _is_finite(self.low), _is_finite(self.high)
         return self._by_kind(
             between,
-            lambda low, _: low + xp.exp(u),
-            lambda _, high: high - xp.exp(-u),
+            lambda low, _: low + exp_if(has_low > has_high, u),
+            lambda _, high: high - exp_if(has_high > has_low, -u),
             lambda *_: u if self.straight else _sinh(u),
         )
 

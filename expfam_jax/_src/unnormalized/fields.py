@@ -23,6 +23,7 @@ from expfam_jax._src.canonical.support import (
     Reals,
     Simplex,
     Sphere,
+    ends_of,
     value_of,
 )
 from expfam_jax._src.integrate.continuum import Continuum
@@ -60,8 +61,7 @@ def fields_of(support: Any, shape: tuple[int, ...], hyper: Mapping[str, Any]) ->
             line._replace(between=_once_around, rounding=_ROUNDING) if isinstance(support, Circle) else line
         )
     if isinstance(support, Positive | Interval):
-        ends = (0.0, math.inf) if isinstance(support, Positive) else (support.low, support.high)
-        return _box(shape, *(value_of(end, hyper) for end in ends))
+        return _box(shape, *(value_of(end, hyper) for end in ends_of(support) or ()))
     if isinstance(support, Sphere) and size > 1:
         return Fields(
             size,

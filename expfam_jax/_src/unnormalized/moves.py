@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -59,10 +58,6 @@ class Moves:
         """Return x with one site at the setting of this number."""
         setting = self.setting(x, site, number).astype(x.dtype)
         return x.ravel().at[jnp.asarray(self.places)[site]].set(setting).reshape(self.shape)
-
-    def alternatives(self, x: Array, site: Array) -> Array:
-        """Return x at each setting of a site, its own included: (width, *shape)."""
-        return jax.vmap(self.moved, (None, None, 0))(x, site, jnp.arange(self.width))
 
     def scatter(self, rng: np.random.Generator, count: int, hyper: Mapping[str, Any]) -> np.ndarray:
         """Return observations from all over the support, at known hyperparameters: (count, *shape)."""

@@ -13,7 +13,8 @@ from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.extras import require
 from expfam_jax._src.base.keys import scrambled
 from expfam_jax._src.base.pytree import pytree
-from expfam_jax._src.canonical.support import Interval, Positive
+from expfam_jax._src.canonical.space import line_of
+from expfam_jax._src.integrate.continuum import Continuum
 from expfam_jax._src.unnormalized.sampler import MoveInputs, Sampler, State, metropolis, straight_rays
 
 MOST_COORDINATES = 2048
@@ -100,37 +101,23 @@ class Hamiltonian(Sampler):
 
 @pytree
 class Box(Hamiltonian):
-    """A product of intervals. An entry is z with no finite end, exp z from one end, or a sigmoid with two.
-
-    Unlike `Continuum.place`, this map keeps its unused branches finite, so that HMC's gradients are finite
-    even at a huge z.
-    """
+    """A product of intervals. An entry is z with no finite end, exp z from one end, or a sigmoid with two."""
 
     @property
-    def ends(self) -> tuple[Any, ...]:
-        support = self.form.definition.support
-        ends: Any = (0 if isinstance(support, Positive) else -math.inf), math.inf
-        ends = (support.low, support.high) if isinstance(support, Interval) else ends
-        return tuple(xp.asarray(self.form.hyper.get(end, end), self.theta.dtype) for end in ends)
+    def line(self) -> Continuum:
+        line: Any = line_of(self.form.definition.support, self.form.hyper, self.theta.dtype)
+        return line._replace(straight=True)
 
     @property
     def reach(self) -> Any:
-        low, high = self.ends
-        return xp.where(xp.isfinite(low) | xp.isfinite(high), 8.0, 500.0)
+        return xp.where(xp.isfinite(self.line.low) | xp.isfinite(self.line.high), 8.0, 500.0)
 
     def rays(self) -> Array:
         return xp.asarray(straight_rays(self.size), self.theta.dtype)
 
     def observe(self, z: Array) -> tuple[Array, Any]:
-        below, above = map(jnp.isfinite, self.ends)
-        low, high = (jnp.where(jnp.isfinite(end), end, 0) for end in self.ends)
-        width, log_gap = jnp.where(below & above, high - low, 1), jnp.where(below ^ above, z, 0)
-        log_share = -jnp.logaddexp(0, jnp.abs(z))
-        # Measuring x from the nearer end keeps a small distance to it accurate.
-        gap = jnp.where(below & above, width * jnp.exp(log_share), jnp.exp(log_gap))
-        x = jnp.where(below | above, jnp.where(below & (~above | (z < 0)), low + gap, high - gap), z)
-        change = jnp.where(below & above, jnp.log(width) + 2 * log_share + jnp.abs(z), log_gap)
-        return x.reshape(self.form.definition.event_shape), jnp.sum(change)
+        change = jnp.sum(jnp.broadcast_to(self.line.log_stretch(z), z.shape))
+        return self.line.place(z).reshape(self.form.definition.event_shape), change
 
 
 def _log_radial_density(z: Array) -> Array:

@@ -107,7 +107,7 @@ def sampler_of(form: Form, theta: Array) -> Sampler:
 
 def samplers_of(form: Form, theta: Natural) -> tuple[Sampler, tuple[int, ...]]:
     """Return a stack of samplers, and the leading axes of θ and the hyperparameters that it flattens."""
-    ranks = {name: len(shape) for name, shape in form.definition.hyper_shapes}, form.layout.ranks
+    ranks = form.definition.hyper_ranks, form.layout.ranks
     given, sizes = cast((form.hyper, theta), float_type(theta)), form.layout.sizes
     count = math.prod(batch := broadcast_shape(given, ranks))
 
