@@ -179,7 +179,7 @@ def overwrite(panels: Any, slots: Array, halves: Any, dropped: Array) -> tuple[A
     return jax.tree.map(place, panels, halves), dropped
 
 
-def grow(panels: Any, cut: Array, pieces: Any) -> Any:
+def grow(panels: Any, cut: np.ndarray, pieces: Any) -> Any:
     """On the host, remove the panels or boxes that `cut` marks, and append their pieces."""
     return jax.tree.map(lambda old, new: xp.concatenate([old[~cut], new]), panels, pieces)
 

@@ -90,11 +90,10 @@ def search(chart: Chart, describe: Describe, power: int) -> Search:
         may_improve = state[0].may_improve  # The host's lanes share their boxes, so they stop together.
         return (xp.in_any_lane(may_improve) if xp.on_host else may_improve) & (state[2] < frames)
 
-    start = Search._make([chart.frame(), blank, xp.asarray(np.inf, chart.line.dtype), xp.asarray(False)])
-    result, (frame, _), _ = xp.while_loop(
-        unfinished, attempt, (start, (start.frame, start.error), xp.int32(0))
-    )
-    return _resized(chart, rules, frame, result) if xp.on_host else result
+    frame, error = chart.frame(), xp.asarray(np.inf, chart.line.dtype)
+    start = Search._make([frame, blank, error, xp.asarray(False)]), (frame, error), xp.int32(0)
+    result, (best_frame, _), _ = xp.while_loop(unfinished, attempt, start)
+    return _resized(chart, rules, best_frame, result) if xp.on_host else result
 
 
 def _refine(chart: Chart, rules: Rules, frame: Frame, blank: Any, capacity: int) -> Search:
@@ -107,13 +106,8 @@ def _refine(chart: Chart, rules: Rules, frame: Frame, blank: Any, capacity: int)
 
     def planned(boxes: Boxes, dropped: Array, assessed: Array) -> tuple:
         useful, *choice = _choose_cuts(chart, boxes, capacity)
-        return (
-            (assessed < len(first[0])) | (useful & (assessed < 4 * capacity)),
-            boxes,
-            dropped,
-            assessed,
-            *choice,
-        )
+        going = (assessed < len(first[0])) | (useful & (assessed < 4 * capacity))
+        return going, boxes, dropped, assessed, *choice
 
     def step(state: tuple) -> tuple:
         _, boxes, dropped, assessed, cut, axis, slots = state
@@ -121,8 +115,11 @@ def _refine(chart: Chart, rules: Rules, frame: Frame, blank: Any, capacity: int)
         waiting = [xp.take(part, pair % len(part)) for part in boxes[:3]], pair
         parts, slots = choose(assessed < len(first[0]), waiting, (_halves(chart, boxes, cut, axis), slots))
         new = rules(frame, _means(boxes), *parts)
-        stored = (grow(boxes, cut, new), dropped) if xp.on_host else overwrite(boxes, slots, new, dropped)
-        return planned(*stored, assessed + len(new.axis))
+        if xp.on_host:
+            boxes = grow(boxes, cut, new)
+        else:
+            boxes, dropped = overwrite(boxes, slots, new, dropped)
+        return planned(boxes, dropped, assessed + len(new.axis))
 
     if xp.on_host:
         boxes = rules(frame, np.full(1, np.nan), *first)
