@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
+from expfam_jax._src.base.polynomial import polynomial
+
 _SHIFT = 10
-# The Bernoulli numbers B₂ to B₁₆.
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+"""The Bernoulli numbers B₂ to B₁₆."""
 
 
 def _reflected(x: Array) -> tuple[Array, Array]:
@@ -22,19 +24,11 @@ def _reflected(x: Array) -> tuple[Array, Array]:
     return jnp.where(x < 0, 1 - x, x), jnp.pi * jnp.where(x < 0, x - jnp.round(x), 0.5)
 
 
-def _even_series(coefficients: Any, inverse: Array) -> Array:
-    """Return c₁ inverse² + c₂ inverse⁴ + ..."""
-    total = jnp.zeros_like(inverse)
-    for coefficient in reversed(coefficients):
-        total = (total + coefficient) * inverse**2
-    return total
-
-
 def trigamma(x: Array) -> Array:
     """Return ψ′(x)."""
     z, angle = _reflected(x)
     inverse = 1 / (z + _SHIFT)
-    value = inverse * (1 + inverse / 2 + _even_series(_BERNOULLI, inverse))
+    value = inverse * (1 + inverse / 2 + polynomial((0, *BERNOULLI), inverse**2))
     value = value + sum((1 / (z + k)) ** 2 for k in range(_SHIFT))
     return jnp.where(x < 0, (jnp.pi / jnp.sin(angle)) ** 2 - value, value)
 
@@ -44,7 +38,7 @@ def digamma(x: Array) -> Array:
     """Return ψ(x)."""
     z, angle = _reflected(x)
     inverse = 1 / (z + _SHIFT)
-    series = _even_series([b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)], inverse)
+    series = polynomial((0, *(b / (2 * k) for k, b in enumerate(BERNOULLI, 1))), inverse**2)
     value = jnp.log(z + _SHIFT) - inverse / 2 - series - sum(1 / (z + k) for k in reversed(range(_SHIFT)))
     return jnp.where(x < 0, value - jnp.pi * jnp.cos(angle) / jnp.sin(angle), value)
 

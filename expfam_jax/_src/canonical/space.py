@@ -30,11 +30,6 @@ _TRACED_ENTRIES = 2**22
 INTEGRABLE = "a support of up to three dimensions, such as ef.support.Positive(), or a small finite one"
 
 
-def is_integrable(definition: Definition) -> bool:
-    """Return whether sums or integrals over the family's support can be taken."""
-    return definition.is_integrable
-
-
 def most_lanes(definition: Definition) -> int | None:
     """Return how many quadratures over vectors a CPU's program takes at a time, or None for scalars."""
     if not (definition.event_shape and definition.is_integrable):

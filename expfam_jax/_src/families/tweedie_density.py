@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import gammaln
 
-from expfam_jax._src.special.polynomial import polynomial
+from expfam_jax._src.base.polynomial import polynomial
 from expfam_jax._src.special.stirling import LOG_2PI, stirling_error
 
 HIGHEST_POWER = 10

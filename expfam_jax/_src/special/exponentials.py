@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from expfam_jax._src.base.polynomial import polynomial
 from expfam_jax._src.special.logspace import as_float, log1mexp
-from expfam_jax._src.special.polynomial import polynomial
 
 SERIES_REACH = 4.0
 """The largest |x| at which `log_sinh_ratio` is accurate."""

@@ -7,7 +7,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import digamma
 from numpy.typing import ArrayLike
 
-from expfam_jax._src.special.polynomial import polynomial
+from expfam_jax._src.base.polynomial import polynomial
 from expfam_jax._src.special.stirling import (
     LARGE,
     LOG_2PI,

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from expfam_jax._src.special.polynomial import polynomial
+from expfam_jax._src.base.log_gamma import BERNOULLI
+from expfam_jax._src.base.polynomial import polynomial
 
 LOG_2PI = math.log(2 * math.pi)
 LARGE = 8
 """For arguments at least this large, the first term omitted from Stirling's series is below 1e-16."""
 
 # B₂ₙ / (2n (2n − 1)): log k! = k log k − k + ½ log 2πk + Σ cₙ / k²ⁿ⁻¹.
-_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156, -3617 / 122400)
+_STIRLING = tuple(b / (2 * n * (2 * n - 1)) for n, b in enumerate(BERNOULLI, 1))
 _STIRLING_SLOPE = tuple(-(2 * n + 1) * coefficient for n, coefficient in enumerate(_STIRLING))
 # The rational function that equals log k! / (k (k − 1)) at the 19 Chebyshev nodes of log(1 + k) for k in
 # [0, 8]. Its relative error is 2e-16, and it costs far less than gammaln.

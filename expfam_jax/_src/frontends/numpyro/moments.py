@@ -7,7 +7,6 @@ from jax import Array
 
 from expfam_jax._src.canonical.definition import Definition, call, per_definition
 from expfam_jax._src.canonical.form import Form
-from expfam_jax._src.canonical.space import is_integrable
 from expfam_jax._src.canonical.support import Circle
 from expfam_jax._src.family.distribution import Expectation
 
@@ -23,7 +22,7 @@ def _entries_of_x(definition: Definition) -> slice | None:
 
 
 def has_moments(definition: Definition) -> bool:
-    return _entries_of_x(definition) is not None or is_integrable(definition)
+    return _entries_of_x(definition) is not None or definition.is_integrable
 
 
 def needs_quadrature(definition: Definition) -> bool:

@@ -25,8 +25,9 @@ from expfam_jax._src.canonical.support import (
     Sphere,
     Support,
     ZeroOrPositive,
+    ends_of,
 )
-from expfam_jax._src.combinators.supports import directions, ends_of
+from expfam_jax._src.combinators.supports import directions
 from expfam_jax._src.families.simplex import _CountsWithTotal
 from expfam_jax._src.family.broadcasting import over_batch
 from expfam_jax._src.family.family import Family

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from expfam_jax._src.canonical.support import Counts, Finite, Support, ZeroOrPositive
-from expfam_jax._src.combinators.supports import directions, ends_of
+from expfam_jax._src.canonical.support import Counts, Finite, Support, ZeroOrPositive, ends_of
+from expfam_jax._src.combinators.supports import directions
 from expfam_jax._src.conjugate.conjugate import Conjugate
 from expfam_jax._src.family.fit import Fit
 from expfam_jax._src.kernel.density_fit import DensityFit

@@ -19,9 +19,9 @@ from expfam_jax._src.base.precision import in_float64
 from expfam_jax._src.canonical.definition import Definition, Function, Layout, call
 from expfam_jax._src.canonical.form import Form
 from expfam_jax._src.canonical.start import guesses
-from expfam_jax._src.canonical.support import Finite, Graphs, Permutations
+from expfam_jax._src.canonical.support import Finite, Graphs, Permutations, ends_of
 from expfam_jax._src.canonical.ties import ties
-from expfam_jax._src.combinators.supports import Region, ends_of
+from expfam_jax._src.combinators.supports import Region
 from expfam_jax._src.regression.links import Link
 
 TOLERANCE = 1e-5
