@@ -142,6 +142,8 @@ def test_every_pasilla_gene_gets_a_truthful_status():
     expected = np.where(spread > 0, ef.Status.CONVERGED, ef.Status.BOUNDARY)
     assert np.array_equal(fits.status, np.where(mean.all(axis=1), expected, ef.Status.NO_MLE))
     assert np.isfinite(flat((fits.coef[fits.converged], fits.se[fits.converged]))).all()
+    # A gene whose coefficients diverge takes 28 steps to show it, and its shape must not then creep.
+    assert np.max(fits.steps) < 40
 
 
 @pytest.mark.core

@@ -2,16 +2,18 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import concrete, epsilon
-from expfam_jax._src.base.backend import xp
+from expfam_jax._src.base.backend import jit_if_traced, xp
+from expfam_jax._src.base.batching import map_in_turn, only_if
 from expfam_jax._src.base.compiling import compiled, padded_blocks
-from expfam_jax._src.base.derivatives import derivatives
+from expfam_jax._src.base.derivatives import derivatives, with_jacobian
 from expfam_jax._src.base.progress import Tick
 from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.base.text import number
@@ -26,15 +28,17 @@ from expfam_jax._src.matching.target import Target
 from expfam_jax._src.solve import nuisance
 from expfam_jax._src.solve.implicit import stop_gradient_unless
 from expfam_jax._src.solve.newton import newton
-from expfam_jax._src.solve.profile import Derivatives, Joint, scaled_derivatives
+from expfam_jax._src.solve.profile import Derivatives, Joint, eliminate
 from expfam_jax._src.solve.status import Status, as_status, is_converged
 from expfam_jax._src.solve.steps import Problem, TrustRegion
-from expfam_jax._src.special.matrices import inverse_and_logdet
+from expfam_jax._src.special.matrices import inverse_and_logdet, smallest_relative_pivot
 
 _MOST_PARAMETERS = 256
 # Steps in θ do not read the data, so they are cheap. Many may be needed, since a change in a power of x can
 # move θ by hundreds of orders of magnitude.
 _INNER_STEPS = 1000
+# Gradients are differenced at these multiples of a step, with these weights, to fourth order.
+_STENCIL = np.array([[-2.0, -1, 1, 2], [1 / 12, -2 / 3, 2 / 3, -1 / 12]])
 
 
 class JointOptimum(NamedTuple):
@@ -88,8 +92,10 @@ def count(form: Form, names: Iterable[str]) -> int:
 
 
 @pytree
-class _Likelihood:
+class _Likelihood(Joint):
     """The likelihood of a sample, as a function of θ's coordinates and the flattened hyperparameters."""
+
+    is_cheap = True
 
     names: tuple[str, ...] = static()
     target: Target
@@ -121,9 +127,25 @@ class _Likelihood:
         loglik = log_likelihood(target.form, theta, target.centre, self.x, self.weights)
         return (self.prior_share * target.penalty(theta) - loglik) / self.normaliser
 
+    def units(self, point: Array) -> Array:
+        """Return the size of each entry, or 1 where it is 0, so that the scale of θ does not matter."""
+        return xp.stop_gradient(xp.where(point == 0, 1, xp.abs(point)))
+
     @compiled
+    @jit_if_traced
     def _differentiate(self, point: Array, hyper: Array) -> Derivatives:
-        return scaled_derivatives(self.loss, point, hyper)
+        units, zero = self.units(point), xp.zeros_like(point)
+
+        @jax.jit  # Traced once for both its uses.
+        def gradients(move: Array, hyper: Array) -> tuple[Array, Array, Array]:
+            value, (by_point, by_hyper) = jax.value_and_grad(self.loss, (0, 1))(point + units * move, hyper)
+            return value, units * by_point, by_hyper
+
+        # The blocks are computed separately, so that an overflow in the point's block spoils no other.
+        in_hyper = with_jacobian(functools.partial(gradients, zero))
+        (value, by_point, by_hyper), (_, cross, hyper_hessian) = in_hyper(hyper)
+        point_hessian = jax.jacfwd(lambda move: gradients(move, hyper)[1])(zero)
+        return Derivatives(value, by_point, by_hyper, hyper_hessian, cross, point_hessian)
 
     def derivatives(self, point: Array, hyper: Array) -> Derivatives:
         """Return the derivatives of `loss`. The host sums them over blocks of rows."""
@@ -132,6 +154,29 @@ class _Likelihood:
         blocks = padded_blocks(self.x, weights_of(self.x, self.weights), block_rows(self.target.form))
         parts = (_Likelihood(self.names, self.target, *block, 1 / len(blocks)) for block in blocks)
         return jax.tree.map(lambda *terms: sum(terms), *(part._differentiate(point, hyper) for part in parts))
+
+    def divider(self, point: Array, hyper: Array, here: Derivatives) -> Callable[[Array], Array]:
+        """Return the product with the inverse Hessian in the point, which is NaN if rounding hides that."""
+        size, eps, hessian = len(point), epsilon(point), here.point_hessian
+        fixed, point, hyper = xp.stop_gradient((self, point, hyper))
+
+        def slope(move: Array) -> Array:
+            moved = point + self.units(point) * move
+            return fixed.derivatives(moved, hyper).by_point * (self.units(point) / self.units(moved))
+
+        def differenced() -> Array:
+            step, (multiples, weights) = eps**0.2 / 4, _STENCIL.astype(point.dtype)
+            slopes = map_in_turn(slope, xp.kron(step * multiples[:, None], xp.eye(size, dtype=point.dtype)))
+            return (weights @ slopes.reshape(len(weights), -1)).reshape(size, size) / step
+
+        # Autodiff forms 1 / point², which leaves the range of floats long before the point does.
+        hessian = only_if(
+            ~(xp.all(xp.isfinite(hessian)) & xp.all(xp.diag(hessian) > 0)), differenced, hessian
+        )
+        inverse = xp.where(
+            smallest_relative_pivot(hessian) > eps**0.75, inverse_and_logdet(hessian)[0], xp.nan
+        )
+        return lambda columns: inverse @ columns
 
     def reported(self, joint_point: Array) -> Array:
         """Map a joint point to the θ of the uncentred data, followed by the hyperparameters."""
@@ -179,28 +224,25 @@ def fit_hyperparameters(
     """
     size, fixed = target.size(), _Likelihood(names, *xp.stop_gradient((target, x, weights)))
     start = fixed.layout.ravel([fixed.target.form.hyper[name] for name in names])
-    joint = Joint(fixed.loss, functools.partial(fixed.solve, tick=tick), fixed.derivatives)
-    solution = nuisance.search(joint, xp.full(size, xp.nan, start.dtype), start, valid)
+    solve = functools.partial(fixed.solve, tick=tick)
+    solution = nuisance.search(fixed, solve, xp.full(size, xp.nan, start.dtype), start, valid)
     on_edge = xp.all(constant) | (xp.any(constant) & (solution.steps == 0))
     no_mle = valid & on_edge & ~is_converged(solution.status) & (target.prior is None)
     status = xp.where(no_mle, as_status(Status.NO_MLE), solution.status)
 
     converged = is_converged(status)
     likelihood = _Likelihood(names, *stop_gradient_unless(converged, (target, x, weights)))
-    optimum, hessian = nuisance.differentiable(likelihood.derivatives, solution)
-    is_fixed = xp.pad(solution.fixed, (size, 0))
-    inverse, _ = inverse_and_logdet(hessian * likelihood.normaliser)
-    inverse = xp.where(is_fixed[:, None] | is_fixed[None, :], 0, inverse)
+    point, hyper = nuisance.differentiable(likelihood, solution, xp.ones(size, bool))
+    identity = xp.eye(size + len(hyper), dtype=start.dtype)
+    inverse = eliminate(likelihood, point, hyper).solve(~solution.fixed, identity) / likelihood.normaliser
     without_rows = _Likelihood(names, likelihood.target, None, None)
-    _, jacobian = derivatives(_Likelihood.reported, without_rows, optimum, 1, vector=True)
+    _, jacobian = derivatives(_Likelihood.reported, without_rows, xp.append(point, hyper), 1, vector=True)
+    jacobian = jacobian * xp.append(likelihood.units(point), xp.ones_like(hyper))[None]
     cov = xp.where(converged, jacobian @ inverse @ jacobian.T, xp.nan)
     known = converged & ~solution.fixed
-    se = xp.sqrt(xp.where(known, xp.diag(inverse)[size:], 1))
-    # The joint Hessian contains 1 / θ², which overflows or underflows long before θ does. The curvature of
-    # the profile likelihood is used in that case.
-    se = xp.where(known, xp.where(se > 0, se, solution.spread / xp.sqrt(likelihood.normaliser)), xp.nan)
-    hyper, se = likelihood.layout.unravel(optimum[size:]), likelihood.layout.unravel(se)
-    return JointOptimum(hyper, target.theta(optimum[:size]), status, solution.steps, solution.smooth, cov, se)
+    se = xp.where(known, xp.sqrt(xp.where(known, xp.diag(inverse)[size:], 1)), xp.nan)
+    hyper, se = likelihood.layout.unravel(hyper), likelihood.layout.unravel(se)
+    return JointOptimum(hyper, target.theta(point), status, solution.steps, solution.smooth, cov, se)
 
 
 def safe_unit(form: Form, x: Array, weights: Array | None, estimating: bool) -> Array:

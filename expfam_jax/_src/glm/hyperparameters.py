@@ -19,8 +19,9 @@ from jax import Array
 
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.backend import xp
-from expfam_jax._src.base.batching import choose
+from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.base.derivatives import derivatives
+from expfam_jax._src.base.pytree import pytree, static
 from expfam_jax._src.canonical.definition import Layout, accepts
 from expfam_jax._src.canonical.observations import where_possible
 from expfam_jax._src.glm import goodness
@@ -31,11 +32,17 @@ from expfam_jax._src.regression.minimize import Limits, search
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve import nuisance
+from expfam_jax._src.solve.curvature import invert
 from expfam_jax._src.solve.implicit import on_demand, stop_gradient_unless
 from expfam_jax._src.solve.newton import Solution
 from expfam_jax._src.solve.profile import Derivatives, Joint, eliminate
 from expfam_jax._src.solve.status import Status, is_converged
-from expfam_jax._src.special.matrices import identity_outside, inverse_and_logdet, sum_rows
+from expfam_jax._src.special.matrices import sum_rows
+
+# A refit may end with a Newton step whose decrement in the log-likelihood is below this. The step squares it,
+# and the profile's gradient cancels what is left to first order.
+_NEAR = 1e-2
+_MOST_PLAIN_STEPS = 3
 
 
 class Estimates(NamedTuple):
@@ -92,14 +99,14 @@ def _log_likelihood(
     return Derivatives(sum_rows(value[:, 0]), design.rmatvec(value[:, 1:]), gradient, hessian, cross)
 
 
-@dataclasses.dataclass(frozen=True)
-class JointLoss:
+@pytree
+class JointLoss(Joint):
     """The loss (penalty / dispersion − log-likelihood) / `count`, in the coefficients and the nuisance.
 
     A streamed fit overrides the methods that read the rows.
     """
 
-    model: Model
+    model: Model = static()
     objective: Objective
     y: Array
     dispersion: Array
@@ -202,38 +209,49 @@ class JointLoss:
         solver = self.at(values).curvature(point).solver(self.objective.penalty.free(point))
         return xp.vmap(solver, 1, 1)(columns) * self.count * self.spread(values)
 
+    def divider(self, point: Array, values: Array, _: Derivatives) -> Callable[[Array], Array]:
+        return functools.partial(self.divide, point, values)
 
-def _standard_errors(model: Model, inputs: tuple, has_se: Array) -> Array:
+
+def _standard_errors(inputs: tuple[JointLoss, Array, Array], has_se: Array) -> Array:
     """Return the standard errors of the nuisance parameters, from the curvature of their profile."""
-    objective, y, dispersion, optimum = inputs
-    loss = JointLoss(model, objective, y, dispersion)
-    point, values = xp.split(optimum, [len(optimum) - len(has_se)])
-    joint = Joint(loss.loss, None, loss.derivatives, loss.divide)  # type: ignore[arg-type]
-    hessian = eliminate(joint, point, values)[1]
-    return xp.sqrt(xp.diag(inverse_and_logdet(identity_outside(has_se, hessian))[0]) / loss.count)
+    return xp.sqrt(xp.diag(eliminate(*inputs).inverse(has_se)) / inputs[0].count)
+
+
+def _plain_steps(objective: Objective, start: Array, near: Array, diverges: Array) -> tuple[Array, Array]:
+    """Take a few Newton steps with no safeguards. Also return whether the last began `near` the optimum.
+
+    The Hessian may be singular only if the fit `diverges`.
+    """
+
+    def step(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
+        point, _, count = state
+        _, gradient, hessian = objective.expand(point)
+        inverse, pivots, singular = invert(hessian)
+        move = -inverse @ gradient
+        definite = xp.all(pivots > 0) & (diverges | ~singular)
+        return point + move, definite & (-gradient @ move <= near), count + 1
+
+    return xp.while_loop(lambda s: ~s[1] & (s[2] < _MOST_PLAIN_STEPS), step, (start, xp.array(False), 0))[:2]
 
 
 def search_jointly(
     loss: JointLoss, first: Solution, limits: Limits
-) -> tuple[Solution, nuisance.NuisanceFit, Joint]:
+) -> tuple[Solution, nuisance.NuisanceFit, Array]:
     """Maximise the profile likelihood of the nuisance parameters. The result is not differentiable.
 
     `first` is the fit at the family's starting hyperparameters. Return the coefficients' solution, the result
-    of the search over the nuisance parameters, and the problem that it solved.
+    of the search over the nuisance parameters, and their standard errors, which are NaN at a limit.
     """
-    model, response, eps = loss.model, loss.objective.likelihood.response, epsilon(first.point)
+    model, response = loss.model, loss.objective.likelihood.response
 
-    def has_limit(fit: Solution) -> Array:
-        """Return whether there is no MLE, but the fit has reached the limit of its likelihood.
-
-        Coefficients that diverge do so at any hyperparameters. The search can then go on, since the finite
-        coefficients determine the hyperparameters.
-        """
-        stationary = fit.decrement <= eps**0.5 * loss.count
-        return (first.status == Status.NO_MLE.value) & xp.any(first.direction != 0) & stationary
-
-    # If the limit of the loss is 0, every row is fitted perfectly and the data say nothing of the nuisance.
-    ready = is_converged(first.status) | (has_limit(first) & (xp.abs(first.value) > eps**0.5 * loss.count))
+    # Coefficients that diverge do so at any hyperparameters. The search can go on if the fit has reached the
+    # limit of its likelihood, since the finite coefficients determine the hyperparameters. But if the limit
+    # of the loss is 0, every row is fitted perfectly and the data say nothing of them.
+    diverges = (first.status == Status.NO_MLE.value) & xp.any(first.direction != 0)
+    negligible = epsilon(first.point) ** 0.5 * loss.count
+    has_limit = diverges & (first.decrement <= negligible) & (xp.abs(first.value) > negligible)
+    ready = is_converged(first.status) | has_limit
     values = loss.layout.ravel([response.form.hyper[name] for name in model.estimate])
     if response.dispersed and model.dispersion != "fixed":
         pearson = loss.fitted(loss.objective, first.point).across(goodness.pearson)
@@ -241,12 +259,23 @@ def search_jointly(
 
     def solve(nearby: Array, values: Array) -> Array:
         """Return the best coefficients at these nuisance parameters, or NaN if the fit fails."""
-        refit = Limits(tol=limits.tol, valid=ready, tick=limits.tick, refit=True)
-        fit = search(loss.at(values), nearby, refit)
-        return xp.where(is_converged(fit.status) | has_limit(fit), fit.point, xp.nan)
+        objective, near = loss.at(values), _NEAR * loss.spread(values) * xp.minimum(loss.count, 1)
 
-    joint = Joint(loss.loss, solve, loss.derivatives, loss.divide, getattr(loss, "precompute_losses", None))
-    optimum = nuisance.search(joint, first.point, values, ready, limits.scan)
+        def refit() -> Array:
+            fit = search(objective, nearby, Limits(tol=limits.tol, valid=ready, tick=limits.tick, refit=True))
+            at_limit = xp.where(diverges & (fit.decrement <= near), fit.point + fit.direction, xp.nan)
+            return xp.where(is_converged(fit.status), fit.point, at_limit)
+
+        # Most refits start so near their optimum that they need no safeguards. A traced program would gain
+        # little, since under `vmap` it refits every lane if any needs that.
+        if not (xp.on_host and objective.factorised) or response.geometry.finite_outside:
+            return refit()
+        if limits.tick is not None:
+            limits.tick()
+        point, arrived = _plain_steps(objective, nearby, near, diverges)
+        return only_if(~(arrived & ready), refit, point)
+
+    optimum = nuisance.search(loss, solve, first.point, values, ready, limits.scan)
     failed = ~xp.all(xp.isfinite(optimum.point))
     point, values = choose(failed | ~ready, (first.point, values), (optimum.point, optimum.nuisance))
     status = xp.where(is_converged(first.status), optimum.status, first.status)
@@ -255,7 +284,8 @@ def search_jointly(
         point=point, status=status, steps=first.steps + optimum.steps, decrement=decrement
     )
     optimum = optimum._replace(point=point, nuisance=values, status=xp.where(ready, optimum.status, status))
-    return solution, optimum, joint
+    known = is_converged(optimum.status) & ~optimum.fixed
+    return solution, optimum, xp.where(known, optimum.spread / xp.sqrt(loss.count), xp.nan)
 
 
 def estimate_jointly(
@@ -266,26 +296,16 @@ def estimate_jointly(
     The search runs without gradients, and the implicit function theorem then attaches them to its result.
     """
     fixed = JointLoss(model, *xp.stop_gradient((objective.for_search(), y, dispersion)))
-    solution, optimum, joint = search_jointly(fixed, search(objective, start, limits), limits)
-    # With no MLE for the coefficients, the hyperparameters may still have been `estimated`.
-    converged, estimated = is_converged(solution.status), is_converged(optimum.status)
-    optimum, size = optimum._replace(status=solution.status), len(solution.point)
-
+    solution, optimum, se = search_jointly(fixed, search(objective, start, limits), limits)
+    converged, optimum = is_converged(solution.status), optimum._replace(status=solution.status)
     masked = JointLoss(
         model, objective.mask_failed(solution), *stop_gradient_unless(converged, (y, dispersion))
     )
-    free = objective.penalty.free(solution.point)
-    # The coefficients and then the nuisance parameters, as one vector.
-    parameters = nuisance.differentiable_by_blocks(masked.loss, joint, optimum, free)
+    point, values = nuisance.differentiable(masked, optimum, objective.penalty.free(solution.point))
 
     # The search gives the standard errors' values. They are computed again only if they are differentiated.
-    se = optimum.spread / xp.sqrt(fixed.count)
-    interior = ~optimum.fixed
-    inputs = masked.objective, masked.y, masked.dispersion, parameters
-    differentiable = on_demand(functools.partial(_standard_errors, model), inputs, converged & interior, se)
-    se = xp.where(converged & interior, differentiable, xp.where(estimated & interior, se, xp.nan))
+    has_se = converged & ~optimum.fixed
+    se = xp.where(has_se, on_demand(_standard_errors, (masked, point, values), has_se, se), se)
 
-    final = JointLoss(model, objective, stop_gradient_unless(converged, y), dispersion).at(parameters[size:])
-    return Estimates(
-        solution._replace(point=parameters[:size]), final, fixed.named(se), optimum.smooth | ~converged
-    )
+    final = JointLoss(model, objective, stop_gradient_unless(converged, y), dispersion).at(values)
+    return Estimates(solution._replace(point=point), final, fixed.named(se), optimum.smooth | ~converged)

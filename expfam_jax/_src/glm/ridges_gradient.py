@@ -24,9 +24,9 @@ from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.sparse import SparseMatrix
 from expfam_jax._src.regression.tuning_derivatives import log_prob_gradient, pull_back
 from expfam_jax._src.solve.newton import newton
-from expfam_jax._src.solve.profile import Joint, eliminate
+from expfam_jax._src.solve.profile import eliminate
 from expfam_jax._src.solve.steps import Problem
-from expfam_jax._src.special.matrices import factorise, identity_outside, whitener
+from expfam_jax._src.special.matrices import identity_outside, whitener
 
 _MAX_STEPS = 50
 
@@ -168,11 +168,9 @@ def _through_hyper(fit: GLMFit, loss: JointLoss, point: Array, by_point: Array, 
     if loss.objective.likelihood.response.dispersed and loss.model.dispersion != "fixed":
         values = xp.append(values, _joint_dispersion(loss, point, values, fit.dispersion))
         free, gradient = xp.append(free, True), xp.pad(gradient, (0, 1))
-    joint = Joint(loss.loss, None, loss.derivatives, loss.divide)  # type: ignore[arg-type]
-    _, hessian, point_jacobian = eliminate(joint, point, values)
-    adjoint = factorise(identity_outside(free, hessian))[0] @ xp.where(
-        free, gradient + by_point @ point_jacobian, 0
-    )
+    eliminated = eliminate(loss, point, values)
+    point_jacobian = eliminated.tangent[: len(point)]
+    adjoint = eliminated.inverse(free) @ xp.where(free, gradient + by_point @ point_jacobian, 0)
     adjoint = adjoint / (loss.spread(values) * loss.count)
     return point_jacobian @ adjoint, loss.named(adjoint), xp.sum(adjoint[layout.size :]) / loss.spread(values)
 
