@@ -20,6 +20,8 @@ from jax.scipy.special import gammaln, ndtr
 from regressions import BINARY, CLASSES, COUNTS, ETA, OVERDISPERSED, POSITIVES, REALS, WEIGHTS, X
 
 import expfam_jax as ef
+from expfam_jax._src.base.backend import host
+from expfam_jax._src.base.keys import permutation
 from expfam_jax._src.canonical import geometry
 from expfam_jax._src.regression import inversion
 
@@ -90,6 +92,29 @@ def test_other_formulas_and_folds_compile_nothing():
         assert len(fit.predict(frame)) == len(frame)
         assert "a:b" in fit.summary()
         assert ef.sklearn.GLMRegressor("poisson").fit(X[:33], COUNTS[:33]).predict(X).shape == (len(X),)
+
+
+@pytest.mark.parametrize("x64", [True, False])
+def test_random_numbers_for_other_counts_compile_nothing(x64):
+    def draw(rows, columns):
+        x, y = X[:rows, :columns], COUNTS[:rows]
+        fit = ef.glm.fit(F.Poisson(), x, y)
+        assert fit.robust(x, y).sample_coef(key, rows).shape == (rows, columns + 1)
+        assert np.isfinite(np.asarray(fit.residuals(x, y, "quantile", key=key))).all()
+        assert np.isfinite(np.asarray(ef.glm.fit_path(F.Poisson(), x, y, penalties=2, folds=2).cv_loss)).all()
+
+    key = jax.random.key(1)
+    with jax.enable_x64(x64):
+        draw(60, 2)
+        with no_compilation():
+            draw(67, 3)
+
+
+@pytest.mark.parametrize("count", [2, 1625, 1626, 5000])
+def test_the_hosts_permutation_is_that_of_jax(count):
+    with host():
+        found = permutation(jax.random.key(3), count)
+    assert np.array_equal(found, jax.random.permutation(jax.random.key(3), count))
 
 
 @pytest.mark.core
@@ -206,6 +231,13 @@ def test_a_pickled_family_is_the_same_family():
     family = ef.Family(identity, scaled)
     summary = pickle.loads(pickle.dumps(family.summarize([1.0, 2.0])))
     close(family.fit(summary + family.summarize([6.0])).theta, 3)
+
+
+def test_a_pickle_warns_if_a_global_has_changed(monkeypatch):
+    pickled = pickle.dumps(ef.Family(identity, scaled))
+    monkeypatch.setitem(globals(), "SIGMA", 2.0)
+    with pytest.warns(UserWarning, match="scaled.* has changed since it was pickled"):
+        pickle.loads(pickled)
 
 
 def test_a_buffer_may_be_refilled_after_the_call():

@@ -115,6 +115,20 @@ def test_a_streams_own_code_keeps_the_callers_settings():
     close(ef.glm.fit_stream(F.Poisson(), batches).coef[1], D_COEF[1])
 
 
+def test_special_functions_keep_float64():
+    close(ef.special.softmax(np.array([1e9 + 1, 1e9]))[0], 1 / (1 + np.exp(-1)))
+    close(ef.special.log1mexp(np.array([-1e-50])), np.log(1e-50))
+    for name in set(ef.special.__all__) - {"log_bessel_i"}:
+        function = getattr(ef.special, name)
+        assert function(np.ones(2)).dtype == np.float64
+        assert function(jnp.ones(2)).dtype == jax.jit(function)(np.ones(2)).dtype == np.float32
+    close(
+        ef.special.log_bessel_i(0.5, np.float64(1e9 + 1)) - 1e9,
+        1 - np.log(2 * np.pi * (1e9 + 1)) / 2,
+        atol=1e-6,
+    )
+
+
 def test_a_key_is_no_64_bit_data():
     key, theta = jax.random.key(0), (jnp.float32(0), jnp.float32(-0.5))
     draws = F.Normal().sample(key, theta, 2)

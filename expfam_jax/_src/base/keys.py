@@ -37,7 +37,9 @@ def read_request(key: Any, shape: Any) -> tuple[Array, tuple[int, ...]]:
 
 def key_words(key: Any) -> Any:
     """Return the 32-bit integers of a key. None stands for `jax.random.key(0)`, and compiles nothing."""
-    return np.zeros(2, np.uint32) if key is None else jax.random.key_data(read_request(key, ())[0])
+    return (
+        np.zeros(2, np.uint32) if key is None else xp.asarray(jax.random.key_data(read_request(key, ())[0]))
+    )
 
 
 def generator(key: Any) -> np.random.Generator:
@@ -90,6 +92,15 @@ def padded_draws(
     count = math.prod(shape)
     draws = sampler(read_optional_key(key), (round_up(count, SHORT_BLOCK),), dtype)
     return xp.asarray(draws)[:count].reshape(shape)
+
+
+def permutation(key: Array | None, count: int) -> Array:
+    """Return `jax.random.permutation(key, count)`. Each round sorts by random integers, which may tie."""
+    key, order = read_optional_key(key), xp.arange(count)
+    for _ in range(math.ceil(3 * math.log(count) / math.log(2**32))):
+        key, fresh = jax.random.split(key)
+        order = order[xp.argsort(padded_draws(jax.random.bits, fresh, (count,), np.uint32), stable=True)]
+    return order
 
 
 def scrambled(seed: Array, count: int) -> Array:

@@ -5,6 +5,7 @@ Running a notebook cell again then compiles nothing, and a new family sees the c
 
 import functools
 import hashlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -74,7 +75,16 @@ class Snapshot:
         return hash(self._key[0][0])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Snapshot, (self._function, *self._examples)
+        return Snapshot, (self._function, *self._examples), (jax.__version__, self._key[0][0])
+
+    def __setstate__(self, pickled: tuple[str, bytes]) -> None:
+        """Pickle saves only a function's name, so check what it computes. A jaxpr's text varies with JAX."""
+        if pickled[0] == jax.__version__ and pickled[1] != self._key[0][0]:
+            warnings.warn(
+                f"{self!r} has changed since it was pickled, or a global variable that it reads has. Results "
+                "will follow the function as it is now. Restore it, or pass the values that vary in hyper.",
+                stacklevel=2,
+            )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Snapshot":
         return self

@@ -14,6 +14,7 @@ from expfam_jax._src.base.backend import jit_if_traced, xp
 from expfam_jax._src.base.batching import choose, only_if
 from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.display import Parts, Shown, Table
+from expfam_jax._src.base.keys import permutation
 from expfam_jax._src.base.labels import by_column, check_row_order
 from expfam_jax._src.base.precision import eager
 from expfam_jax._src.base.pytree import pytree
@@ -209,8 +210,7 @@ def _read_folds(folds: Any, rows: int, key: Array | None) -> tuple[Any, int]:
     if np.ndim(folds := unmasked(folds)) == 0:
         if check_size("folds", folds, 2) > rows:
             raise ValueError(f"folds is {folds}, but there are only {rows} rows.")
-        order = jax.random.permutation(jax.random.key(0) if key is None else key, rows)
-        return xp.asarray(order) % folds, int(folds)
+        return permutation(key, rows) % folds, int(folds)
     if isinstance(folds, jax.core.Tracer) or len(folds) != rows:
         raise ValueError(
             f"folds must be their number, or a label for each of the {rows} rows that is not traced."

@@ -11,8 +11,8 @@ from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import map_lanes
 from expfam_jax._src.base.compiling import program
 from expfam_jax._src.base.display import Parts, Text
-from expfam_jax._src.base.keys import read_request
-from expfam_jax._src.base.precision import eager, keeps_float64
+from expfam_jax._src.base.keys import padded_draws, read_request
+from expfam_jax._src.base.precision import data_epsilon, eager
 from expfam_jax._src.base.pytree import pytree
 from expfam_jax._src.base.text import check_choice
 from expfam_jax._src.glm.inference import (
@@ -195,7 +195,8 @@ class GLMFit(GLMFields):
         data = Data(X, None, weights, freq_weights, offset, trials)
         return margins.margins(self, lambda fit: margins.of_columns(fit, data, variables), level, adjust)
 
-    @keeps_float64
+    @eager("self")
+    @full_precision
     def sample_coef(self, key: Array, shape: int | tuple[int, ...] = ()) -> Any:
         """Draw coefficients from the normal distribution with mean `coef` and covariance `cov`.
 
@@ -211,17 +212,17 @@ class GLMFit(GLMFields):
         """
         key, shape = read_request(key, shape)
         root = self._checked_root()
-        noise = jax.random.normal(key, (*shape, *self.status.shape, root.shape[-1]), root.dtype)
+        dtype = xp.float32 if data_epsilon() else root.dtype  # An eager call draws the same numbers as `jit`.
+        noise = padded_draws(jax.random.normal, key, (*shape, *self.status.shape, root.shape[-1]), dtype)
         known = self.converged & ~self._selected & (self.dispersion >= 0)
         scale = xp.sqrt(xp.where(known, self.dispersion, 1))[..., None, None]
         root = xp.expand_dims(scale * xp.where(known[..., None, None], root, 0), range(len(shape)))
         if self._robust is not None:
             # A negative eigenvalue, which two ways of clustering may give, counts as 0.
-            values, vectors = xp.linalg.eigh(
-                xp.where(known[..., None, None], self._robust.middle / scale**2, 0)
-            )
+            middle = xp.where(known[..., None, None], self._robust.middle / scale**2, 0)
+            values, vectors = map_lanes(xp.eigh, middle, self.status.ndim)
             root = root @ xp.expand_dims(vectors * xp.sqrt(values.clip(0))[..., None, :], range(len(shape)))
-        deviations, draws = xp.einsum("...ij,...j->...i", root, noise, precision="highest"), []
+        deviations, draws = xp.einsum("...ij,...j->...i", root, noise), []
         for coef, se in zip(self._model.as_parts(self.coef), self._model.as_parts(self.se), strict=True):
             deviation, deviations = xp.split(deviations, [coef.size // self.status.size], axis=-1)
             centre = xp.where(xp.expand_dims(known, range(known.ndim, coef.ndim)), coef, se)

@@ -6,7 +6,6 @@ import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import concrete
-from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.keys import key_words
 from expfam_jax._src.base.memory import check_memory, shares_of
 from expfam_jax._src.base.text import read_flag
@@ -43,7 +42,7 @@ class Options(NamedTuple):
         progress: Any,
     ) -> "Options":
         return cls(
-            xp.asarray(key_words(key)),
+            key_words(key),
             check_size("restarts", restarts, 1),
             read_number(pseudo_count, "pseudo_count", dtype),
             read_em_limits(tol, max_steps, dtype),

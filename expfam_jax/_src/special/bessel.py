@@ -10,6 +10,7 @@ from jax import Array
 from numpy.polynomial import Polynomial
 from numpy.typing import ArrayLike
 
+from expfam_jax._src.base.precision import keeps_float64
 from expfam_jax._src.special.logspace import as_float, logsumexp
 
 # Debye's expansion is in powers of 1 / √(ν² + x²), so it is accurate for any order once that radius is large.
@@ -19,6 +20,7 @@ _SERIES_TERMS = 11
 _QUADRATURE_NODES = 32
 
 
+@keeps_float64
 def log_bessel_i(order: float, x: ArrayLike) -> Array:
     """Return log I_ν(x), the logarithm of the modified Bessel function of the first kind.
 

@@ -8,6 +8,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from expfam_jax._src.base.polynomial import polynomial
+from expfam_jax._src.base.precision import keeps_float64
 from expfam_jax._src.special.logspace import as_float, log1mexp
 
 SERIES_REACH = 4.0
@@ -20,6 +21,7 @@ _STEP = 0.25
 _TIMES = np.exp(np.arange(-38, 4, _STEP))
 
 
+@keeps_float64
 def log_exprel(x: ArrayLike) -> Array:
     """Return log((exp(x) − 1) / x), which is log ∫₀¹ exp(xt) dt. It is smooth at 0, where it is 0.
 

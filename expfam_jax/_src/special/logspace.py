@@ -14,6 +14,8 @@ from jax import Array
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
+from expfam_jax._src.base.precision import keeps_float64
+
 Axis = int | tuple[int, ...] | None
 
 
@@ -23,6 +25,7 @@ def as_float(x: ArrayLike) -> Array:
     return array if jnp.issubdtype(array.dtype, jnp.inexact) else array.astype(float)
 
 
+@keeps_float64
 def softplus(x: ArrayLike) -> Array:
     """Return log(1 + exp(x)) elementwise, with derivatives that stay accurate in the tails.
 
@@ -38,6 +41,7 @@ def softplus(x: ArrayLike) -> Array:
     return _softplus(as_float(x))
 
 
+@keeps_float64
 def sigmoid(x: ArrayLike) -> Array:
     """Return the logistic function 1 / (1 + exp(−x)), elementwise.
 
@@ -53,6 +57,7 @@ def sigmoid(x: ArrayLike) -> Array:
     return _sigmoid(as_float(x))
 
 
+@keeps_float64
 def logsumexp(x: ArrayLike, axis: Axis = None) -> Array:
     """Return log Σ exp(xᵢ) over `axis`, or by default over all entries.
 
@@ -72,6 +77,7 @@ def logsumexp(x: ArrayLike, axis: Axis = None) -> Array:
     return _logsumexp(array, _axes(array, axis))
 
 
+@keeps_float64
 def softmax(x: ArrayLike, axis: Axis = -1) -> Array:
     """Return exp(xᵢ) / Σ exp(xⱼ) over `axis`. If every entry is −inf it is 0.
 
@@ -89,6 +95,7 @@ def softmax(x: ArrayLike, axis: Axis = -1) -> Array:
     return _softmax(array, _axes(array, axis))
 
 
+@keeps_float64
 def log_softmax(x: ArrayLike, axis: Axis = -1) -> Array:
     """Return xᵢ − log Σ exp(xⱼ) over `axis`. If every entry is −inf it is −inf.
 
@@ -106,6 +113,7 @@ def log_softmax(x: ArrayLike, axis: Axis = -1) -> Array:
     return _log_softmax(array, _axes(array, axis))
 
 
+@keeps_float64
 def log1mexp(x: ArrayLike) -> Array:
     """Return log(1 − exp(x)) for x < 0. It is −inf at 0 and NaN above.
 
@@ -121,6 +129,7 @@ def log1mexp(x: ArrayLike) -> Array:
     return _log1mexp(as_float(x))
 
 
+@keeps_float64
 def log_expm1(x: ArrayLike) -> Array:
     """Return log(exp(x) − 1) for x > 0, the inverse of softplus. It is −inf at 0 and NaN below.
 

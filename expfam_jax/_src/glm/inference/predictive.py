@@ -4,13 +4,12 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
 from expfam_jax._src.base.arrays import concrete, epsilon
 from expfam_jax._src.base.backend import xp
-from expfam_jax._src.base.keys import as_uniform, read_request, scrambled
+from expfam_jax._src.base.keys import as_uniform, key_words, scrambled
 from expfam_jax._src.canonical.definition import Definition, per_definition
 from expfam_jax._src.canonical.form import Form
 from expfam_jax._src.canonical.reparameterisation import is_continuous
@@ -134,7 +133,7 @@ def quantile_residuals(fit: GLMFields, given: Data, key: Any) -> Array:
     """Return Φ⁻¹(cdf(y)). For a discrete y, the level is uniform within the jump (Dunn and Smyth, 1996)."""
     needs = _needs(fit, "Quantile residuals", "Or pass kind='pearson'.")
     (cdf, jump, log_density, mills_ratio, live), _ = over_rows(_cdfs, fit, given, needs)
-    words: Any = np.zeros(2, np.uint32) if key is None else jax.random.key_data(read_request(key, ())[0])
+    words = key_words(key)
     bits = scrambled(words[:1] * np.uint32(0x85EBCA6B) + words[-1:], cdf.size).reshape(cdf.shape)
     uniform = as_uniform(bits, cdf.dtype)
     level = xp.where(live == 0, 0.5, xp.clip(cdf - (1 - uniform) * xp.maximum(jump, 0), 0, 1))
