@@ -39,6 +39,9 @@ _BLOCK_ENTRIES = 2**15
 _CHEAP = 250
 # A row function with an array of more entries than this is worth optimising, however few the rows.
 _WIDE = 2**9
+# Compiling and running both take time in proportion to the operations. Over the dozen calls that a fit
+# makes, optimising a long row function starts to pay at about this many rows.
+_MANY_ROWS = 2**17
 # An argument up to this size is repeated for each row, so that one program serves whether it varies or not.
 _MOST_REPEATED = 64
 _LAPACK = {"cholesky", "lu", "eigh", "qr", "svd", "triangular_solve"}
@@ -198,9 +201,7 @@ def _on_host(
         filled_block(a[None], 0, length) if repeated and not by_lane else a
         for a, by_lane, repeated in zip(data, varies, mapped, strict=True)
     ]
-    run = program.compiled(
-        length, length > program.short or count > LONG_BLOCK // 2 or program.widest > _WIDE
-    )
+    run = program.compiled(length, length > program.short or count > _MANY_ROWS or program.widest > _WIDE)
     blocks = [
         run(
             *(

@@ -32,9 +32,8 @@ from expfam_jax._src.regression.minimize import Limits, search
 from expfam_jax._src.regression.objective import Objective
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve import nuisance
-from expfam_jax._src.solve.curvature import invert
 from expfam_jax._src.solve.implicit import on_demand, stop_gradient_unless
-from expfam_jax._src.solve.newton import Solution
+from expfam_jax._src.solve.newton import Solution, full_steps
 from expfam_jax._src.solve.profile import Derivatives, Joint, eliminate
 from expfam_jax._src.solve.status import Status, is_converged
 from expfam_jax._src.special.matrices import sum_rows
@@ -42,7 +41,6 @@ from expfam_jax._src.special.matrices import sum_rows
 # A refit may end with a Newton step whose decrement in the log-likelihood is below this. The step squares it,
 # and the profile's gradient cancels what is left to first order.
 _NEAR = 1e-2
-_MOST_PLAIN_STEPS = 3
 
 
 class Estimates(NamedTuple):
@@ -218,23 +216,6 @@ def _standard_errors(inputs: tuple[JointLoss, Array, Array], has_se: Array) -> A
     return xp.sqrt(xp.diag(eliminate(*inputs).inverse(has_se)) / inputs[0].count)
 
 
-def _plain_steps(objective: Objective, start: Array, near: Array, diverges: Array) -> tuple[Array, Array]:
-    """Take a few Newton steps with no safeguards. Also return whether the last began `near` the optimum.
-
-    The Hessian may be singular only if the fit `diverges`.
-    """
-
-    def step(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
-        point, _, count = state
-        _, gradient, hessian = objective.expand(point)
-        inverse, pivots, singular = invert(hessian)
-        move = -inverse @ gradient
-        definite = xp.all(pivots > 0) & (diverges | ~singular)
-        return point + move, definite & (-gradient @ move <= near), count + 1
-
-    return xp.while_loop(lambda s: ~s[1] & (s[2] < _MOST_PLAIN_STEPS), step, (start, xp.array(False), 0))[:2]
-
-
 def search_jointly(
     loss: JointLoss, first: Solution, limits: Limits
 ) -> tuple[Solution, nuisance.NuisanceFit, Array]:
@@ -272,7 +253,7 @@ def search_jointly(
             return refit()
         if limits.tick is not None:
             limits.tick()
-        point, arrived = _plain_steps(objective, nearby, near, diverges)
+        point, arrived = full_steps(objective.expand, nearby, near, diverges)
         return only_if(~(arrived & ready), refit, point)
 
     optimum = nuisance.search(loss, solve, first.point, values, ready, limits.scan)

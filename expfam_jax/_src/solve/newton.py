@@ -6,6 +6,7 @@ objective is traced once. Progress is measured by the Newton decrement λ² = g�
 Vandenberghe (2004, section 9.5). docs/numerics.md explains the stopping rules.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -13,6 +14,8 @@ from jax import Array
 from expfam_jax._src.base.arrays import epsilon
 from expfam_jax._src.base.backend import xp
 from expfam_jax._src.base.batching import choose, only_if
+from expfam_jax._src.base.derivatives import Expansion
+from expfam_jax._src.solve.curvature import invert
 from expfam_jax._src.solve.status import Status, as_status
 from expfam_jax._src.solve.steps import Iterate, Problem, TrustRegion, before_start, examine, measure_steps
 from expfam_jax._src.special.matrices import add_up
@@ -23,6 +26,7 @@ _MOST_STALLED_STEPS = 30
 # Most fits have converged by this step, and so never pay for computing the recession slope.
 _FIRST_RECESSION_TEST = 8
 _LONG_RUN = 5
+_MOST_FULL_STEPS = 3
 # A step this long in one observation's Fisher metric cannot cross a pole of log Γ or a log barrier.
 _SAFE_LENGTH = 0.5
 
@@ -176,6 +180,25 @@ def newton_with_memory(
     return Solution(
         point, end.status, steps, end.here.step, end.here.decrement, end.here.value
     ), end.here.memory
+
+
+def full_steps(
+    expand: Callable[[Array], Expansion], start: Array, near: Array, may_be_singular: Array
+) -> tuple[Array, Array]:
+    """Take a few full steps from a start that is probably close, which saves `newton`'s last evaluation.
+
+    Also return whether the last step had a decrement below `near`. If it did not, use `newton` instead.
+    """
+
+    def step(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
+        point, _, count = state
+        _, gradient, hessian = expand(point)
+        inverse, pivots, singular = invert(hessian)
+        move = -inverse @ gradient
+        definite = xp.all(pivots > 0) & (may_be_singular | ~singular)
+        return point + move, definite & (-gradient @ move <= near), count + 1
+
+    return xp.while_loop(lambda s: ~s[1] & (s[2] < _MOST_FULL_STEPS), step, (start, xp.array(False), 0))[:2]
 
 
 def _termination(

@@ -105,7 +105,7 @@ def optimise(
 
     Args:
         evaluate: (a place, a nearby inner optimum) → the loss there.
-        start: an `Trial.unknown`, or the result of an earlier descent that is to be resumed.
+        start: a `Trial.unknown`, or the result of an earlier descent that is to be resumed.
         patience: how many trial points in a row may be rejected.
         max_steps: as for `newton`.
         tol: as for `newton`. It is required with `guess`.

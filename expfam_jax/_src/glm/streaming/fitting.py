@@ -35,7 +35,6 @@ from expfam_jax._src.regression.objective import Objective, expansion
 from expfam_jax._src.regression.response import Response
 from expfam_jax._src.solve.curvature import Curvature
 from expfam_jax._src.solve.profile import Derivatives
-from expfam_jax._src.solve.status import is_converged
 
 
 def fit_stream(
@@ -148,9 +147,8 @@ def _estimate(passes: Passes, checkpoint: Callable | None) -> tuple[GLMFit, Arra
         solution = search(objective, start, limits)
     if model.estimate:
         loss = _StreamedLoss(model, objective, stand_ins.nobs, settings.dispersion, checkpointer())
-        solution, optimum, _ = search_jointly(loss, solution, limits)
-        known = is_converged(optimum.status) & ~optimum.fixed
-        hyper_se = loss.named(xp.where(known, optimum.spread / xp.sqrt(loss.count), xp.nan))
+        solution, optimum, se = search_jointly(loss, solution, limits)
+        hyper_se = loss.named(se)
         objective = loss.at(optimum.nuisance)
 
     point = solution.point
