@@ -1,4 +1,4 @@
-"""Blocks of models and of streams give the same answers in several threads as in one."""
+"""Blocks of models, of rows and of streams give the same answers in several threads as in one."""
 
 import threading
 
@@ -16,6 +16,7 @@ from expfam_jax._src.glm.streaming import batches
 pytestmark = pytest.mark.core
 RNG, POISSON = np.random.default_rng(0), ef.families.Poisson()
 X, Y = RNG.normal(size=(60, 2)), RNG.poisson(3.0, (23, 60))
+TALL = RNG.normal(size=(90_000, 50))
 
 
 def blas_threads():
@@ -70,6 +71,8 @@ def stream():
 FITS = {
     "batch": lambda: ef.glm.fit_many(POISSON, X, Y, batch_size=4),
     "scan": lambda: ef.glm.scan(POISSON, X, Y[0], Y[1:].T, test="lr", batch_size=4).pvalue,
+    "rows": lambda: ef.glm.fit(POISSON, TALL, np.tile(Y[0], 1500)).coef,
+    "sample": lambda: ef.families.Gamma().fit(np.tile(Y[0] + 1.0, 20_000)).theta,
     "stream": lambda: ef.glm.fit_stream(POISSON, stream),
 }
 

@@ -286,13 +286,14 @@ def reduce_blocks(
     """Combine `function(block, fresh)` over blocks of rows, which on a CPU have at most `limit` rows.
 
     The last block may overlap the one before, so `fresh` marks the rows that were in no earlier block. It is
-    None if no blocks overlap.
+    None if no blocks overlap. The host works on several blocks at once, in threads.
     """
     length, limit = _length(rows), _for_device(lambda block: function(block, None), rows, limit)
     if length <= limit * (pieces := pieces_of(length)):
         return function(rows, None)
     if xp.on_host:
-        return functools.reduce(combine, (function(block, None) for block in _slices(rows, limit)))
+        add = functools.partial(functools.reduce, combine)
+        return map_in_threads(lambda block: function(block, None), _slices(rows, limit), add)
     if pieces == 1:
         return _reduce_piece(function, rows, limit, combine)
     parts = _over_pieces(lambda piece: _reduce_piece(function, piece, limit, combine), rows, pieces)

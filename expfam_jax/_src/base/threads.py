@@ -1,7 +1,7 @@
 """Work on the host's blocks in several threads. NumPy's own loops use one core, but release the GIL.
 
 Handing the GIL over takes tens of microseconds, so this pays only for blocks of large arrays: those of a
-batch of models or of a stream.
+batch of models, or of a sum over many rows.
 """
 
 import collections

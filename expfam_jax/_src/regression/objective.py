@@ -77,10 +77,11 @@ class Objective:
             return function(design, likelihood.expand(design.matvec(coef), observed))
 
         whole = tall.raw_rows(self.design), self.likelihood.rows
-        # With nothing to copy, BLAS is quickest at a gradient if it gets all the rows at once.
-        is_uncopied = observed is None and isinstance(self.design, tall.Tall) and self.design.needs_no_copy
-        if is_uncopied or not is_dense(self.design):
+        if not is_dense(self.design):
             return part(whole, None)
+        # A gradient with nothing to copy takes longer blocks, since only its vectors need stay in cache.
+        if observed is None and isinstance(self.design, tall.Tall) and self.design.needs_no_copy:
+            return reduce_blocks(part, whole, self.likelihood.block_rows(8))
         limit = self.likelihood.block_rows(max(1, self.design.size // self.design.width))
         return reduce_blocks(part, whole, min([limit, *tall.most_rows(self.design)]))
 
