@@ -34,6 +34,7 @@ from expfam_jax._src.special.matrices import LARGEST_SWEEP
 
 # The entries in one of a block's arrays.
 _CPU_BLOCK = 2**17
+_HOST_BLOCK = 2**20  # A block costs about 20 ms of Python, during which other threads wait.
 _ACCELERATOR_BLOCK = 2**25
 # Models with at most this many responses are sorted before they are cut into blocks.
 _MOST_SORTED = 64
@@ -65,7 +66,7 @@ def default_batch_size(inputs: Inputs) -> int:
     entries = rows * response.size**2 * (1 if paired else columns)
     entries = entries + 2 * coefficients * (coefficients if inputs.settings.covariance else _KEPT_VECTORS)
     if xp.on_host or hardware.accelerated():
-        return max(1, hardware.block_size(_CPU_BLOCK, _ACCELERATOR_BLOCK) // entries)
+        return max(1, (_HOST_BLOCK if xp.on_host else _ACCELERATOR_BLOCK) // entries)
     # A matrix product needs a few models to be efficient, even if they overflow the cache.
     size = max(1, _CPU_BLOCK // entries, min(32, 32 * _CPU_BLOCK // entries))
     return min(size, FACTORISATION_BLOCK if coefficients > LARGEST_SWEEP or response.form.block else 2048)
